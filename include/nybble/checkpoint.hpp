@@ -1,0 +1,80 @@
+#pragma once
+
+#include <nybble/checkpoint.h>
+#include <nybble/matrix.hpp>
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace nybble {
+
+enum class EntryKind : nybble_entry_kind {
+  layer = NYBBLE_ENTRY_LAYER,
+  dense = NYBBLE_ENTRY_DENSE,
+  unsupported = NYBBLE_ENTRY_UNSUPPORTED
+};
+
+// See nybble_entry.
+struct Entry {
+  EntryKind kind = EntryKind::unsupported;
+  std::string name;
+  std::string format;
+  std::string problem;
+  std::vector<int64_t> shape;
+  int64_t group_size = whole_row;
+  uint64_t bytes = 0;
+  bool has_bias = false;
+};
+
+class Checkpoint {
+ public:
+  explicit Checkpoint(const std::filesystem::path& path)
+      : handle_(detail::make(nybble_checkpoint_free, nybble_checkpoint_open, path.c_str())) {}
+
+  std::vector<Entry> entries() const {
+    std::vector<Entry> all(detail::receive<size_t>(0, nybble_checkpoint_entry_count, handle()));
+    for (size_t i = 0; i < all.size(); ++i) {
+      all[i] = from_c(detail::receive<nybble_entry>(NYBBLE_ENTRY_INIT, nybble_checkpoint_entry, handle(), i));
+    }
+    return all;
+  }
+
+  Entry find(const std::string& name) const {
+    return from_c(detail::receive<nybble_entry>(NYBBLE_ENTRY_INIT, nybble_checkpoint_find, handle(), name.c_str()));
+  }
+
+  QuantizedMatrix layer(const std::string& name, const Threads& threads = {}) const {
+    using namespace detail;
+    return QuantizedMatrix(
+        make(nybble_matrix_free, nybble_checkpoint_layer, handle(), name.c_str(), address(to_c(threads))));
+  }
+
+  std::optional<std::vector<float>> bias(const std::string& name) const {
+    const Entry entry = find(name);
+    if (!entry.has_bias) return std::nullopt;
+    std::vector<float> values(entry.shape[0]);
+    const nybble_view view = detail::to_c(View{values.data(), DType::f32, 1, entry.shape[0]});
+    detail::check(nybble_checkpoint_bias(handle(), name.c_str(), &view));
+    return values;
+  }
+
+  const nybble_checkpoint* handle() const { return handle_.get(); }
+
+ private:
+  static Entry from_c(const nybble_entry& entry) {
+    return {static_cast<EntryKind>(entry.kind),
+            entry.name,
+            entry.format,
+            entry.problem != nullptr ? entry.problem : "",
+            {entry.shape, entry.shape + entry.rank},
+            entry.group_size,
+            entry.bytes,
+            entry.has_bias};
+  }
+
+  std::shared_ptr<const nybble_checkpoint> handle_;
+};
+
+}  // namespace nybble

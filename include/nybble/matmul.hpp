@@ -1,0 +1,71 @@
+#pragma once
+
+#include <nybble/matmul.h>
+#include <nybble/packed.hpp>
+
+#include <optional>
+
+namespace nybble {
+
+// See nybble_matmul_options.
+struct MatmulOptions {
+  float alpha = 1;
+  float beta = 0;
+  std::optional<View> c = {};
+  std::optional<View> bias = {};
+  void* stream = nullptr;
+  Memory scratch = {};
+  bool batch_invariant = false;
+  bool overlap_launches = true;
+  Threads threads = {};
+};
+
+namespace detail {
+
+// The C options with the structs that they point to.
+struct CMatmulOptions {
+  explicit CMatmulOptions(const MatmulOptions& from)
+      : c(to_c(from.c.value_or(View{}))),
+        bias(to_c(from.bias.value_or(View{}))),
+        threads(to_c(from.threads)),
+        options{sizeof(nybble_matmul_options),
+                from.alpha,
+                from.beta,
+                from.c ? &c : nullptr,
+                from.bias ? &bias : nullptr,
+                from.stream,
+                from.scratch.data,
+                from.scratch.bytes,
+                from.batch_invariant,
+                from.overlap_launches,
+                &threads} {}
+  CMatmulOptions(const CMatmulOptions&) = delete;
+  CMatmulOptions& operator=(const CMatmulOptions&) = delete;
+
+  const nybble_matmul_options* get() const { return &options; }
+
+  nybble_view c;
+  nybble_view bias;
+  nybble_threads threads;
+  nybble_matmul_options options;
+};
+
+}  // namespace detail
+
+inline void matmul(const View& x, const PackedMatrix& w, const View& y, const MatmulOptions& options = {}) {
+  using namespace detail;
+  check(nybble_matmul(address(to_c(x)), w.handle(), address(to_c(y)), CMatmulOptions(options).get()));
+}
+
+inline size_t scratch_bytes(const PackedMatrix& w, int64_t max_m, const MatmulOptions& options = {}) {
+  using namespace detail;
+  return receive<size_t>(0, nybble_scratch_bytes, w.handle(), max_m, CMatmulOptions(options).get());
+}
+
+inline void reference_matmul(const View& x, const QuantizedMatrix& w, const View& y,
+                             const MatmulOptions& options = {}) {
+  using namespace detail;
+  check(nybble_reference_matmul(address(to_c(x)), w.handle(), address(to_c(y)), CMatmulOptions(options).get()));
+}
+
+}  // namespace nybble

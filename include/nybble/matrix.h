@@ -1,0 +1,64 @@
+/* A 4-bit matrix on the host, in one plain layout: what files are read into and devices are packed from. */
+#pragma once
+
+#include <nybble/types.h>
+
+/* N outputs by K inputs, with w[n, k] = scale[n, group of k] * (code[n, k] - zero[n, group of k]). */
+typedef struct nybble_matrix nybble_matrix;
+
+/* As a group size: one group spans the row. */
+#define NYBBLE_WHOLE_ROW 0
+
+/* A matrix as dense row-major arrays. Two nibbles share a byte, the first in its low half, and every row starts on a
+ * new byte. The arrays need no alignment. */
+typedef struct nybble_arrays {
+  size_t struct_size;
+  int64_t n;
+  int64_t k;
+  int64_t group_size; /* a multiple of 16, at least k, or NYBBLE_WHOLE_ROW; the last group may be short */
+  int64_t groups;     /* 0: as many as k and group_size make */
+  nybble_dtype scale_type;
+  bool signed_codes;          /* codes and zeros are two's complement */
+  const uint8_t* codes;       /* [n, k] nibbles */
+  const void* scales;         /* [n, groups] */
+  const uint8_t* zeros;       /* [n, groups] nibbles; null: 8, or 0 if signed */
+  const int32_t* group_index; /* [k], each input's group, as for act-order; null: input / group_size */
+} nybble_arrays;
+#define NYBBLE_ARRAYS_INIT \
+  { sizeof(nybble_arrays), 0, 0, NYBBLE_WHOLE_ROW, 0, NYBBLE_F16, false, NULL, NULL, NULL, NULL }
+
+/* Copies the arrays. Groups that `group_index` never names are dropped, and so is an index that says no more than
+ * `group_size` does. */
+NYBBLE_API nybble_status nybble_matrix_create(const nybble_arrays* arrays, nybble_matrix** matrix);
+NYBBLE_API void nybble_matrix_free(nybble_matrix* matrix);
+
+/* The matrix's own arrays, valid while it lives. One group over the row is reported as NYBBLE_WHOLE_ROW. */
+NYBBLE_API nybble_status nybble_matrix_arrays(const nybble_matrix* matrix, nybble_arrays* arrays);
+
+/* Writes the weights to an [n, k] host view: each is its f32 value, rounded if the view's type is narrower. */
+NYBBLE_API nybble_status nybble_matrix_dequantize(const nybble_matrix* matrix, const nybble_view* weights,
+                                                  const nybble_threads* threads);
+
+/* Outputs, or inputs, from `begin` up to `end`. A slice of K may cut through groups. */
+NYBBLE_API nybble_status nybble_matrix_slice_n(const nybble_matrix* matrix, int64_t begin, int64_t end,
+                                               nybble_matrix** slice);
+NYBBLE_API nybble_status nybble_matrix_slice_k(const nybble_matrix* matrix, int64_t begin, int64_t end,
+                                               nybble_matrix** slice);
+
+/* Stacks matrices along N, as for a fused q/k/v. They must group their inputs alike. Where they differ otherwise, the
+ * result has f32 scales, unsigned codes or explicit zeros, so that no weight changes. */
+NYBBLE_API nybble_status nybble_matrix_join(const nybble_matrix* const* parts, size_t count, nybble_matrix** joined);
+
+typedef struct nybble_quantize_options {
+  size_t struct_size;
+  int64_t group_size;
+  nybble_dtype scale_type;
+  bool zero_points;
+  const nybble_threads* threads;
+} nybble_quantize_options;
+#define NYBBLE_QUANTIZE_OPTIONS_INIT \
+  { sizeof(nybble_quantize_options), 128, NYBBLE_F16, false, NULL }
+
+/* Rounds an [n, k] host view of finite weights to 4 bits. */
+NYBBLE_API nybble_status nybble_quantize(const nybble_view* weights, const nybble_quantize_options* options,
+                                         nybble_matrix** matrix);

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <nybble/matrix.h>
+#include <nybble/types.hpp>
+
+#include <utility>
+#include <vector>
+
+namespace nybble {
+
+inline constexpr int64_t whole_row = NYBBLE_WHOLE_ROW;
+
+// See nybble_arrays.
+struct Arrays {
+  int64_t n = 0;
+  int64_t k = 0;
+  int64_t group_size = whole_row;
+  int64_t groups = 0;
+  DType scale_type = DType::f16;
+  bool signed_codes = false;
+  const uint8_t* codes = nullptr;
+  const void* scales = nullptr;
+  const uint8_t* zeros = nullptr;
+  const int32_t* group_index = nullptr;
+};
+
+class QuantizedMatrix {
+ public:
+  explicit QuantizedMatrix(const Arrays& a) {
+    const nybble_arrays arrays{
+        sizeof(nybble_arrays), a.n,     a.k,      a.group_size, a.groups,     static_cast<nybble_dtype>(a.scale_type),
+        a.signed_codes,        a.codes, a.scales, a.zeros,      a.group_index};
+    handle_ = detail::make(nybble_matrix_free, nybble_matrix_create, &arrays);
+  }
+  explicit QuantizedMatrix(std::shared_ptr<const nybble_matrix> handle) : handle_(std::move(handle)) {}
+
+  // Valid while the matrix lives.
+  Arrays arrays() const {
+    const auto a = detail::receive<nybble_arrays>(NYBBLE_ARRAYS_INIT, nybble_matrix_arrays, handle());
+    return {a.n,     a.k,      a.group_size, a.groups,     static_cast<DType>(a.scale_type), a.signed_codes,
+            a.codes, a.scales, a.zeros,      a.group_index};
+  }
+  int64_t n() const { return arrays().n; }
+  int64_t k() const { return arrays().k; }
+
+  void dequantize(const View& weights, const Threads& threads = {}) const {
+    using namespace detail;
+    check(nybble_matrix_dequantize(handle(), address(to_c(weights)), address(to_c(threads))));
+  }
+
+  QuantizedMatrix slice_n(int64_t begin, int64_t end) const {
+    return QuantizedMatrix(detail::make(nybble_matrix_free, nybble_matrix_slice_n, handle(), begin, end));
+  }
+  QuantizedMatrix slice_k(int64_t begin, int64_t end) const {
+    return QuantizedMatrix(detail::make(nybble_matrix_free, nybble_matrix_slice_k, handle(), begin, end));
+  }
+
+  const nybble_matrix* handle() const { return handle_.get(); }
+
+ private:
+  std::shared_ptr<const nybble_matrix> handle_;
+};
+
+inline QuantizedMatrix join(const std::vector<QuantizedMatrix>& parts) {
+  std::vector<const nybble_matrix*> handles;
+  handles.reserve(parts.size());
+  for (const QuantizedMatrix& part : parts) handles.push_back(part.handle());
+  return QuantizedMatrix(detail::make(nybble_matrix_free, nybble_matrix_join, handles.data(), handles.size()));
+}
+
+struct QuantizeOptions {
+  int64_t group_size = 128;
+  DType scale_type = DType::f16;
+  bool zero_points = false;
+  Threads threads = {};
+};
+
+inline QuantizedMatrix quantize(const View& weights, const QuantizeOptions& options = {}) {
+  const nybble_view view = detail::to_c(weights);
+  const nybble_threads threads = detail::to_c(options.threads);
+  const nybble_quantize_options c_options{sizeof(nybble_quantize_options), options.group_size,
+                                          static_cast<nybble_dtype>(options.scale_type), options.zero_points, &threads};
+  return QuantizedMatrix(detail::make(nybble_matrix_free, nybble_quantize, &view, &c_options));
+}
+
+}  // namespace nybble

@@ -1,0 +1,9 @@
+// nybble's C++ API: inline owners and exceptions over the C API, whose headers say what each call promises.
+#pragma once
+
+#include <nybble/checkpoint.hpp>
+#include <nybble/device.hpp>
+#include <nybble/matmul.hpp>
+#include <nybble/matrix.hpp>
+#include <nybble/packed.hpp>
+#include <nybble/types.hpp>

@@ -1,0 +1,56 @@
+/* A 4-bit matrix in one device's private layout: a small descriptor, and one blob that holds no pointers. */
+#pragma once
+
+#include <nybble/device.h>
+#include <nybble/matrix.h>
+
+typedef struct nybble_packed nybble_packed;
+
+/* What the address of a blob must be a multiple of. */
+#define NYBBLE_BLOB_ALIGNMENT 16
+
+/* The size of the blob that nybble_pack would make. */
+NYBBLE_API nybble_status nybble_packed_bytes(const nybble_matrix* matrix, const nybble_device* device, size_t* bytes);
+
+typedef struct nybble_pack_options {
+  size_t struct_size;
+  void* blob;        /* the caller's device memory, which must outlive the matrix; null: the library allocates */
+  size_t blob_bytes; /* how much of it there is */
+  void* stream;      /* the blob is written after the work already on it */
+  const nybble_threads* threads;
+} nybble_pack_options;
+#define NYBBLE_PACK_OPTIONS_INIT \
+  { sizeof(nybble_pack_options), NULL, 0, NULL, NULL }
+
+/* Lossless, and complete when it returns: the result is ready for any stream. */
+NYBBLE_API nybble_status nybble_pack(const nybble_matrix* matrix, const nybble_device* device,
+                                     const nybble_pack_options* options, nybble_packed** packed);
+NYBBLE_API void nybble_packed_free(nybble_packed* packed);
+
+typedef struct nybble_packed_info {
+  size_t struct_size;
+  int64_t n;
+  int64_t k;
+  const nybble_device* device; /* borrowed */
+  void* blob;
+  size_t blob_bytes;
+  const void* descriptor; /* opaque host bytes, valid while the matrix lives */
+  size_t descriptor_bytes;
+} nybble_packed_info;
+#define NYBBLE_PACKED_INFO_INIT \
+  { sizeof(nybble_packed_info), 0, 0, NULL, NULL, 0, NULL, 0 }
+
+NYBBLE_API nybble_status nybble_packed_describe(const nybble_packed* packed, nybble_packed_info* info);
+
+/* A matrix over a copy of a blob, on any device of the same backend. The blob stays the caller's and is not read here.
+ * Layouts change between builds of the library, so neither blob nor descriptor is a format to store. */
+NYBBLE_API nybble_status nybble_attach(const nybble_device* device, const void* descriptor, size_t descriptor_bytes,
+                                       void* blob, size_t blob_bytes, nybble_packed** packed);
+
+/* The matrix that was packed, array for array. Reads the blob after the work already on `stream`, and waits. */
+NYBBLE_API nybble_status nybble_unpack(const nybble_packed* packed, void* stream, const nybble_threads* threads,
+                                       nybble_matrix** matrix);
+
+/* As nybble_matrix_dequantize, into a view on the matrix's device. Asynchronous on a GPU. */
+NYBBLE_API nybble_status nybble_packed_dequantize(const nybble_packed* packed, const nybble_view* weights, void* stream,
+                                                  const nybble_threads* threads);
