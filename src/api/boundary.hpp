@@ -1,0 +1,88 @@
+// What every C entry point does: read the caller's structs, and let no exception out.
+#pragma once
+
+#include <nybble/nybble.h>
+
+#include <memory>
+
+#include "core/error.hpp"
+#include "core/packed.hpp"
+
+struct nybble_matrix : nybble::impl::QuantizedMatrix {};
+
+struct nybble_device {
+  std::shared_ptr<const nybble::impl::Device> device;
+};
+
+struct nybble_packed {
+  explicit nybble_packed(nybble::impl::PackedMatrix packed) : matrix(std::move(packed)), device{matrix.device} {}
+
+  nybble::impl::PackedMatrix matrix;
+  nybble_device device;  // lent out by nybble_packed_describe
+};
+
+namespace nybble::impl {
+
+// Records the exception in flight for nybble_last_error.
+nybble_status report_exception() noexcept;
+
+template <class Body>
+nybble_status guarded(const Body& body) noexcept {
+  try {
+    body();
+    return NYBBLE_OK;
+  } catch (...) {
+    return report_exception();
+  }
+}
+
+template <class Pointee>
+Pointee* not_null(const char* name, Pointee* pointer) {
+  require(pointer != nullptr, "{} is null", name);
+  return pointer;
+}
+
+// Hands the caller a new object, unless there is nowhere to put it or `make` throws.
+template <class Handle, class Make>
+nybble_status create(Handle** result, const Make& make) noexcept {
+  return guarded([&] {
+    not_null("the pointer for the result", result);
+    *result = new Handle{make()};
+  });
+}
+
+// Each struct has had one size so far. When one grows, its older sizes are accepted here, and its new fields default.
+template <class Struct>
+Struct& sized(const char* name, Struct* pointer) {
+  require(not_null(name, pointer)->struct_size == sizeof(Struct),
+          "{} has a struct_size of {}; this library's is {}. Start from the struct's NYBBLE_*_INIT, with headers no "
+          "newer than the library",
+          name, pointer->struct_size, sizeof(Struct));
+  return *pointer;
+}
+
+template <class Options>
+Options options_or(const Options* options, const Options& defaults) {
+  return options != nullptr ? sized("options", options) : defaults;
+}
+
+inline const std::shared_ptr<const Device>& device_of(const nybble_device* handle) {
+  return not_null("the device", handle)->device;
+}
+
+inline const PackedMatrix& matrix_of(const nybble_packed* handle) {
+  return not_null("the packed matrix", handle)->matrix;
+}
+
+inline View read_view(const char* name, const nybble_view* view, Types accepted = Types::kernel) {
+  return make_view(name, sized(name, view), accepted);
+}
+
+inline Threads read_threads(const nybble_threads* threads) {
+  if (threads == nullptr) return {};
+  const int64_t count = sized("threads", threads).count;
+  require(count >= 0, "the thread count is {}; it must be positive, or 0 for the default", count);
+  return {threads->parallel_for, threads->context, count};
+}
+
+}  // namespace nybble::impl

@@ -1,0 +1,116 @@
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <string_view>
+#include <vector>
+
+#include "api/boundary.hpp"
+#include "cpu/device.hpp"
+#include "cuda/device.hpp"
+
+namespace nybble::impl {
+namespace {
+
+const DeviceInfo& cpu_info() {
+  static const DeviceInfo info = cpu::describe_device();
+  return info;
+}
+
+// Best first.
+const std::vector<DeviceInfo>& all_devices() {
+  static const std::vector<DeviceInfo> devices = [] {
+    std::vector<DeviceInfo> found = cuda::list_devices();
+    found.push_back(cpu_info());
+    return found;
+  }();
+  return devices;
+}
+
+const DeviceInfo& find_device(std::string_view name) {
+  if (name == "cpu") return cpu_info();  // without waking a GPU driver
+  const std::vector<DeviceInfo>& devices = all_devices();
+  if (name == "auto") return *std::ranges::find(devices, "", &DeviceInfo::problem);
+
+  const std::string_view backend = name.substr(0, name.find(':'));
+  const std::string_view index = name == backend ? "0" : name.substr(backend.size() + 1);
+  require(backend == "cuda" && !index.empty() && index.find_first_not_of("0123456789") == std::string_view::npos,
+          "'{}' is not a device name; use auto, cpu, cuda or cuda:i", name);
+
+  std::vector<std::string_view> names;
+  for (const DeviceInfo& device : devices) {
+    // A backend without devices is listed under its bare name.
+    if (device.name == backend || device.name == fmt::format("{}:{}", backend, index)) return device;
+    names.push_back(device.name);
+  }
+  fail(NYBBLE_NO_DEVICE, "there is no device {}; this machine has {}", name, fmt::join(names, ", "));
+}
+
+std::shared_ptr<const Device> open_device(std::string_view name) {
+  const DeviceInfo& info = find_device(name);
+  if (!info.problem.empty()) fail(NYBBLE_NO_DEVICE, "{} cannot be used: {}", info.name, info.problem);
+  return info.backend == NYBBLE_CUDA ? cuda::open_device(info) : cpu::open_device(info);
+}
+
+nybble_device_info to_c(const DeviceInfo& info) {
+  return {.struct_size = sizeof(nybble_device_info),
+          .backend = info.backend,
+          .index = info.index,
+          .name = info.name.c_str(),
+          .description = info.description.c_str(),
+          .problem = info.problem.empty() ? nullptr : info.problem.c_str()};
+}
+
+}  // namespace
+}  // namespace nybble::impl
+
+using namespace nybble::impl;
+
+nybble_status nybble_device_count(size_t* count) {
+  return guarded([&] { *not_null("count", count) = all_devices().size(); });
+}
+
+nybble_status nybble_device_list(size_t position, nybble_device_info* info) {
+  return guarded([&] {
+    require(position < all_devices().size(), "position is {}; it must be below {}", position, all_devices().size());
+    sized("info", info) = to_c(all_devices()[position]);
+  });
+}
+
+nybble_status nybble_device_open(const char* name, nybble_device** device) {
+  return create(device, [&] { return open_device(not_null("the device's name", name)); });
+}
+
+void nybble_device_free(nybble_device* device) { delete device; }
+
+nybble_status nybble_device_describe(const nybble_device* device, nybble_device_info* info) {
+  return guarded([&] { sized("info", info) = to_c(device_of(device)->info()); });
+}
+
+nybble_status nybble_memory_allocate(const nybble_device* device, size_t bytes, void** memory) {
+  return guarded([&] {
+    not_null("the pointer for the result", memory);
+    *memory = device_of(device)->allocate(std::max<size_t>(bytes, 1));
+  });
+}
+
+void nybble_memory_free(const nybble_device* device, void* memory) {
+  if (device != nullptr && memory != nullptr) device->device->free(memory);
+}
+
+nybble_status nybble_memory_write(const nybble_device* device, void* memory, size_t offset, const void* from,
+                                  size_t bytes, void* stream) {
+  return guarded([&] {
+    if (bytes == 0) return;
+    device_of(device)->write(static_cast<std::byte*>(not_null("the memory", memory)) + offset,
+                             not_null("the source", from), bytes, stream);
+  });
+}
+
+nybble_status nybble_memory_read(const nybble_device* device, const void* memory, size_t offset, void* to, size_t bytes,
+                                 void* stream) {
+  return guarded([&] {
+    if (bytes == 0) return;
+    device_of(device)->read(static_cast<const std::byte*>(not_null("the memory", memory)) + offset,
+                            not_null("the destination", to), bytes, stream);
+  });
+}

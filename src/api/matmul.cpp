@@ -1,0 +1,108 @@
+#include <nybble/unstable.h>
+
+#include <string>
+
+#include "api/boundary.hpp"
+
+namespace nybble::impl {
+namespace {
+
+struct Call {
+  View x;
+  Epilogue epilogue;
+  MatmulOptions options;
+};
+
+MatmulOptions read_options(const nybble_matmul_options& given) {
+  require(given.scratch != nullptr || given.scratch_bytes == 0, "scratch_bytes is {} but the scratch is null",
+          given.scratch_bytes);
+  return {.stream = given.stream,
+          .scratch = given.scratch,
+          .scratch_bytes = given.scratch_bytes,
+          .batch_invariant = given.batch_invariant,
+          .overlap_launches = given.overlap_launches,
+          .threads = read_threads(given.threads)};
+}
+
+Call read_call(const nybble_view* x_view, const Format& w, const nybble_view* y_view,
+               const nybble_matmul_options* options, Types accepted) {
+  const auto given = options_or(options, NYBBLE_MATMUL_OPTIONS_INIT);
+  const View x = read_view("x", x_view, accepted);
+  const View y = read_view("y", y_view, accepted);
+  const View c = given.c != nullptr ? read_view("c", given.c, accepted) : View{};
+  const View bias = given.bias != nullptr ? read_view("the bias", given.bias, accepted) : View{};
+  return {x,
+          make_epilogue(x, w, y, given.alpha, given.beta, given.c != nullptr ? &c : nullptr,
+                        given.bias != nullptr ? &bias : nullptr),
+          read_options(given)};
+}
+
+Call read_call(const nybble_view* x, const PackedMatrix& w, const nybble_view* y,
+               const nybble_matmul_options* options) {
+  const Call call = read_call(x, w.descriptor().original, y, options, Types::kernel);
+  const View blob = memory_view(w.blob, w.descriptor().blob_bytes());
+  const View scratch = memory_view(call.options.scratch, call.options.scratch_bytes);
+  require(!overlap(blob, call.epilogue.y), "y overlaps the packed matrix; they must share no memory");
+  for (const View& other : {call.x, call.epilogue.y, call.epilogue.c, call.epilogue.bias, blob}) {
+    require(!overlap(scratch, other), "the scratch overlaps x, y, c, the bias or the matrix; it must share no memory");
+  }
+  return call;
+}
+
+}  // namespace
+}  // namespace nybble::impl
+
+using namespace nybble::impl;
+
+nybble_status nybble_matmul(const nybble_view* x, const nybble_packed* w, const nybble_view* y,
+                            const nybble_matmul_options* options) {
+  return guarded([&] {
+    const PackedMatrix& matrix = matrix_of(w);
+    const Call call = read_call(x, matrix, y, options);
+    if (!call.x.empty()) matrix.device->matmul(call.x, matrix, call.epilogue, call.options);
+  });
+}
+
+nybble_status nybble_scratch_bytes(const nybble_packed* w, int64_t max_m, const nybble_matmul_options* options,
+                                   size_t* bytes) {
+  return guarded([&] {
+    const PackedMatrix& matrix = matrix_of(w);
+    require(max_m >= 0, "max_m is {}; it cannot be negative", max_m);
+    *not_null("bytes", bytes) =
+        matrix.device->scratch_bytes(matrix, max_m, read_options(options_or(options, NYBBLE_MATMUL_OPTIONS_INIT)));
+  });
+}
+
+nybble_status nybble_reference_matmul(const nybble_view* x, const nybble_matrix* w, const nybble_view* y,
+                                      const nybble_matmul_options* options) {
+  return guarded([&] {
+    const Call call = read_call(x, not_null("the matrix", w)->format, y, options, Types::with_f64);
+    reference_matmul(call.x, *w, call.epilogue, call.options.threads);
+  });
+}
+
+nybble_status nybble_unstable_kernel_name(const nybble_device* device, size_t position, const char** name) {
+  return guarded([&] {
+    const auto names = device_of(device)->kernel_names();
+    *not_null("name", name) = position < names.size() ? names[position] : nullptr;
+  });
+}
+
+nybble_status nybble_unstable_force(const nybble_packed* w, const char* plan, nybble_packed** forced) {
+  return create(forced, [&] {
+    PackedMatrix matrix = matrix_of(w);
+    matrix.forced = parse_forced_plan(not_null("the plan", plan), matrix.device->kernel_names());
+    return matrix;
+  });
+}
+
+nybble_status nybble_unstable_plan(const nybble_view* x, const nybble_packed* w, const nybble_view* y,
+                                   const nybble_matmul_options* options, const char** plan) {
+  return guarded([&] {
+    thread_local std::string text;
+    const PackedMatrix& matrix = matrix_of(w);
+    const Call call = read_call(x, matrix, y, options);
+    text = call.x.empty() ? "none" : matrix.device->describe_plan(call.x, matrix, call.options);
+    *not_null("plan", plan) = text.c_str();
+  });
+}

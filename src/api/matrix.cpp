@@ -1,0 +1,50 @@
+#include <vector>
+
+#include "api/boundary.hpp"
+#include "core/quantize.hpp"
+#include "core/slice.hpp"
+
+using namespace nybble::impl;
+
+nybble_status nybble_matrix_create(const nybble_arrays* arrays, nybble_matrix** matrix) {
+  return create(matrix, [&] { return matrix_from_arrays(sized("arrays", arrays)); });
+}
+
+void nybble_matrix_free(nybble_matrix* matrix) { delete matrix; }
+
+nybble_status nybble_matrix_arrays(const nybble_matrix* matrix, nybble_arrays* arrays) {
+  return guarded([&] { sized("arrays", arrays) = arrays_of(*not_null("the matrix", matrix)); });
+}
+
+nybble_status nybble_matrix_dequantize(const nybble_matrix* matrix, const nybble_view* weights,
+                                       const nybble_threads* threads) {
+  return guarded([&] {
+    dequantize(*not_null("the matrix", matrix), read_view("the weights' view", weights), read_threads(threads));
+  });
+}
+
+nybble_status nybble_matrix_slice_n(const nybble_matrix* matrix, int64_t begin, int64_t end, nybble_matrix** slice) {
+  return create(slice, [&] { return slice_n(*not_null("the matrix", matrix), begin, end); });
+}
+
+nybble_status nybble_matrix_slice_k(const nybble_matrix* matrix, int64_t begin, int64_t end, nybble_matrix** slice) {
+  return create(slice, [&] { return slice_k(*not_null("the matrix", matrix), begin, end); });
+}
+
+nybble_status nybble_matrix_join(const nybble_matrix* const* parts, size_t count, nybble_matrix** joined) {
+  return create(joined, [&] {
+    std::vector<const QuantizedMatrix*> matrices;
+    for (size_t i = 0; i < count; ++i) matrices.push_back(not_null("a part", not_null("the list of parts", parts)[i]));
+    return join(matrices);
+  });
+}
+
+nybble_status nybble_quantize(const nybble_view* weights, const nybble_quantize_options* options,
+                              nybble_matrix** matrix) {
+  return create(matrix, [&] {
+    const auto given = options_or(options, NYBBLE_QUANTIZE_OPTIONS_INIT);
+    return quantize(read_view("the weights' view", weights),
+                    {given.group_size, static_cast<DType>(given.scale_type), given.zero_points},
+                    read_threads(given.threads));
+  });
+}

@@ -1,0 +1,60 @@
+#include "api/boundary.hpp"
+
+using namespace nybble::impl;
+
+nybble_status nybble_packed_bytes(const nybble_matrix* matrix, const nybble_device* device, size_t* bytes) {
+  return guarded(
+      [&] { *not_null("bytes", bytes) = describe(*not_null("the matrix", matrix), *device_of(device)).blob_bytes(); });
+}
+
+nybble_status nybble_pack(const nybble_matrix* matrix, const nybble_device* device, const nybble_pack_options* options,
+                          nybble_packed** packed) {
+  return create(packed, [&] {
+    const auto given = options_or(options, NYBBLE_PACK_OPTIONS_INIT);
+    return pack(*not_null("the matrix", matrix), device_of(device),
+                {static_cast<std::byte*>(given.blob), given.blob_bytes}, given.stream, read_threads(given.threads));
+  });
+}
+
+void nybble_packed_free(nybble_packed* packed) { delete packed; }
+
+nybble_status nybble_packed_describe(const nybble_packed* packed, nybble_packed_info* info) {
+  return guarded([&] {
+    const PackedMatrix& matrix = matrix_of(packed);
+    sized("info", info) = {.struct_size = sizeof(nybble_packed_info),
+                           .n = matrix.descriptor().original.n,
+                           .k = matrix.descriptor().original.k,
+                           .device = &packed->device,
+                           .blob = matrix.blob,
+                           .blob_bytes = matrix.descriptor().blob_bytes(),
+                           .descriptor = &matrix.sealed,
+                           .descriptor_bytes = sizeof matrix.sealed};
+  });
+}
+
+nybble_status nybble_attach(const nybble_device* device, const void* descriptor, size_t descriptor_bytes, void* blob,
+                            size_t blob_bytes, nybble_packed** packed) {
+  return create(packed, [&] {
+    return attach(device_of(device),
+                  {static_cast<const std::byte*>(not_null("the descriptor", descriptor)), descriptor_bytes},
+                  {static_cast<std::byte*>(blob), blob_bytes});
+  });
+}
+
+nybble_status nybble_unpack(const nybble_packed* packed, void* stream, const nybble_threads* threads,
+                            nybble_matrix** matrix) {
+  return create(matrix, [&] { return unpack(matrix_of(packed), stream, read_threads(threads)); });
+}
+
+nybble_status nybble_packed_dequantize(const nybble_packed* packed, const nybble_view* weights, void* stream,
+                                       const nybble_threads* threads) {
+  return guarded([&] {
+    const PackedMatrix& matrix = matrix_of(packed);
+    const View view = read_view("the weights' view", weights);
+    require_shape("the weights' view", view, matrix.descriptor().original.n, matrix.descriptor().original.k);
+    require_writable("the weights' view", view);
+    require(!overlap(memory_view(matrix.blob, matrix.descriptor().blob_bytes()), view),
+            "the weights' view overlaps the packed matrix; they must share no memory");
+    matrix.device->dequantize(matrix, view, stream, read_threads(threads));
+  });
+}

@@ -1,0 +1,94 @@
+#include "core/column_map.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "core/error.hpp"
+
+namespace nybble::impl {
+namespace {
+
+std::vector<int64_t> group_widths(const QuantizedMatrix& matrix) {
+  std::vector<int64_t> widths(matrix.format.groups);
+  for (const int32_t group : matrix.group_index) ++widths[group];
+  return widths;
+}
+
+}  // namespace
+
+// Narrow pieces repeat scales and wide ones add padding: take the width that stores the fewest bytes.
+Format stored_format(const QuantizedMatrix& matrix) {
+  if (matrix.group_index.empty()) return matrix.format;
+  const std::vector<int64_t> widths = group_widths(matrix);
+  const auto cut_into = [&](int64_t piece_width) {
+    Format format = matrix.format;
+    format.group_size = piece_width;
+    format.groups = 0;
+    for (const int64_t width : widths) format.groups += ceil_div(width, piece_width);
+    format.k = format.groups * piece_width;
+    return format;
+  };
+  const int64_t widest = round_up(std::ranges::max(widths), group_granule);
+  const std::array candidates{cut_into(128), cut_into(64), cut_into(32), cut_into(16), cut_into(widest)};
+  return std::ranges::min(candidates, {}, [](const Format& format) {
+    return format.code_row_bytes() + format.scale_row_bytes() + format.zero_row_bytes();
+  });
+}
+
+ColumnMap map_columns(const QuantizedMatrix& matrix, const Format& stored) {
+  ColumnMap map{.inputs = std::vector<int32_t>(stored.k, no_input), .groups = {}};
+  std::vector<int64_t> next_column;
+  int32_t group = 0;
+  for (const int64_t width : group_widths(matrix)) {
+    next_column.push_back(std::ssize(map.groups) * stored.group_size);
+    map.groups.insert(map.groups.end(), ceil_div(width, stored.group_size), group++);
+  }
+  for (int32_t input = 0; input < matrix.format.k; ++input) {
+    map.inputs[next_column[matrix.group_index[input]]++] = input;
+  }
+  return map;
+}
+
+QuantizedMatrix to_stored_order(const QuantizedMatrix& matrix, const Format& stored, const ColumnMap& map,
+                                const Threads& threads) {
+  QuantizedMatrix result(stored);
+  threads.for_each(stored.n, stored.k, [&](int64_t row) {
+    const uint8_t* from = matrix.code_row(row);
+    const auto code = [from](int32_t input) { return input == no_input ? 0 : get_nibble(from, input); };
+    uint8_t* to = result.code_row(row);
+    for (int64_t pair = 0; pair < stored.k / 2; ++pair) {
+      to[pair] = static_cast<uint8_t>(code(map.inputs[2 * pair]) | code(map.inputs[2 * pair + 1]) << 4);
+    }
+    for (int64_t piece = 0; piece < stored.groups; ++piece) result.copy_group(row, piece, matrix, map.groups[piece]);
+  });
+  return result;
+}
+
+QuantizedMatrix to_input_order(const QuantizedMatrix& stored, const Format& original, const ColumnMap& map,
+                               const Threads& threads) {
+  // The map comes out of a blob, which the caller may have attached with the wrong descriptor.
+  const auto within = [](const std::vector<int32_t>& values, int64_t first, int64_t end) {
+    return std::ranges::all_of(values, [=](int32_t value) { return value >= first && value < end; });
+  };
+  require(within(map.inputs, no_input, original.k) && within(map.groups, 0, original.groups),
+          "the blob's column map is damaged; a blob must be attached whole, with its own descriptor");
+
+  QuantizedMatrix result(original);
+  result.group_index.resize(original.k);
+  for (int64_t column = 0; column < stored.format.k; ++column) {
+    if (map.inputs[column] != no_input) result.group_index[map.inputs[column]] = map.groups[stored.group_of(column)];
+  }
+  threads.for_each(original.n, stored.format.k, [&](int64_t row) {
+    const uint8_t* from = stored.code_row(row);
+    uint8_t* to = result.code_row(row);
+    for (int64_t column = 0; column < stored.format.k; ++column) {
+      if (map.inputs[column] != no_input) set_nibble(to, map.inputs[column], get_nibble(from, column));
+    }
+    for (int64_t piece = 0; piece < stored.format.groups; ++piece) {
+      result.copy_group(row, map.groups[piece], stored, piece);
+    }
+  });
+  return result;
+}
+
+}  // namespace nybble::impl

@@ -1,0 +1,60 @@
+// What a backend implements. Arguments arrive checked, and no view is empty.
+#pragma once
+
+#include <nybble/device.h>
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <utility>
+
+#include "core/matrix.hpp"
+#include "core/operation.hpp"
+
+namespace nybble::impl {
+
+struct PackedMatrix;
+
+struct DeviceInfo {
+  nybble_backend backend = 0;
+  int index = 0;
+  std::string name;
+  std::string description;
+  std::string problem;  // empty if the device can be used
+};
+
+class Device {
+ public:
+  explicit Device(DeviceInfo info) : info_(std::move(info)) {}
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  virtual ~Device() = default;
+
+  const DeviceInfo& info() const { return info_; }
+
+  virtual void* allocate(size_t bytes) const = 0;
+  virtual void free(void* memory) const noexcept = 0;
+  // Copies follow the work on `stream`, and are complete when they return.
+  virtual void write(void* memory, const void* from, size_t bytes, void* stream) const = 0;
+  virtual void read(const void* memory, void* to, size_t bytes, void* stream) const = 0;
+
+  // The backend's layout, written and read on the host. It sees matrices in stored order, with no group index.
+  // `lay_out` writes every byte, padding included.
+  virtual size_t layout_bytes(const Format& stored) const = 0;
+  virtual void lay_out(const QuantizedMatrix& stored, std::byte* layout, const Threads& threads) const = 0;
+  virtual void read_layout(const std::byte* layout, QuantizedMatrix& stored, const Threads& threads) const = 0;
+
+  virtual void dequantize(const PackedMatrix& w, const View& weights, void* stream, const Threads& threads) const = 0;
+  virtual void matmul(const View& x, const PackedMatrix& w, const Epilogue& epilogue,
+                      const MatmulOptions& options) const = 0;
+  virtual size_t scratch_bytes(const PackedMatrix& w, int64_t max_m, const MatmulOptions& options) const = 0;
+
+  // For tests and benchmarks. The usual kernel comes first.
+  virtual std::span<const char* const> kernel_names() const = 0;
+  virtual std::string describe_plan(const View& x, const PackedMatrix& w, const MatmulOptions& options) const = 0;
+
+ private:
+  DeviceInfo info_;
+};
+
+}  // namespace nybble::impl

@@ -1,0 +1,48 @@
+#include "core/operation.hpp"
+
+#include <numeric>
+#include <vector>
+
+#include "core/error.hpp"
+
+namespace nybble::impl {
+
+Epilogue make_epilogue(const View& x, const Format& w, const View& y, float alpha, float beta, const View* c,
+                       const View* bias) {
+  require(x.columns == w.k, "x is {} x {}, but the matrix has {} inputs; x must have that many columns", x.rows,
+          x.columns, w.k);
+  require_shape("y", y, x.rows, w.n);
+  require_writable("y", y);
+  require(!overlap(x, y), "x overlaps y; they must share no memory");
+
+  Epilogue epilogue{.y = y, .alpha = alpha, .beta = beta};
+  require(c != nullptr || beta == 0, "beta is {} but there is no c; pass c, or leave beta at 0", beta);
+  if (c != nullptr) {
+    require_shape("c", *c, x.rows, w.n);
+    require(*c == y || !overlap(*c, y), "c overlaps y; it must be y itself, or share no memory with it");
+    if (beta != 0) epilogue.c = *c;
+  }
+  if (bias != nullptr) {
+    require_shape("the bias", *bias, 1, w.n);
+    require(!overlap(*bias, y), "the bias overlaps y; they must share no memory");
+    epilogue.bias = *bias;
+  }
+  return epilogue;
+}
+
+void reference_matmul(const View& x, const QuantizedMatrix& w, const Epilogue& epilogue, const Threads& threads) {
+  if (x.empty()) return;
+  const int64_t k = w.format.k;
+  std::vector<double> activations(x.rows * k);
+  convert(x, {reinterpret_cast<std::byte*>(activations.data()), DType::f64, x.rows, k, k});
+  threads.for_each(w.format.n, x.rows * k, [&](int64_t output) {
+    std::vector<double> weights(k);
+    w.for_each_weight(output, [&](int64_t input, double scale, int level) { weights[input] = scale * level; });
+    for (int64_t token = 0; token < x.rows; ++token) {
+      const double sum = std::transform_reduce(weights.begin(), weights.end(), activations.begin() + token * k, 0.0);
+      finish(epilogue, token, output, sum);
+    }
+  });
+}
+
+}  // namespace nybble::impl

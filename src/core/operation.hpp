@@ -1,0 +1,46 @@
+// The operation that every backend implements: y = alpha * x * w^T + beta * c + bias.
+#pragma once
+
+#include <cstddef>
+
+#include "core/matrix.hpp"
+#include "core/threads.hpp"
+#include "core/view.hpp"
+
+namespace nybble::impl {
+
+// What turns a finished sum into an element of y. Kernels take it by value.
+struct Epilogue {
+  View y = {};
+  View c = {};     // empty unless it is to be read
+  View bias = {};  // empty if there is none
+  float alpha = 1;
+  float beta = 0;
+};
+
+struct MatmulOptions {
+  void* stream = nullptr;
+  void* scratch = nullptr;
+  size_t scratch_bytes = 0;
+  bool batch_invariant = false;
+  bool overlap_launches = true;
+  Threads threads = {};
+};
+
+// Checks the views against each other and a matrix's shape. `c` and `bias` are null where the caller gave none.
+Epilogue make_epilogue(const View& x, const Format& w, const View& y, float alpha, float beta, const View* c,
+                       const View* bias);
+
+// Real is float or double.
+template <class Real>
+void finish(const Epilogue& epilogue, int64_t token, int64_t output, Real sum) {
+  Real value = epilogue.alpha * sum;
+  if (!epilogue.c.empty()) value += epilogue.beta * load<Real>(epilogue.c.dtype, epilogue.c.row(token), output);
+  if (!epilogue.bias.empty()) value += load<Real>(epilogue.bias.dtype, epilogue.bias.data, output);
+  store(epilogue.y.dtype, epilogue.y.row(token), output, value);
+}
+
+// In float64, from the exactly decoded weights.
+void reference_matmul(const View& x, const QuantizedMatrix& w, const Epilogue& epilogue, const Threads& threads);
+
+}  // namespace nybble::impl

@@ -1,0 +1,59 @@
+// A matrix on a device. The blob is the backend's layout, followed by the column map if there is one.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "core/device.hpp"
+#include "core/forced_plan.hpp"
+#include "core/matrix.hpp"
+
+namespace nybble::impl {
+
+// All that is needed to make sense of a blob.
+struct Descriptor {
+  Format original;
+  Format stored;
+  bool mapped = false;
+  size_t layout_bytes = 0;
+
+  size_t map_inputs_offset() const { return layout_bytes; }
+  size_t map_groups_offset() const { return layout_bytes + stored.k * sizeof(int32_t); }
+  size_t blob_bytes() const { return mapped ? map_groups_offset() + stored.groups * sizeof(int32_t) : layout_bytes; }
+};
+
+// A descriptor as callers hold it, with a checksum that also covers the backend and the build.
+struct SealedDescriptor {
+  Descriptor descriptor;
+  uint64_t checksum = 0;
+};
+
+struct PackedMatrix {
+  const Descriptor& descriptor() const { return sealed.descriptor; }
+
+  // For each stored column, its input or no_input. Null if every column is its own input.
+  const int32_t* column_map() const {
+    return descriptor().mapped ? reinterpret_cast<const int32_t*>(blob + descriptor().map_inputs_offset()) : nullptr;
+  }
+
+  std::shared_ptr<const Device> device;
+  SealedDescriptor sealed;
+  std::byte* blob = nullptr;
+  std::shared_ptr<void> owned_blob = nullptr;  // null if the blob is the caller's
+  std::optional<ForcedPlan> forced = std::nullopt;
+};
+
+Descriptor describe(const QuantizedMatrix& matrix, const Device& device);
+
+// With no `memory`, the blob is allocated.
+PackedMatrix pack(const QuantizedMatrix& matrix, const std::shared_ptr<const Device>& device,
+                  std::span<std::byte> memory, void* stream, const Threads& threads);
+
+PackedMatrix attach(const std::shared_ptr<const Device>& device, std::span<const std::byte> sealed_descriptor,
+                    std::span<std::byte> blob);
+
+QuantizedMatrix unpack(const PackedMatrix& packed, void* stream, const Threads& threads);
+
+}  // namespace nybble::impl

@@ -1,0 +1,49 @@
+#include "core/threads.hpp"
+
+#include <omp.h>
+
+#include <atomic>
+#include <exception>
+
+namespace nybble::impl {
+namespace {
+
+struct Job {
+  void (*call)(const void*, int64_t);
+  const void* body;
+  int64_t tasks;
+  std::atomic<int64_t> next_task = 0;
+  std::atomic<bool> failed = false;
+  std::exception_ptr failure = nullptr;
+};
+
+// Each worker takes tasks until none is left. No exception may cross the caller's parallel-for or OpenMP.
+void work(void* argument, int64_t /*worker*/) noexcept {
+  Job& job = *static_cast<Job*>(argument);
+  try {
+    for (int64_t task = job.next_task++; task < job.tasks && !job.failed; task = job.next_task++) {
+      job.call(job.body, task);
+    }
+  } catch (...) {
+    if (!job.failed.exchange(true)) job.failure = std::current_exception();
+  }
+}
+
+}  // namespace
+
+void Threads::run(int64_t tasks, void (*call)(const void*, int64_t), const void* body) const {
+  constexpr int64_t max_workers = 1024;
+  Job job{call, body, tasks};
+  const int64_t workers = std::min({tasks, count > 0 ? count : omp_get_max_threads(), max_workers});
+  if (workers <= 1) {
+    work(&job, 0);
+  } else if (parallel_for != nullptr) {
+    parallel_for(context, workers, work, &job);
+  } else {
+#pragma omp parallel num_threads(workers)
+    work(&job, 0);
+  }
+  if (job.failure) std::rethrow_exception(job.failure);
+}
+
+}  // namespace nybble::impl

@@ -1,0 +1,87 @@
+#include "cpu/device.hpp"
+
+#include <omp.h>
+
+#include <array>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+
+#include "core/error.hpp"
+#include "cpu/layout.hpp"
+#include "cpu/portable.hpp"
+
+namespace nybble::impl::cpu {
+namespace {
+
+constexpr std::array<const char*, 1> kernels{"portable"};
+
+void require_no_settings(const PackedMatrix& w) {
+  require(!w.forced || w.forced->settings.empty(), "the plan has settings, but the kernel {} takes none", kernels[0]);
+}
+
+class CpuDevice final : public Device {
+ public:
+  using Device::Device;
+
+  void* allocate(size_t bytes) const override {
+    constexpr size_t cache_line = 64;
+    void* memory = nullptr;
+    if (posix_memalign(&memory, cache_line, bytes) != 0) {
+      fail(NYBBLE_OUT_OF_MEMORY, "out of host memory while allocating {} bytes", bytes);
+    }
+    return memory;
+  }
+  void free(void* memory) const noexcept override { std::free(memory); }
+  void write(void* memory, const void* from, size_t bytes, void* /*stream*/) const override {
+    std::memcpy(memory, from, bytes);
+  }
+  void read(const void* memory, void* to, size_t bytes, void* /*stream*/) const override {
+    std::memcpy(to, memory, bytes);
+  }
+
+  size_t layout_bytes(const Format& stored) const override { return Layout(stored).bytes(); }
+  void lay_out(const QuantizedMatrix& stored, std::byte* layout, const Threads& threads) const override {
+    cpu::lay_out(stored, layout, threads);
+  }
+  void read_layout(const std::byte* layout, QuantizedMatrix& stored, const Threads& threads) const override {
+    cpu::read_layout(layout, stored, threads);
+  }
+
+  void dequantize(const PackedMatrix& w, const View& weights, void* /*stream*/, const Threads& threads) const override {
+    portable_dequantize(w, weights, threads);
+  }
+  void matmul(const View& x, const PackedMatrix& w, const Epilogue& epilogue,
+              const MatmulOptions& options) const override {
+    require_no_settings(w);
+    portable_matmul(x, w, epilogue, options.threads);
+  }
+  size_t scratch_bytes(const PackedMatrix& /*w*/, int64_t /*max_m*/, const MatmulOptions& /*options*/) const override {
+    return 0;
+  }
+
+  std::span<const char* const> kernel_names() const override { return kernels; }
+  std::string describe_plan(const View& /*x*/, const PackedMatrix& w, const MatmulOptions& /*options*/) const override {
+    require_no_settings(w);
+    return kernels[0];
+  }
+};
+
+std::string processor_name() {
+  std::ifstream cpuinfo("/proc/cpuinfo");
+  for (std::string line; std::getline(cpuinfo, line);) {
+    const size_t colon = line.find(": ");
+    if (line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
+  }
+  return "CPU";
+}
+
+}  // namespace
+
+DeviceInfo describe_device() {
+  return {NYBBLE_CPU, 0, "cpu", fmt::format("{}, {} threads", processor_name(), omp_get_max_threads()), ""};
+}
+
+std::shared_ptr<const Device> open_device(const DeviceInfo& info) { return std::make_shared<CpuDevice>(info); }
+
+}  // namespace nybble::impl::cpu

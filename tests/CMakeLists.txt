@@ -1,0 +1,21 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+# nybble_add_test(name SOURCES file... [LIBRARIES target...])
+function(nybble_add_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  add_executable(${name} ${arg_SOURCES})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(${name} PRIVATE nybble::nybble fmt::fmt GTest::gtest_main ${arg_LIBRARIES})
+  # Listed when the tests run, since which devices there are depends on the machine.
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+endfunction()
+
+add_subdirectory(conformance)
+add_subdirectory(core)
+add_subdirectory(cuda)
+add_subdirectory(formats)
+add_subdirectory(install)
+if(NYBBLE_CLI)
+  add_subdirectory(cli)
+endif()
