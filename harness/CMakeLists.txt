@@ -1,0 +1,10 @@
+# Data, error measures and checks of the promises, shared by the program and the conformance suite.
+add_library(nybble_harness STATIC
+  accuracy.cpp
+  checks.cpp
+  device_array.cpp
+  host_array.cpp
+  random.cpp
+  random_matrix.cpp)
+target_include_directories(nybble_harness PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(nybble_harness PUBLIC nybble::nybble PRIVATE fmt::fmt OpenMP::OpenMP_CXX)

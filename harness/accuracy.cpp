@@ -1,0 +1,53 @@
+#include "harness/accuracy.hpp"
+
+#include <nybble/matmul.hpp>
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+namespace nybble::harness {
+namespace {
+
+double promised_error(const CallKind& kind, double rounding) {
+  constexpr double f32_error = 1e-4;
+  if (kind.x_type == DType::f32) return kind.y_type == DType::f32 ? f32_error : f32_error + rounding;
+  return (may_round_weights(kind) ? 2 : 1.1) * rounding;
+}
+
+}  // namespace
+
+double relative_error(const HostArray& values, const HostArray& exact) {
+  const std::vector<double> got = values.values();
+  const std::vector<double> wanted = exact.values();
+  double squared_error = 0;
+  double squared_norm = 0;
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    squared_error += (got.at(i) - wanted[i]) * (got[i] - wanted[i]);
+    squared_norm += wanted[i] * wanted[i];
+  }
+  return squared_error == 0 ? 0 : std::sqrt(squared_error / squared_norm);
+}
+
+HostArray exact_product(const HostArray& x, const QuantizedMatrix& w) {
+  HostArray y(DType::f64, x.rows(), w.n());
+  reference_matmul(x.view(), w, y.view());
+  return y;
+}
+
+Accuracy measure_accuracy(const HostArray& y, const HostArray& exact, const CallKind& kind) {
+  const HostArray rounded(kind.y_type == DType::f32 ? kind.x_type : kind.y_type, exact.view());
+  const double rounding = relative_error(rounded, exact);
+  return {relative_error(y, exact), rounding, promised_error(kind, rounding)};
+}
+
+Accuracy sample_accuracy(const HostArray& x, const QuantizedMatrix& w, const HostArray& y, bool batch_invariant) {
+  constexpr int64_t min_rows = 8;
+  const int64_t count = std::min(x.rows(), std::max(min_rows, min_accuracy_outputs / w.n() + 1));
+  std::vector<int64_t> rows(count);
+  for (int64_t i = 1; i < count; ++i) rows[i] = i * (x.rows() - 1) / (count - 1);
+  return measure_accuracy(y.select_rows(rows), exact_product(x.select_rows(rows), w),
+                          {x.rows(), x.dtype(), y.dtype(), batch_invariant});
+}
+
+}  // namespace nybble::harness
