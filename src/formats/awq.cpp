@@ -1,0 +1,74 @@
+// AWQ's "gemm" layout: w[n, k] = scales[k / g, n] * (qweight[k, n] - qzeros[k / g, n]). Codes and zeros are packed
+// along N, eight to a word, with the even outputs in its low half.
+#include "formats/packing.hpp"
+#include "formats/transpose.hpp"
+
+namespace nybble::impl::formats {
+namespace {
+
+constexpr NibbleOrder evens_then_odds{0, 2, 4, 6, 1, 3, 5, 7};
+
+QuantizedMatrix read(const Module& module, const Format& format, const Threads& threads) {
+  QuantizedMatrix matrix(format);
+  transpose_nibbles(module.get("qweight").data, format.k, format.n, evens_then_odds, matrix.codes, threads);
+  transpose_nibbles(module.get("qzeros").data, format.groups, format.n, evens_then_odds, matrix.zeros, threads);
+  transpose_elements(module.get("scales"), matrix.scales, threads);
+  matrix.normalize();
+  return matrix;
+}
+
+// Which of AWQ's layouts these tensors are in, if any. GPTQ has the same names, but as many columns as its scales.
+std::optional<std::string> layout_of(const Tensor& qweight, const Tensor& scales, const Config& config) {
+  const auto labelled = config.text({"version", "format"});
+  const bool packed_along_n = qweight.shape[1] < scales.shape[1] && scales.shape[0] < qweight.shape[0];
+  if (config.text({"quant_method", "method"}) == "awq" && labelled.value_or("gemm") != "gemm") return labelled;
+  if (qweight.type == "I16" && qweight.shape[0] * 4 == scales.shape[1]) return "gemv_fast";
+  if (qweight.shape[1] > scales.shape[1] && qweight.shape[0] == scales.shape[0]) return "gemv";
+  return packed_along_n ? std::optional("gemm") : std::nullopt;
+}
+
+int64_t group_size_of(int64_t k, int64_t groups, const Config& config) {
+  if (const auto labelled = labelled_group_size(k, groups, config)) return *labelled;
+  if (groups == 0 || k % groups != 0) fail(NYBBLE_BAD_FILE, "its {} inputs do not make {} equal groups", k, groups);
+  return k / groups;
+}
+
+}  // namespace
+
+bool recognize_awq(const Module& module, const Config& config, Layer& layer) {
+  const Tensor* qweight = module.find("qweight");
+  const Tensor* scales = module.find("scales");
+  if (qweight == nullptr || scales == nullptr || qweight->shape.size() != 2 || scales->shape.size() != 2) return false;
+  const auto layout = layout_of(*qweight, *scales, config);
+  if (!layout) return false;
+  layer.format = "AWQ";
+  if (layout != "gemm") {
+    layer.format += " " + *layout;
+    fail(NYBBLE_UNSUPPORTED, "it is AWQ in the {} layout", *layout);
+  }
+
+  const int64_t k = qweight->shape[0];
+  const int64_t groups = scales->shape[0];
+  const int64_t n = scales->shape[1];
+  layer.shape = {n, k};
+  for (const int bits : {2, 3, 8}) {
+    if (qweight->shape[1] * 32 != n * bits) continue;
+    layer.format = fmt::format("AWQ {}-bit", bits);
+    fail(NYBBLE_UNSUPPORTED, "it is {}-bit AWQ", bits);
+  }
+
+  module.allow_only({"qweight", "qzeros", "scales"});
+  module.get("qweight", "I32", {k, ceil_div<int64_t>(n, 8)});
+  module.get("qzeros", "I32", {groups, ceil_div<int64_t>(n, 8)});
+  layer.group_size = checked_group_size(k, group_size_of(k, groups, config));
+  const Format format{.n = n,
+                      .k = k,
+                      .group_size = layer.group_size,
+                      .groups = groups,
+                      .scale_type = module.get_floats("scales", {groups, n}).float_type().value(),
+                      .has_zeros = true};
+  layer.read = [module, format](const Threads& threads) { return read(module, format, threads); };
+  return true;
+}
+
+}  // namespace nybble::impl::formats

@@ -1,0 +1,49 @@
+// Sorts a model's tensors into layers that can be read, dense tensors, and the rest.
+#pragma once
+
+#include <nybble/checkpoint.h>
+
+#include <filesystem>
+#include <span>
+
+#include "formats/model.hpp"
+#include "formats/packing.hpp"
+
+namespace nybble::impl::formats {
+
+// See nybble_entry.
+struct Entry {
+  nybble_entry_kind kind() const {
+    return problem ? NYBBLE_ENTRY_UNSUPPORTED : layer.read ? NYBBLE_ENTRY_LAYER : NYBBLE_ENTRY_DENSE;
+  }
+
+  std::string name;
+  Layer layer = {};
+  uint64_t bytes = 0;
+  const Tensor* bias = nullptr;
+  std::optional<Error> problem = {};
+};
+
+class Checkpoint {
+ public:
+  explicit Checkpoint(const std::filesystem::path& path);
+  Checkpoint(const Checkpoint&) = delete;  // entries point into the model
+  Checkpoint& operator=(const Checkpoint&) = delete;
+
+  // By name, with numbers in order: "layers.2" comes before "layers.10".
+  std::span<const Entry> entries() const { return entries_; }
+
+  const Entry& find(std::string_view name) const;
+  QuantizedMatrix read_layer(std::string_view name, const Threads& threads) const;
+  void read_bias(std::string_view name, const View& bias) const;
+
+ private:
+  const Entry& find_layer(std::string_view name) const;
+
+  std::string path_;
+  Model model_;
+  std::vector<Entry> entries_;
+  std::map<std::string_view, const Entry*> by_name_;
+};
+
+}  // namespace nybble::impl::formats

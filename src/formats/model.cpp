@@ -1,0 +1,122 @@
+#include "formats/model.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+
+#include "formats/gguf.hpp"
+#include "formats/safetensors.hpp"
+
+namespace nybble::impl::formats {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::shared_ptr<const MappedFile> map(const fs::path& path) { return std::make_shared<const MappedFile>(path); }
+
+// Hidden files are left out: macOS puts a "._model.safetensors" beside what it copies.
+std::vector<std::string> names_ending_in(std::string_view ending, const fs::path& folder) {
+  std::vector<std::string> names;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder.empty() ? "." : folder)) {
+    const std::string name = entry.path().filename().string();
+    if (name.ends_with(ending) && !name.starts_with('.')) names.push_back(name);
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+std::vector<std::string> index_names(const fs::path& folder) {
+  return names_ending_in(".safetensors.index.json", folder);
+}
+
+// What the index promises and a shard cannot give is listed with the reason, and the other shards still serve.
+Tensors read_shards(const std::shared_ptr<const MappedFile>& index_file, const ShardIndex& index,
+                    const fs::path& folder) {
+  std::set<std::string> shards;
+  for (const auto& [name, shard] : index) shards.insert(shard);
+
+  Tensors tensors;
+  std::map<std::string, Error> failures;
+  for (const std::string& shard : shards) {
+    Tensors held;
+    try {
+      held = read_safetensors(map(folder / shard));
+    } catch (const Error& error) {
+      failures.emplace(shard, error);
+    }
+    for (auto& [name, tensor] : held) {
+      const auto listed = index.find(name);
+      if (listed == index.end() || listed->second == shard) add_tensor(tensors, std::move(tensor));
+    }
+  }
+  if (failures.size() == shards.size()) throw Error(failures.begin()->second);
+
+  for (const auto& [name, shard] : index) {
+    if (tensors.contains(name)) continue;
+    const Error problem = failures.contains(shard)
+                              ? failures.at(shard)
+                              : Error(NYBBLE_BAD_FILE, fmt::format("{} puts tensor '{}' in {}, which lacks it",
+                                                                   index_file->name(), name, shard));
+    add_tensor(tensors, {.name = name, .problem = problem, .file = index_file});
+  }
+  return tensors;
+}
+
+Model open_file(const fs::path& path) {
+  const auto file = map(path);
+  if (is_gguf(*file) || path.extension() == ".gguf") return {read_gguf(file)};
+
+  const fs::path folder = path.parent_path();
+  for (const std::string& name : index_names(folder)) {
+    const auto index_file = map(folder / name);
+    const ShardIndex index = read_shard_index(*index_file);
+    const std::string shard = path.filename().string();
+    if (std::ranges::any_of(index, [&](const auto& listed) { return listed.second == shard; })) {
+      return {read_shards(index_file, index, folder), Config(folder)};
+    }
+  }
+  return {read_safetensors(file), Config(folder)};
+}
+
+Model open_folder(const fs::path& folder) {
+  if (const fs::path whole = folder / "model.safetensors"; exists(whole)) return open_file(whole);
+
+  if (const auto indexes = index_names(folder); !indexes.empty()) {
+    const fs::path usual = folder / "model.safetensors.index.json";
+    if (indexes.size() > 1 && !exists(usual)) {
+      fail(NYBBLE_BAD_FILE, "{} holds several models ({}); name a file of one", folder.string(),
+           fmt::join(indexes, ", "));
+    }
+    const auto index_file = map(exists(usual) ? usual : folder / indexes[0]);
+    return {read_shards(index_file, read_shard_index(*index_file), folder), Config(folder)};
+  }
+
+  // With no index to say what a file should hold, one that cannot be read fails the whole.
+  if (const auto files = names_ending_in(".safetensors", folder); !files.empty()) {
+    Tensors tensors;
+    for (const std::string& file : files) {
+      for (auto& [name, tensor] : read_safetensors(map(folder / file))) add_tensor(tensors, std::move(tensor));
+    }
+    return {std::move(tensors), Config(folder)};
+  }
+
+  const auto files = names_ending_in(".gguf", folder);
+  if (files.empty()) fail(NYBBLE_NOT_FOUND, "{} holds no .safetensors or .gguf file", folder.string());
+  if (files.size() > 1) {
+    fail(NYBBLE_BAD_FILE, "{} holds several GGUF files ({}); name one", folder.string(), fmt::join(files, ", "));
+  }
+  return open_file(folder / files[0]);
+}
+
+}  // namespace
+
+Model open_model(const fs::path& path) {
+  try {
+    return is_directory(path) ? open_folder(path) : open_file(path);
+  } catch (const fs::filesystem_error& error) {
+    fail(NYBBLE_BAD_FILE, "cannot read {}: {}", error.path1().string(), error.code().message());
+  }
+}
+
+}  // namespace nybble::impl::formats

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "formats/tensor.hpp"
+
+namespace nybble::impl::formats {
+
+// The tensors of one file.
+Tensors read_safetensors(const std::shared_ptr<const MappedFile>& file);
+
+// For each tensor of a sharded model, its file: a path that stays within the index's folder.
+using ShardIndex = std::map<std::string, std::string, std::less<>>;
+ShardIndex read_shard_index(const MappedFile& file);
+
+}  // namespace nybble::impl::formats
