@@ -10,7 +10,6 @@ namespace nybble::harness {
 namespace {
 
 double promised_error(const CallKind& kind, double rounding) {
-  constexpr double f32_error = 1e-4;
   if (kind.x_type == DType::f32) return kind.y_type == DType::f32 ? f32_error : f32_error + rounding;
   return (may_round_weights(kind) ? 2 : 1.1) * rounding;
 }

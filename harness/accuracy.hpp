@@ -11,6 +11,9 @@ namespace nybble::harness {
 inline constexpr int64_t min_accuracy_inputs = 256;
 inline constexpr int64_t min_accuracy_outputs = 2048;
 
+// What is promised for f32 x and y.
+inline constexpr double f32_error = 1e-4;
+
 // All that the promise depends on.
 struct CallKind {
   int64_t m = 1;

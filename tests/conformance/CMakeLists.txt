@@ -1,0 +1,19 @@
+find_package(Threads REQUIRED)
+
+nybble_add_test(conformance_test
+  SOURCES
+    hard_cases_test.cpp
+    large_test.cpp
+    packing_test.cpp
+    product.cpp
+    promises_test.cpp
+    refusals_test.cpp
+    sweep_test.cpp
+    target.cpp
+  LIBRARIES nybble_harness Threads::Threads)
+target_compile_definitions(conformance_test PRIVATE NYBBLE_SANITIZED=$<BOOL:${NYBBLE_SANITIZE}>)
+
+if(NYBBLE_CUDA)
+  target_sources(conformance_test PRIVATE cuda_test.cpp)
+  target_link_libraries(conformance_test PRIVATE CUDA::cudart_static)
+endif()

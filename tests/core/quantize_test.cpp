@@ -1,0 +1,93 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/refusal.hpp"
+#include "harness/checks.hpp"
+#include "harness/random.hpp"
+
+namespace nybble::test {
+namespace {
+
+using namespace harness;
+
+HostArray round_trip(const HostArray& weights, const QuantizeOptions& options) {
+  HostArray result(DType::f32, weights.rows(), weights.columns());
+  quantize(weights.view(), options).dequantize(result.view());
+  return result;
+}
+
+TEST(Quantize, KeepsWeightsThatLieOnItsLevels) {
+  HostArray weights(DType::f32, 3, 16);
+  for (int code = 0; code < 16; ++code) {
+    weights.set(0, code, 0.25 * (code - 8));
+    weights.set(1, code, -0.25 * (code - 8));
+  }
+  EXPECT_EQ(round_trip(weights, {}).values(), weights.values());
+  for (int code = 0; code < 16; ++code) weights.set(2, code, 0.5 * (code - 3));
+  EXPECT_EQ(round_trip(weights, {.zero_points = true}).values(), weights.values());
+}
+
+TEST(Quantize, PicksTheNearestLevel) {
+  const HostArray weights = gaussian(DType::bf16, 6, 101, 1, {.mean = 0.5F});
+  for (const DType scale_type : {DType::f16, DType::bf16, DType::f32}) {
+    for (const bool zero_points : {false, true}) {
+      const QuantizeOptions options{32, scale_type, zero_points};
+      const QuantizedMatrix matrix = quantize(weights.view(), options);
+      const Arrays arrays = matrix.arrays();
+      ASSERT_EQ(arrays.scale_type, scale_type);
+      ASSERT_EQ(arrays.zeros != nullptr, zero_points);
+      const HostArray scales(DType::f64, {arrays.scales, scale_type, 6, 4});
+      const HostArray result = round_trip(weights, options);
+      for (int64_t row = 0; row < 6; ++row) {
+        for (int64_t input = 0; input < 101; ++input) {
+          const int64_t group = input / 32;
+          const int zero = zero_points ? arrays.zeros[row * 2 + group / 2] >> (group % 2 * 4) & 15 : 8;
+          const double scale = scales.get(row, group);
+          const double level = weights.get(row, input) / scale;
+          const double distance = std::abs(std::clamp<double>(std::round(level), -zero, 15 - zero) - level);
+          ASSERT_NEAR(std::abs(result.get(row, input) / scale - level), distance, 1e-5) << row << ", " << input;
+        }
+      }
+    }
+  }
+}
+
+// Rounding to steps of s errs by s / sqrt(12). The largest of 128 Gaussian magnitudes is near 2.8 and their range near
+// 5.2, so both kinds of step are near 0.35.
+TEST(Quantize, LosesWhatSixteenLevelsMust) {
+  const HostArray weights = gaussian(DType::f32, 64, 1024, 2);
+  for (const bool zero_points : {false, true}) {
+    EXPECT_NEAR(relative_error(round_trip(weights, {.zero_points = zero_points}), weights), 0.35 / std::sqrt(12), 0.01);
+  }
+}
+
+TEST(Quantize, GivesZerosForGroupsTooSmallForTheirScales) {
+  HostArray weights(DType::f32, 2, 32);
+  weights.set(1, 3, 1e-30);
+  for (const bool zero_points : {false, true}) {
+    EXPECT_EQ(round_trip(weights, {.zero_points = zero_points}).values(), std::vector<double>(64));
+  }
+}
+
+TEST(Quantize, IgnoresTheThreadCount) {
+  const HostArray weights = gaussian(DType::f16, 300, 2048, 3);
+  EXPECT_TRUE(same_matrix(quantize(weights.view(), {.threads = {1}}), quantize(weights.view(), {.threads = {3}})));
+}
+
+TEST(Quantize, RefusesWhatItCannotHold) {
+  HostArray weights(DType::f32, 300, 2048);
+  const auto quantizing = [&] { quantize(weights.view(), {.threads = {3}}); };
+  weights.set(299, 7, std::numeric_limits<double>::quiet_NaN());
+  EXPECT_TRUE(refuses(quantizing, "weight [299, 7] is nan"));
+  weights.set(299, 7, 1e6);
+  EXPECT_TRUE(refuses(quantizing, "too large for f16 scales"));
+  EXPECT_EQ(round_trip(weights, {.scale_type = DType::f32}).get(299, 7), 1e6);
+  EXPECT_TRUE(refuses([&] { quantize(weights.view(), {.group_size = 20}); }, "the group size is 20"));
+  EXPECT_TRUE(refuses([] { quantize({nullptr, DType::f32, 0, 16}); }, "n is 0"));
+}
+
+}  // namespace
+}  // namespace nybble::test
