@@ -1,0 +1,118 @@
+#include <random>
+
+#include "formats/fixture.hpp"
+
+namespace nybble::test {
+namespace {
+
+using Entries = FilesTest;
+using Damage = FilesTest;
+
+TEST_F(Entries, DescribeLayersAndDenseTensorsInNaturalOrder) {
+  const TestLayer layer = random_layer({.n = 8, .k = 64});
+  const std::vector<float> bias{1, -2, 3, 0.5, 5, 6, 7, 8};
+  const Checkpoint checkpoint = model(
+      awq_tensors("layers.10.up", layer) + gptq_tensors("layers.2.up", layer) +
+      TestTensors{float_tensor("layers.2.up.bias", {8}, bias, DType::bf16), float_tensor("norm.weight", {8}, bias),
+                  float_tensor("scalar", {}, {1}), blank_tensor("positions", "I64", {1, 0}, 0)});
+
+  std::vector<std::string> listed;
+  for (const Entry& entry : checkpoint.entries()) listed.push_back(entry.name + " " + entry.format);
+  EXPECT_EQ(listed, (std::vector<std::string>{"layers.2.up GPTQ", "layers.10.up AWQ", "norm.weight F32",
+                                              "positions I64", "scalar F32"}));
+
+  const Entry entry = checkpoint.find("layers.2.up.weight");
+  EXPECT_EQ(entry.kind, EntryKind::layer);
+  EXPECT_EQ(entry.shape, (std::vector<int64_t>{8, 64}));
+  EXPECT_EQ(entry.group_size, 32);
+  EXPECT_EQ(entry.bytes, 256U + 8 + 32 + 256);
+  EXPECT_EQ(checkpoint.bias("layers.2.up"), bias);
+  EXPECT_EQ(checkpoint.bias("layers.10.up"), std::nullopt);
+  EXPECT_EQ(checkpoint.find("norm").kind, EntryKind::dense);
+  EXPECT_TRUE(refuses_layer(checkpoint, "norm", NYBBLE_UNSUPPORTED, {"norm.weight", "dense F32"}));
+}
+
+TEST_F(Entries, GgufLayerHasItsBias) {
+  const Checkpoint checkpoint =
+      gguf({q4_0_tensor("q.weight", random_layer({.n = 2})), float_tensor("q.bias", {2}, {1.5, -3})});
+  EXPECT_EQ(checkpoint.entries().size(), 1U);
+  EXPECT_EQ(checkpoint.bias("q"), (std::vector<float>{1.5, -3}));
+}
+
+TEST_F(Entries, UnknownNameGetsTheNearest) {
+  const TestLayer layer = random_layer();
+  const Checkpoint checkpoint = model(awq_tensors("model.0.down_proj", layer) + awq_tensors("model.0.up_proj", layer) +
+                                      awq_tensors("model.1.up_proj", layer));
+  for (const char* typed : {"model.1.up_prj", "1.up", "model.1.up_proj.qweight"}) {
+    EXPECT_TRUE(refuses_layer(checkpoint, typed, NYBBLE_NOT_FOUND, {typed, "nearest name is 'model.1.up_proj'"}));
+  }
+  EXPECT_TRUE(refuses_layer(gguf({}), "a", NYBBLE_NOT_FOUND, {"none that nybble reads"}));
+}
+
+TEST_F(Entries, OtherQuantizedLayersAreNotTakenForDense) {
+  const Checkpoint checkpoint =
+      model({blank_words("ct.weight_packed", 2, 4), blank_halves("ct.weight_scale", 2, 1),
+             blank_halves("bnb.weight", 16, 1), blank_tensor("bnb.weight.quant_state.bitsandbytes__nf4", "U8", {1}, 1),
+             blank_tensor("mlx.weight", "U32", {1, 8}, 32), blank_halves("mlx.scales", 1, 1),
+             blank_tensor("fp8.weight", "F8_E4M3", {2, 2}, 4)});
+  EXPECT_EQ(checkpoint.entries().size(), 4U);
+  for (const auto& [name, format] :
+       {std::pair{"ct", "compressed-tensors"}, {"bnb", "bitsandbytes NF4"}, {"mlx", "MLX"}, {"fp8", "F8_E4M3"}}) {
+    EXPECT_EQ(checkpoint.find(name).kind, EntryKind::unsupported);
+    EXPECT_TRUE(refuses_layer(checkpoint, name, NYBBLE_UNSUPPORTED, {name, format, "nybble reads"}));
+  }
+}
+
+TEST_F(Entries, MatrixOutlivesItsCheckpointOnAnyThreads) {
+  const TestLayer layer = random_layer({.n = 392, .k = 2176, .zero_points = true});
+  for (const int64_t count : {1, 3}) {
+    const QuantizedMatrix matrix = model(awq_tensors("a", layer)).layer("a", {.count = count});
+    EXPECT_TRUE(weights_of(matrix) == layer.weights());
+  }
+}
+
+TEST_F(Entries, CApiRefusesBadArguments) {
+  const Checkpoint checkpoint = gguf({q4_0_tensor("a.weight", random_layer({.n = 2})),
+                                      float_tensor("a.bias", {2}, {1, 2}), q4_0_tensor("b.weight", random_layer())});
+  nybble_checkpoint* opened = nullptr;
+  nybble_entry entry = NYBBLE_ENTRY_INIT;
+  float value = 7;
+  const nybble_view one = detail::to_c(View{&value, DType::f32, 1, 1});
+  EXPECT_EQ(nybble_checkpoint_open(nullptr, &opened), NYBBLE_INVALID_ARGUMENT);
+  EXPECT_EQ(nybble_checkpoint_entry(checkpoint.handle(), 2, &entry), NYBBLE_INVALID_ARGUMENT);
+  EXPECT_EQ(nybble_checkpoint_find(checkpoint.handle(), nullptr, &entry), NYBBLE_INVALID_ARGUMENT);
+  EXPECT_EQ(nybble_checkpoint_bias(checkpoint.handle(), "a", &one), NYBBLE_INVALID_ARGUMENT);
+  EXPECT_EQ(nybble_checkpoint_bias(checkpoint.handle(), "b", &one), NYBBLE_NOT_FOUND);
+  EXPECT_EQ(value, 7);
+}
+
+// Under ASan this also shows any arithmetic that overflows.
+TEST_F(Damage, AnywhereInAFileGivesARefusalOrAMatrixOfTheListedShape) {
+  const TestLayer layer = random_layer({.n = 8, .k = 32, .group_size = 16});
+  const std::vector<std::string> files{gguf_file({q4_0_tensor("a.weight", random_layer({.n = 2}))}),
+                                       safetensors_file(gptq_tensors("a", layer) + awq_tensors("b", layer))};
+  std::mt19937 random(1);
+  for (const std::string& whole : files) {
+    for (size_t trial = 0; trial < 3 * whole.size(); ++trial) {
+      std::string bytes = whole;
+      const size_t position = trial / 3;
+      if (trial % 3 == 0) bytes.resize(position);
+      if (trial % 3 == 1) bytes[position] = static_cast<char>(random());
+      if (trial % 3 == 2) bytes[position] = static_cast<char>('0' + random() % 10);
+      try {
+        const Checkpoint checkpoint(folder.write("damaged", bytes));
+        for (const Entry& entry : checkpoint.entries()) {
+          if (entry.kind != EntryKind::layer) continue;
+          const QuantizedMatrix matrix = checkpoint.layer(entry.name);
+          ASSERT_EQ(entry.shape, (std::vector{matrix.n(), matrix.k()})) << trial;
+        }
+      } catch (const Error& error) {
+        ASSERT_TRUE(error.status() == NYBBLE_BAD_FILE || error.status() == NYBBLE_UNSUPPORTED) << error.what();
+      }
+      std::filesystem::remove(folder.path() / "damaged");
+    }
+  }
+}
+
+}  // namespace
+}  // namespace nybble::test

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <gtest/gtest.h>
+#include <nybble/checkpoint.hpp>
+
+#include <initializer_list>
+#include <string_view>
+
+#include "support/model_files.hpp"
+#include "support/temporary_folder.hpp"
+
+namespace nybble::test {
+
+using Words = std::initializer_list<std::string_view>;
+
+inline std::vector<float> weights_of(const QuantizedMatrix& matrix) {
+  std::vector<float> weights(matrix.n() * matrix.k());
+  matrix.dequantize({weights.data(), DType::f32, matrix.n(), matrix.k()});
+  return weights;
+}
+
+inline testing::AssertionResult holds(const Checkpoint& checkpoint, const std::string& name, const TestLayer& layer) {
+  const Entry entry = checkpoint.find(name);
+  if (entry.kind != EntryKind::layer) return testing::AssertionFailure() << name << " is no layer: " << entry.problem;
+  if (entry.shape != std::vector{layer.n, layer.k}) return testing::AssertionFailure() << name << " has another shape";
+  if (weights_of(checkpoint.layer(name)) != layer.weights()) return testing::AssertionFailure() << "weights differ";
+  return testing::AssertionSuccess();
+}
+
+// The call fails with this status, and a message that has all these words.
+template <class Call>
+testing::AssertionResult fails(const Call& call, nybble_status status, Words words) {
+  try {
+    call();
+  } catch (const Error& error) {
+    const std::string_view message = error.what();
+    if (error.status() != status) return testing::AssertionFailure() << "status " << error.status() << ": " << message;
+    for (const std::string_view word : words) {
+      if (message.find(word) == std::string::npos) return testing::AssertionFailure() << word << " not in: " << message;
+    }
+    return testing::AssertionSuccess();
+  }
+  return testing::AssertionFailure() << "it succeeded";
+}
+
+inline testing::AssertionResult refuses_file(const std::filesystem::path& path, nybble_status status, Words words) {
+  return fails([&] { return Checkpoint(path); }, status, words);
+}
+
+inline testing::AssertionResult refuses_layer(const Checkpoint& checkpoint, const std::string& name,
+                                              nybble_status status, Words words) {
+  return fails([&] { return checkpoint.layer(name); }, status, words);
+}
+
+inline TestTensor blank_tensor(const std::string& name, const std::string& type, const std::vector<int64_t>& shape,
+                               size_t bytes) {
+  return {name, type, shape, std::string(bytes, '\0')};
+}
+
+inline TestTensor blank_words(const std::string& name, int64_t rows, int64_t columns) {
+  return blank_tensor(name, "I32", {rows, columns}, 4 * rows * columns);
+}
+
+inline TestTensor blank_halves(const std::string& name, int64_t rows, int64_t columns) {
+  return blank_tensor(name, "F16", {rows, columns}, 2 * rows * columns);
+}
+
+class FilesTest : public testing::Test {
+ protected:
+  Checkpoint gguf(const TestTensors& tensors, const GgufOptions& options = {}) {
+    return Checkpoint(folder.write(new_name() + ".gguf", gguf_file(tensors, options)));
+  }
+
+  // An empty `config` means no such file.
+  Checkpoint model(const TestTensors& tensors, const std::string& config = "",
+                   const std::string& config_name = "config.json") {
+    const std::filesystem::path name = new_name();
+    if (!config.empty()) folder.write(name / config_name, config);
+    return Checkpoint(folder.write(name / "model.safetensors", safetensors_file(tensors)).parent_path());
+  }
+
+  TemporaryFolder folder;
+
+ private:
+  // A checkpoint's files must not change while it is open.
+  std::string new_name() { return std::to_string(++written_); }
+
+  int written_ = 0;
+};
+
+}  // namespace nybble::test
