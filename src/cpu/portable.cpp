@@ -53,7 +53,7 @@ void gather_span(const View& x, int64_t token, const int32_t* column_map, int64_
 void accumulate(const WeightSpan& weights, const ActivationSpan& activations, int64_t count, Lanes& totals) {
   Lanes sums{};
   for (int64_t at = 0; at < count; ++at) {
-#pragma GCC unroll 16
+#pragma omp simd
     for (int64_t lane = 0; lane < tile_rows; ++lane) sums[lane] += weights[at][lane] * activations[at];
   }
   for (int64_t lane = 0; lane < tile_rows; ++lane) totals[lane] += sums[lane];
