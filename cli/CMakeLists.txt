@@ -1,0 +1,30 @@
+find_package(CLI11 2.1 REQUIRED)
+
+add_executable(nybble_cli
+  bench.cpp
+  bench/cpu_timer.cpp
+  bench/measure.cpp
+  bench/output_check.cpp
+  bench/report.cpp
+  bench/rotation.cpp
+  bench/workload.cpp
+  check.cpp
+  devices.cpp
+  distinct_layers.cpp
+  inspect.cpp
+  main.cpp
+  matmul.cpp
+  npy.cpp
+  output_file.cpp
+  progress.cpp
+  text.cpp
+  values.cpp)
+set_target_properties(nybble_cli PROPERTIES OUTPUT_NAME nybble)
+target_include_directories(nybble_cli PRIVATE .)
+target_link_libraries(nybble_cli PRIVATE
+  nybble::nybble nybble_harness CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+
+if(NYBBLE_CUDA)
+  target_sources(nybble_cli PRIVATE bench/cuda_timer.cu)
+  target_compile_definitions(nybble_cli PRIVATE NYBBLE_CUDA_TIMER)
+endif()

@@ -1,0 +1,56 @@
+// Times each call by the host's clock.
+#include <cstring>
+
+#include "bench/timer.hpp"
+#include "harness/device_array.hpp"
+
+namespace nybble::cli {
+namespace {
+
+constexpr double target_seconds = 0.2;
+constexpr size_t min_calls = 3;
+constexpr size_t max_calls = 200;
+
+class CpuTimer final : public Timer {
+ public:
+  bool has_launch_modes() const override { return false; }
+  void* stream() const override { return nullptr; }
+  void wait() override {}
+
+  void copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
+
+  void plain_read(const Memory& memory, bool /*overlap_launches*/) override {
+    constexpr size_t worth_threads = size_t{256} << 10;
+    const auto* words = static_cast<const uint64_t*>(memory.data);
+    const size_t count = (memory.bytes + 7) / 8;
+    uint64_t seen = 0;
+#pragma omp parallel for simd schedule(static) reduction(^ : seen) if (parallel : memory.bytes >= worth_threads)
+    for (size_t i = 0; i < count; ++i) seen ^= words[i];
+    sink_ = seen;
+  }
+
+  double seconds_per_call(const TimedWork& work) override {
+    work.call();
+    if (work.output) {
+      const Memory output = memory_of(*work.output);
+      std::memset(output.data, static_cast<int>(harness::poison), output.bytes);
+    }
+
+    std::vector<double> samples;
+    double elapsed = 0;
+    while (samples.size() < min_calls || (elapsed < target_seconds && samples.size() < max_calls)) {
+      samples.push_back(host_seconds(work.call));
+      elapsed += samples.back();
+    }
+    return median(samples);
+  }
+
+ private:
+  volatile uint64_t sink_ = 0;  // keeps the compiler from dropping the read
+};
+
+}  // namespace
+
+std::unique_ptr<Timer> make_cpu_timer() { return std::make_unique<CpuTimer>(); }
+
+}  // namespace nybble::cli

@@ -1,0 +1,97 @@
+#include "bench/measure.hpp"
+
+#include <fmt/core.h>
+#include <nybble/unstable.hpp>
+
+#include <map>
+
+#include "bench/output_check.hpp"
+#include "bench/rotation.hpp"
+#include "harness/device_array.hpp"
+#include "harness/random.hpp"
+
+namespace nybble::cli {
+namespace {
+
+size_t weight_bytes(const Arrays& w) {
+  const size_t zeros = w.zeros != nullptr ? (w.groups + 1) / 2 : 0;
+  return w.n * ((w.k + 1) / 2 + w.groups * size_of(w.scale_type) + zeros);
+}
+
+class MatrixBench {
+ public:
+  MatrixBench(const Workload& workload, const QuantizedMatrix& matrix, const BenchSettings& settings,
+              const Device& device, Timer& timer)
+      : workload_(workload),
+        settings_(settings),
+        device_(device),
+        timer_(timer),
+        bytes_(weight_bytes(matrix.arrays())),
+        rotation_(pack(matrix, device), bytes_, timer),
+        check_(matrix) {
+    if (settings.plan) rotation_.force(*settings.plan);
+    for (const Launch launch : settings.launches) read_seconds_[launch] = time_plain_read(launch);
+  }
+
+  void measure_batch(int64_t batch, std::vector<Measurement>& results) {
+    constexpr uint64_t seed = 2;
+    const auto [n, k] = workload_.shape;
+    const harness::HostArray host_x = harness::gaussian(settings_.dtype, batch, k, seed);
+    const harness::DeviceArray x(device_, host_x);
+    const harness::DeviceArray y(device_, settings_.dtype, batch, n);
+    const Buffer scratch = harness::poisoned_buffer(device_, scratch_bytes(rotation_.next(), batch));
+    MatmulOptions options{.stream = timer_.stream(), .scratch = {scratch.data(), scratch.bytes()}};
+    const auto call = [&] { matmul(x.view(), rotation_.next(), y.view(), options); };
+
+    Measurement result;
+    result.workload = &workload_;
+    result.batch = batch;
+    result.rotated_bytes = rotation_.size() * bytes_;
+    result.first_call_seconds = host_seconds(call);
+    timer_.wait();
+    result.second_call_seconds = host_seconds(call);
+
+    const double operations = 2 * static_cast<double>(batch) * static_cast<double>(n * k);
+    for (const Launch launch : settings_.launches) {
+      options.overlap_launches = launch != Launch::serial;
+      const double seconds = timer_.seconds_per_call({call, rotation_.size(), launch, y.view()});
+      result.launch = launch;
+      result.speed = {seconds, read_seconds_.at(launch), bytes_, operations};
+      result.accuracy = check_.measure(host_x, y.read(timer_.stream()));
+      result.plan = unstable::plan(x.view(), rotation_.next(), y.view(), options);
+      results.push_back(result);
+    }
+  }
+
+ private:
+  double time_plain_read(Launch launch) {
+    const auto read = [&] { timer_.plain_read({rotation_.next().blob().data, bytes_}, launch != Launch::serial); };
+    return timer_.seconds_per_call({read, rotation_.size(), launch});
+  }
+
+  const Workload& workload_;
+  const BenchSettings& settings_;
+  const Device& device_;
+  Timer& timer_;
+  size_t bytes_;
+  Rotation rotation_;
+  OutputCheck check_;
+  std::map<Launch, double> read_seconds_;
+};
+
+}  // namespace
+
+std::vector<Measurement> measure(const Workload& workload, const BenchSettings& settings, const Device& device,
+                                 Timer& timer, Progress& progress) {
+  const auto [n, k] = workload.shape;
+  progress.begin_step(fmt::format("{}x{}: preparing the weights", n, k));
+  MatrixBench bench(workload, workload.load(), settings, device, timer);
+  std::vector<Measurement> results;
+  for (const int64_t batch : settings.batches) {
+    progress.begin_step(fmt::format("{}x{}: timing batch {}", n, k, batch));
+    bench.measure_batch(batch, results);
+  }
+  return results;
+}
+
+}  // namespace nybble::cli

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "bench/timer.hpp"
+#include "bench/workload.hpp"
+#include "harness/accuracy.hpp"
+#include "progress.hpp"
+
+namespace nybble::cli {
+
+// Of one call, or of several in a row.
+struct Speed {
+  double seconds = 0;
+  double read_seconds = 0;  // of a plain read of the same bytes, launched in the same way
+  size_t bytes = 0;         // of codes, scales and zero points, without any device's padding
+  double operations = 0;
+};
+
+struct Measurement {
+  const Workload* workload = nullptr;
+  int64_t batch = 0;
+  Launch launch = Launch::chain;
+  Speed speed;
+  harness::Accuracy accuracy;
+  std::string plan;
+  size_t rotated_bytes = 0;
+  // For how long the first two calls with this matrix and batch held the host.
+  double first_call_seconds = 0;
+  double second_call_seconds = 0;
+};
+
+// How many steps of progress `measure` makes.
+inline size_t measure_steps(const BenchSettings& settings) { return 1 + settings.batches.size(); }
+
+// At each batch, in each launch mode.
+std::vector<Measurement> measure(const Workload& workload, const BenchSettings& settings, const Device& device,
+                                 Timer& timer, Progress& progress);
+
+}  // namespace nybble::cli

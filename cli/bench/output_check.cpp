@@ -1,0 +1,70 @@
+#include "bench/output_check.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+namespace nybble::cli {
+namespace {
+
+using harness::HostArray;
+
+constexpr int64_t sampled_bands = 64;
+constexpr int64_t outputs_per_band = harness::min_accuracy_outputs / sampled_bands;
+constexpr int64_t sampled_rows = 32;
+
+// Evenly from 0 to `last`.
+std::vector<int64_t> spread(int64_t count, int64_t last) {
+  std::vector<int64_t> positions(count);
+  for (int64_t i = 1; i < count; ++i) positions[i] = i * last / (count - 1);
+  return positions;
+}
+
+bool needs_sampling(const QuantizedMatrix& w) { return w.n() > sampled_bands * outputs_per_band; }
+
+QuantizedMatrix join_bands(const QuantizedMatrix& w, const std::vector<int64_t>& starts, int64_t outputs) {
+  std::vector<QuantizedMatrix> bands;
+  bands.reserve(starts.size());
+  for (const int64_t start : starts) bands.push_back(w.slice_n(start, start + outputs));
+  return join(bands);
+}
+
+bool all_finite(const HostArray& y) {
+  for (int64_t row = 0; row < y.rows(); ++row) {
+    const std::vector<double> values = y.select_rows(std::array{row}).values();
+    if (!std::ranges::all_of(values, [](double value) { return std::isfinite(value); })) return false;
+  }
+  return true;
+}
+
+// The spacing of the type's values at 1.
+double epsilon(DType dtype) { return dtype == DType::bf16 ? 0x1p-7 : dtype == DType::f16 ? 0x1p-10 : 0x1p-23; }
+
+}  // namespace
+
+OutputCheck::OutputCheck(const QuantizedMatrix& w)
+    : band_starts_(spread(needs_sampling(w) ? sampled_bands : 1, w.n() - outputs_per_band)),
+      band_outputs_(needs_sampling(w) ? outputs_per_band : w.n()),
+      bands_(join_bands(w, band_starts_, band_outputs_)) {}
+
+harness::Accuracy OutputCheck::measure(const HostArray& x, const HostArray& y) const {
+  const std::vector<int64_t> rows = spread(std::min(sampled_rows, x.rows()), x.rows() - 1);
+  const size_t size = size_of(y.dtype());
+  HostArray sample(y.dtype(), std::ssize(rows), bands_.n());
+  std::byte* next = sample.bytes().data();
+  for (const int64_t row : rows) {
+    for (const int64_t start : band_starts_) next = std::copy_n(&y.row(row)[start * size], band_outputs_ * size, next);
+  }
+
+  harness::Accuracy accuracy = harness::measure_accuracy(sample, harness::exact_product(x.select_rows(rows), bands_),
+                                                         {x.rows(), x.dtype(), y.dtype()});
+  // The promise is about averages. A product too small for it is held to two steps of its type.
+  if (x.columns() < harness::min_accuracy_inputs || sample.rows() * sample.columns() < harness::min_accuracy_outputs) {
+    accuracy.bound = std::max(accuracy.bound, 2 * epsilon(y.dtype()));
+  }
+  if (!all_finite(y)) accuracy.error = std::numeric_limits<double>::quiet_NaN();
+  return accuracy;
+}
+
+}  // namespace nybble::cli

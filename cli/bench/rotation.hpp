@@ -1,0 +1,32 @@
+#pragma once
+
+#include <nybble/packed.hpp>
+
+#include <vector>
+
+#include "bench/timer.hpp"
+
+namespace nybble::cli {
+
+// Copies of a packed matrix, used in turn. A model's weights come from memory, but one 4-bit matrix often fits in a
+// cache, and reusing it would measure that.
+class Rotation {
+ public:
+  static constexpr size_t target_bytes = 600'000'000;
+
+  // `weight_bytes` of each copy can be read, even where the blob is smaller.
+  Rotation(const PackedMatrix& w, size_t weight_bytes, Timer& timer);
+
+  int64_t size() const { return std::ssize(copies_); }
+  const PackedMatrix& next() { return copies_[turn_++ % copies_.size()]; }
+
+  // Makes every copy follow the plan.
+  void force(const std::string& plan);
+
+ private:
+  Buffer memory_;
+  std::vector<PackedMatrix> copies_;
+  size_t turn_ = 0;
+};
+
+}  // namespace nybble::cli

@@ -1,0 +1,59 @@
+// What `nybble bench` can be asked to measure.
+#pragma once
+
+#include <nybble/types.hpp>
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace nybble::cli {
+
+struct Shape {
+  int64_t n = 0;
+  int64_t k = 0;
+
+  bool operator==(const Shape&) const = default;
+};
+
+// The products of one transformer layer: q/k/v fused, the attention's output, gate/up fused, and down.
+struct Model {
+  std::string_view name;
+  std::array<Shape, 4> shapes;
+};
+
+inline constexpr std::array models{
+    Model{"llama-8b", {{{6144, 4096}, {4096, 4096}, {28672, 4096}, {4096, 14336}}}},
+    Model{"llama-70b", {{{10240, 8192}, {8192, 8192}, {57344, 8192}, {8192, 28672}}}},
+};
+
+struct GeneratedFormat {
+  int64_t group_size = 128;
+  bool zero_points = false;
+  bool act_order = false;
+};
+
+// How calls follow each other on a GPU.
+enum class Launch {
+  chain,   // back to back, each free to start while the last one drains
+  spaced,  // with a small elementwise kernel after each, whose time is included
+  serial   // back to back, with overlap of launches off
+};
+
+inline constexpr std::array launches{Launch::chain, Launch::spaced, Launch::serial};
+
+constexpr const char* name_of(Launch launch) {
+  return launch == Launch::chain ? "chain" : launch == Launch::spaced ? "spaced" : "serial";
+}
+
+struct BenchSettings {
+  std::vector<int64_t> batches{1, 8, 16};
+  std::vector<Launch> launches{Launch::chain};
+  DType dtype = DType::bf16;
+  std::optional<std::string> plan;
+};
+
+}  // namespace nybble::cli

@@ -1,0 +1,62 @@
+// All that benchmarking needs to know about a backend. Every figure that nybble reports is taken through it.
+#pragma once
+
+#include <nybble/packed.hpp>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "bench/settings.hpp"
+
+namespace nybble::cli {
+
+struct TimedWork {
+  std::function<void()> call;  // starts one call on the timer's stream, on the next copy of the weights
+  int64_t copies = 1;          // after this many calls the first copy comes round again
+  Launch launch = Launch::chain;
+  // Dense. It is filled with NaN after the warm-up, so that what it holds in the end came from a timed call.
+  std::optional<View> output = {};
+};
+
+class Timer {
+ public:
+  virtual ~Timer() = default;
+
+  // Without them, only Launch::chain has a meaning.
+  virtual bool has_launch_modes() const = 0;
+  virtual void* stream() const = 0;
+  virtual void wait() = 0;
+
+  // These two start work on the stream. A plain read may touch up to 15 bytes past its end.
+  virtual void copy(void* to, const void* from, size_t bytes) = 0;
+  virtual void plain_read(const Memory& memory, bool overlap_launches) = 0;
+
+  // The median, after a warm-up. The work is complete on return.
+  virtual double seconds_per_call(const TimedWork& work) = 0;
+};
+
+std::unique_ptr<Timer> make_cpu_timer();
+std::unique_ptr<Timer> make_cuda_timer(int device_index);
+
+inline Memory memory_of(const View& dense) {
+  return {static_cast<std::byte*>(const_cast<void*>(dense.data)) + dense.offset,
+          dense.rows * dense.columns * size_of(dense.dtype)};
+}
+
+inline double host_seconds(const std::function<void()>& call) {
+  const auto start = std::chrono::steady_clock::now();
+  call();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+inline double median(std::vector<double> samples) {
+  std::sort(samples.begin(), samples.end());
+  return (samples[(samples.size() - 1) / 2] + samples[samples.size() / 2]) / 2;
+}
+
+}  // namespace nybble::cli

@@ -1,0 +1,56 @@
+#include "bench/workload.hpp"
+
+#include <algorithm>
+
+#include "distinct_layers.hpp"
+#include "harness/random.hpp"
+#include "harness/random_matrix.hpp"
+
+namespace nybble::cli {
+namespace {
+
+constexpr uint64_t seed = 1;
+
+// Deals the inputs out to the groups at random. The weights are alike in every column, so they stay Gaussian.
+QuantizedMatrix with_act_order(const QuantizedMatrix& matrix) {
+  Arrays arrays = matrix.arrays();
+  const harness::MatrixData shuffled =
+      harness::random_matrix_data({.n = 1, .k = arrays.k, .group_size = arrays.group_size, .act_order = true}, seed);
+  arrays.group_index = shuffled.group_index.data();
+  return QuantizedMatrix(arrays);
+}
+
+// Quantizing all of a large layer would take longer than timing it, so one band of rows is repeated. Its height is a
+// prime: a kernel that mixes up two tiles still gets a wrong result.
+QuantizedMatrix generate(const Shape& shape, const GeneratedFormat& format) {
+  constexpr int64_t band_rows = 251;
+  const harness::HostArray weights =
+      harness::gaussian(DType::f32, std::min(band_rows, shape.n), shape.k, seed, {.deviation = 0.02F});
+  QuantizedMatrix band = quantize(weights.view(), {.group_size = format.group_size, .zero_points = format.zero_points});
+  if (format.act_order) band = with_act_order(band);
+
+  std::vector<QuantizedMatrix> parts(shape.n / band_rows, band);
+  if (shape.n % band_rows != 0) parts.push_back(band.slice_n(0, shape.n % band_rows));
+  return join(parts);
+}
+
+}  // namespace
+
+Workload generated_workload(const Shape& shape, const GeneratedFormat& format, const Model* model) {
+  return {shape, [shape, format] { return generate(shape, format); }, model};
+}
+
+std::vector<Workload> checkpoint_workloads(const Checkpoint& checkpoint) {
+  std::vector<Workload> workloads;
+  for (const DistinctLayer& layer : distinct_layers(checkpoint)) {
+    const Entry& entry = layer.entry;
+    workloads.push_back({.shape = {entry.shape[0], entry.shape[1]},
+                         .load = [checkpoint, name = entry.name] { return checkpoint.layer(name); },
+                         .layer = entry.name,
+                         .format = entry.format,
+                         .count = layer.count});
+  }
+  return workloads;
+}
+
+}  // namespace nybble::cli

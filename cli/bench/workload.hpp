@@ -1,0 +1,28 @@
+// The matrices to be timed.
+#pragma once
+
+#include <nybble/checkpoint.hpp>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "bench/settings.hpp"
+
+namespace nybble::cli {
+
+struct Workload {
+  Shape shape;
+  std::function<QuantizedMatrix()> load;  // late, so that one matrix is in memory at a time
+  const Model* model = nullptr;           // the one whose layer this is a part of
+  std::string layer = {};                 // in a checkpoint, as are the next two
+  std::string format = {};
+  size_t count = 1;  // of layers with this shape and format
+};
+
+// Gaussian weights, quantized.
+Workload generated_workload(const Shape& shape, const GeneratedFormat& format, const Model* model = nullptr);
+
+std::vector<Workload> checkpoint_workloads(const Checkpoint& checkpoint);
+
+}  // namespace nybble::cli

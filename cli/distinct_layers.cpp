@@ -1,0 +1,32 @@
+#include "distinct_layers.hpp"
+
+#include <map>
+#include <tuple>
+
+#include "error.hpp"
+#include "text.hpp"
+
+namespace nybble::cli {
+
+std::vector<DistinctLayer> distinct_layers(const Checkpoint& checkpoint) {
+  std::vector<DistinctLayer> layers;
+  std::map<std::tuple<std::vector<int64_t>, std::string, int64_t, uint64_t>, size_t> positions;
+  std::vector<Entry> unsupported;
+  for (const Entry& entry : checkpoint.entries()) {
+    if (entry.kind == EntryKind::unsupported) unsupported.push_back(entry);
+    if (entry.kind != EntryKind::layer) continue;
+    const auto [found, is_new] =
+        positions.try_emplace({entry.shape, entry.format, entry.group_size, entry.bytes}, layers.size());
+    if (is_new) layers.push_back({entry});
+    ++layers[found->second].count;
+  }
+  if (!unsupported.empty()) {
+    print_warning(fmt::format("leaving out {}; the first is {}: {}",
+                              format_count(unsupported.size(), "unsupported tensor"), unsupported[0].name,
+                              unsupported[0].problem));
+  }
+  if (layers.empty()) fail("the checkpoint has no 4-bit layer that nybble reads; `nybble inspect` shows what it holds");
+  return layers;
+}
+
+}  // namespace nybble::cli

@@ -1,0 +1,135 @@
+#include <fmt/core.h>
+#include <nybble/checkpoint.hpp>
+
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "commands.hpp"
+#include "json.hpp"
+#include "text.hpp"
+
+namespace nybble::cli {
+namespace {
+
+// One entry, or the sum of several.
+struct Size {
+  size_t entries = 0;
+  double weights = 0;  // a damaged file's shapes may overflow any integer
+  uint64_t bytes = 0;
+
+  void add(const Entry& entry) {
+    double product = 1;
+    for (const int64_t dimension : entry.shape) product *= static_cast<double>(dimension);
+    ++entries;
+    if (entry.bytes != 0) weights += product;
+    bytes += entry.bytes;
+  }
+
+  std::optional<double> bits_per_weight() const {
+    return weights > 0 ? std::optional(8 * static_cast<double>(bytes) / weights) : std::nullopt;
+  }
+};
+
+Size size_of(const Entry& entry) {
+  Size size;
+  size.add(entry);
+  return size;
+}
+
+const char* name_of(EntryKind kind) {
+  switch (kind) {
+    case EntryKind::layer: return "layer";
+    case EntryKind::dense: return "dense";
+    default: return "unsupported";
+  }
+}
+
+using Totals = std::map<std::pair<EntryKind, std::string>, Size>;
+
+Totals totals_by_format(const std::vector<Entry>& entries) {
+  Totals totals;
+  for (const Entry& entry : entries) totals[{entry.kind, entry.format}].add(entry);
+  return totals;
+}
+
+void add_size(Json& object, const Size& size) {
+  const std::optional<double> bits = size.bits_per_weight();
+  object["bytes"] = size.bytes;
+  object["bits_per_weight"] = bits ? Json(*bits) : Json();
+}
+
+Json to_json(const std::string& path, const std::vector<Entry>& entries) {
+  Json document{{"checkpoint", path}, {"entries", Json::array()}, {"totals", Json::array()}};
+  for (const Entry& entry : entries) {
+    Json object{{"name", entry.name}, {"kind", name_of(entry.kind)}, {"format", entry.format}, {"shape", entry.shape}};
+    add_size(object, size_of(entry));
+    if (entry.kind == EntryKind::layer) {
+      object["group_size"] = entry.group_size;
+      object["bias"] = entry.has_bias;
+    }
+    if (entry.kind == EntryKind::unsupported) object["problem"] = entry.problem;
+    document["entries"].push_back(std::move(object));
+  }
+  for (const auto& [key, size] : totals_by_format(entries)) {
+    Json object{{"kind", name_of(key.first)}, {"format", key.second}, {"count", size.entries}};
+    add_size(object, size);
+    document["totals"].push_back(std::move(object));
+  }
+  return document;
+}
+
+std::string bits_cell(const Size& size) {
+  const std::optional<double> bits = size.bits_per_weight();
+  return bits ? fmt::format("{:.2f}", *bits) : "";
+}
+
+std::string bytes_cell(const Size& size) { return size.bytes != 0 ? format_bytes(size.bytes) : ""; }
+
+std::string group_cell(const Entry& entry) {
+  if (entry.kind != EntryKind::layer) return "";
+  return entry.group_size == whole_row ? "row" : std::to_string(entry.group_size);
+}
+
+std::string note_cell(const Entry& entry) {
+  switch (entry.kind) {
+    case EntryKind::layer: return entry.has_bias ? "has a bias" : "";
+    case EntryKind::dense: return "not quantized";
+    default: return "unsupported: " + entry.problem;
+  }
+}
+
+void print_tables(const std::vector<Entry>& entries) {
+  constexpr auto right = Table::Align::right;
+  Table table({{"name"}, {"format"}, {"shape", right}, {"group", right}, {"size", right}, {"bits", right}, {"note"}});
+  for (const Entry& entry : entries) {
+    const Size size = size_of(entry);
+    table.add({entry.name, entry.format, format_shape(entry.shape), group_cell(entry), bytes_cell(size),
+               bits_cell(size), note_cell(entry)});
+  }
+  table.print();
+
+  Table totals({{"in all"}, {"format"}, {"size", right}, {"bits per weight", right}});
+  for (const auto& [key, size] : totals_by_format(entries)) {
+    const std::string noun =
+        key.first == EntryKind::layer ? "4-bit layer" : name_of(key.first) + std::string(" tensor");
+    totals.add({format_count(size.entries, noun), key.second, bytes_cell(size), bits_cell(size)});
+  }
+  fmt::print("\n");
+  totals.print();
+}
+
+}  // namespace
+
+void run_inspect(const InspectArguments& arguments) {
+  const std::vector<Entry> entries = Checkpoint(arguments.checkpoint).entries();
+  if (arguments.json) {
+    print_json(to_json(arguments.checkpoint, entries));
+  } else if (entries.empty()) {
+    fmt::print("{} holds no tensors.\n", printable(arguments.checkpoint));
+  } else {
+    print_tables(entries);
+  }
+}
+
+}  // namespace nybble::cli

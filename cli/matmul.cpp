@@ -1,0 +1,92 @@
+#include <nybble/nybble.hpp>
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "commands.hpp"
+#include "error.hpp"
+#include "harness/checks.hpp"
+#include "harness/device_array.hpp"
+#include "npy.hpp"
+#include "progress.hpp"
+#include "text.hpp"
+
+namespace nybble::cli {
+namespace {
+
+using harness::HostArray;
+
+std::vector<double> row_values(const View& dense, int64_t row) {
+  const size_t offset = row * dense.columns * size_of(dense.dtype);
+  return HostArray(DType::f64, {dense.data, dense.dtype, 1, dense.columns, NYBBLE_DENSE, offset}).values();
+}
+
+bool all_finite(const std::vector<double>& values) {
+  return std::ranges::all_of(values, [](double value) { return std::isfinite(value); });
+}
+
+// Rounds the input to the type of the computation, in which each finite value must stay finite.
+HostArray to_activations(const View& input, DType dtype, const std::string& path) {
+  HostArray x(dtype, input);
+  if (dtype == input.dtype) return x;
+  for (int64_t row = 0; row < x.rows(); ++row) {
+    const std::vector<double> before = row_values(input, row);
+    const std::vector<double> after = row_values(x.view(), row);
+    for (int64_t column = 0; column < x.columns(); ++column) {
+      if (std::isfinite(after[column]) || !std::isfinite(before[column])) continue;
+      fail("{} has the value {:g} in row {}, column {}, which is too large for {}; {}", path, before[column], row,
+           column, harness::name_of(dtype), dtype == DType::f16 ? "use --dtype f32 or bf16" : "scale the input down");
+    }
+  }
+  return x;
+}
+
+void warn_of_overflow(const HostArray& x, const HostArray& y) {
+  for (int64_t row = 0; row < y.rows(); ++row) {
+    if (all_finite(row_values(y.view(), row)) || !all_finite(row_values(x.view(), row))) continue;
+    print_warning(fmt::format("row {} of the input is finite, but its result is not finite in {}{}", row,
+                              harness::name_of(y.dtype()), y.dtype() == DType::f16 ? "; try --dtype f32" : ""));
+    return;
+  }
+}
+
+HostArray apply_layer(const Checkpoint& checkpoint, const std::string& name, const HostArray& x, const Device& device) {
+  Progress progress(2);
+  progress.begin_step("loading " + name);
+  const PackedMatrix w = pack(checkpoint.layer(name), device);
+  std::optional<harness::DeviceArray> bias;
+  MatmulOptions options;
+  if (const auto values = checkpoint.bias(name)) {
+    options.bias = bias.emplace(device, HostArray(DType::f32, {values->data(), DType::f32, 1, w.n()})).view();
+  }
+  progress.begin_step("multiplying");
+  return harness::multiply(x, w, x.dtype(), options);
+}
+
+}  // namespace
+
+void run_matmul(const MatmulArguments& arguments, const Device& device) {
+  const Checkpoint checkpoint(arguments.checkpoint);
+  const Entry layer = checkpoint.find(arguments.layer);
+  const NpyArray input = read_npy(arguments.input);
+  // Any other kind of entry is refused, with its reason, when it is read.
+  if (input.shape.empty() || (layer.kind == EntryKind::layer && input.shape.back() != layer.shape.back())) {
+    fail("{} has the shape {}, but {} is {}; the input's last dimension must be the layer's", arguments.input,
+         format_shape(input.shape), layer.name, format_shape(layer.shape));
+  }
+
+  const DType dtype = arguments.dtype.value_or(input.dtype == DType::f64 ? DType::f32 : input.dtype);
+  const HostArray x = to_activations(input.as_matrix(), dtype, arguments.input);
+  HostArray y = apply_layer(checkpoint, arguments.layer, x, device);
+  warn_of_overflow(x, y);
+
+  if (dtype == DType::bf16) y = HostArray(DType::f32, y.view());
+  std::vector<int64_t> shape = input.shape;
+  shape.back() = y.columns();
+  write_npy(arguments.output, shape, y.view());
+  fmt::print("Wrote {}: {} {}, computed in {} on {}\n", printable(arguments.output), format_shape(shape),
+             harness::name_of(y.dtype()), harness::name_of(dtype), describe(device));
+}
+
+}  // namespace nybble::cli

@@ -1,0 +1,49 @@
+#include "output_file.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <random>
+#include <system_error>
+
+#include "error.hpp"
+
+namespace nybble::cli {
+
+namespace fs = std::filesystem;
+
+OutputFile::OutputFile(const fs::path& path) : path_(path) {
+  // A rename would put a plain file in the place of a device, or of a link.
+  if (fs::exists(path)) {
+    if (!fs::is_regular_file(path)) fail("cannot write {}: it is not a regular file", path.string());
+    path_ = fs::canonical(path);
+  }
+  partial_path_ = path_.parent_path() / fmt::format(".nybble-{:08x}.partial", std::random_device()());
+  descriptor_ = open(partial_path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (descriptor_ < 0) fail_with(errno);
+}
+
+OutputFile::~OutputFile() {
+  close(descriptor_);
+  unlink(partial_path_.c_str());  // already gone after a commit
+}
+
+void OutputFile::write(const void* data, size_t bytes) {
+  for (size_t done = 0; done < bytes;) {
+    const ssize_t written = ::write(descriptor_, static_cast<const char*>(data) + done, bytes - done);
+    if (written < 0) fail_with(errno);
+    done += written;
+  }
+}
+
+void OutputFile::commit() {
+  if (fsync(descriptor_) != 0 || std::rename(partial_path_.c_str(), path_.c_str()) != 0) fail_with(errno);
+}
+
+void OutputFile::fail_with(int error) const {
+  fail("cannot write {}: {}", path_.string(), std::generic_category().message(error));
+}
+
+}  // namespace nybble::cli

@@ -1,0 +1,117 @@
+// No test here depends on how long anything takes.
+#include <nlohmann/json.hpp>
+#include <nybble/unstable.hpp>
+
+#include <utility>
+
+#include "cli/program.hpp"
+#include "support/model_files.hpp"
+
+namespace nybble::test {
+namespace {
+
+using nlohmann::json;
+
+class Bench : public Program {
+ protected:
+  json measure(const std::string& options) const { return json::parse(output_of("bench --json " + options)); }
+};
+
+double number(const json& object, const char* key) { return object.at(key).get<double>(); }
+
+TEST_F(Bench, ReportsConsistentFiguresForEachShapeAndBatch) {
+  const json document = measure("--shape 300x256 --shape 1x1 --batch 1,17,1");
+  EXPECT_EQ(document.at("device"), Device().info().name);
+  EXPECT_EQ(document.at("dtype"), "bf16");
+  json cells = json::array();
+  for (const json& result : document.at("results")) {
+    cells.push_back({result.at("n"), result.at("k"), result.at("batch"), result.at("launch"), result.at("bytes")});
+    const double microseconds = number(result, "microseconds");
+    const double operations = 2 * number(result, "batch") * number(result, "n") * number(result, "k");
+    EXPECT_NEAR(number(result, "gigabytes_per_second") * microseconds * 1e3 / number(result, "bytes"), 1, 1e-9);
+    EXPECT_NEAR(number(result, "teraflops") * microseconds * 1e6 / operations, 1, 1e-9);
+    EXPECT_NEAR(number(result, "share_of_limit"), number(result, "read_microseconds") / microseconds, 1e-9);
+    EXPECT_GT(number(result, "error"), 0);
+    EXPECT_LE(number(result, "error"), 0x1p-8);
+    EXPECT_GT(number(result, "first_call_microseconds"), 0);
+    EXPECT_GT(number(result, "second_call_microseconds"), 0);
+    EXPECT_EQ(result.at("may_be_cached"), true);
+  }
+  EXPECT_EQ(cells, json::parse(R"([[300, 256, 1, "chain", 39600], [300, 256, 17, "chain", 39600],
+                                   [1, 1, 1, "chain", 3], [1, 1, 17, "chain", 3]])"));
+}
+
+TEST_F(Bench, CountsTheBytesOfEachFormat) {
+  for (const auto& [options, bytes_per_row] :
+       {std::pair{"--group 32", 144 + 18}, std::pair{"--group row --act-order", 144 + 2},
+        std::pair{"--group 32 --zero-points --act-order", 144 + 18 + 5}}) {
+    const json result = measure(std::string("--device cpu --shape 20x288 --batch 1 ") + options).at("results").at(0);
+    EXPECT_EQ(result.at("bytes"), 20 * bytes_per_row) << options;
+  }
+}
+
+TEST_F(Bench, ComputesInTheChosenType) {
+  const auto error = [&](const std::string& dtype) {
+    return number(measure("--device cpu --shape 256x64 --batch 4 --dtype " + dtype).at("results").at(0), "error");
+  };
+  EXPECT_NEAR(error("bf16"), 1.66e-3, 2e-4);
+  EXPECT_NEAR(error("f16"), 1.66e-3 / 8, 2e-4 / 8);
+  EXPECT_LE(error("f32"), 1e-4);
+}
+
+TEST_F(Bench, SaysWhatItDidAndWhere) {
+  const std::string text = output_of("bench --device cpu --shape 32X64 --batch '1, 2' --group 32 --zero-points");
+  EXPECT_TRUE(contains(text, "Device:   cpu ("));
+  EXPECT_TRUE(contains(text, "one f16 scale per 32 weights, zero points"));
+  EXPECT_EQ(words_of_line(text, "32x64 * ").at(2), "1");
+  EXPECT_TRUE(contains(text, "may fit in the cache"));
+}
+
+TEST_F(Bench, FollowsAForcedPlan) {
+  const std::string kernel = unstable::kernels(Device()).back();
+  const json result = measure("--shape 64x128 --batch 1 --plan " + kernel).at("results").at(0);
+  EXPECT_EQ(words_of_line(result.at("plan"), "").at(0), kernel);
+}
+
+TEST_F(Bench, MeasuresACheckpointOncePerKindOfLayer) {
+  const TestLayer wide = random_layer({.n = 16, .k = 128});
+  folder().write("model.gguf", gguf_file({q4_0_tensor("a.weight", wide), q4_0_tensor("b.weight", random_layer()),
+                                          q4_0_tensor("c.weight", wide)}));
+  const json document = measure("--device cpu --batch 2 model.gguf");
+  json cells = json::array();
+  for (const json& result : document.at("results")) {
+    cells.push_back({result.at("layer"), result.at("format"), result.at("count"), result.at("bytes")});
+  }
+  EXPECT_EQ(cells, json::parse(R"([["a", "Q4_0", 2, 1152], ["b", "Q4_0", 1, 576]])"));
+}
+
+TEST_F(Bench, FailsOnAWrongResult) {
+  const Result result = run_with_fault("bench --shape 2100x256 --batch 1", "one_percent_off");
+  EXPECT_TRUE(failed_with(result, 1, "the result for 2100x256 at batch 1 is wrong"));
+  EXPECT_TRUE(contains(result.out, " WRONG "));
+}
+
+TEST_F(Bench, ChecksWhatTheTimedCallsWrote) {
+  const Result result = run_with_fault("bench --shape 64x64 --batch 1 --json", "idle_after_warm_up");
+  EXPECT_TRUE(failed_with(result, 1, "its error is nan"));
+  EXPECT_EQ(json::parse(result.out).at("results").at(0).at("correct"), false);
+}
+
+TEST_F(Bench, SumsAModelsLayerInEachLaunchMode) {
+  if (Device().info().backend == Backend::cpu) GTEST_SKIP() << "launch modes need a GPU";
+  const json document = measure("--model llama-8b --batch 1 --launch chain,spaced,serial");
+  ASSERT_EQ(document.at("results").size(), 4 * 3);
+  ASSERT_EQ(document.at("sums").size(), 3);
+  for (const json& sum : document.at("sums")) {
+    double microseconds = 0;
+    for (const json& result : document.at("results")) {
+      if (result.at("launch") == sum.at("launch")) microseconds += number(result, "microseconds");
+      EXPECT_GE(result.at("rotated_bytes"), 600'000'000);
+    }
+    EXPECT_NEAR(number(sum, "microseconds"), microseconds, 1e-6);
+    EXPECT_EQ(sum.at("bytes"), 218'103'808 / 128 * 66);
+  }
+}
+
+}  // namespace
+}  // namespace nybble::test
