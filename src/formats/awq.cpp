@@ -19,7 +19,7 @@ QuantizedMatrix read(const Module& module, const Format& format, const Threads& 
 
 // Which of AWQ's layouts these tensors are in, if any. GPTQ has the same names, but as many columns as its scales.
 std::optional<std::string> layout_of(const Tensor& qweight, const Tensor& scales, const Config& config) {
-  const auto labelled = config.text({"version", "format"});
+  auto labelled = config.text({"version", "format"});
   const bool packed_along_n = qweight.shape[1] < scales.shape[1] && scales.shape[0] < qweight.shape[0];
   if (config.text({"quant_method", "method"}) == "awq" && labelled.value_or("gemm") != "gemm") return labelled;
   if (qweight.type == "I16" && qweight.shape[0] * 4 == scales.shape[1]) return "gemv_fast";

@@ -41,7 +41,7 @@ bool recognize_other(const Module& module, const Config& /*config*/, Layer& laye
   if (const Tensor* weight = module.find("weight"); weight != nullptr && weight->in_blocks) {
     layer.format = weight->type;
     layer.shape = weight->shape;
-    fail(NYBBLE_UNSUPPORTED, "tensor '{}' is GGUF's {}", weight->name, weight->type);
+    fail(NYBBLE_UNSUPPORTED, "tensor '{}' is stored as {}", weight->name, weight->type);
   }
   if (module.find("qweight") != nullptr || module.find("qzeros") != nullptr) {
     const std::string qweight = module.get("qweight").type_and_shape();

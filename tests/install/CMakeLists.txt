@@ -1,5 +1,9 @@
 include(GNUInstallDirs)
 
+# Never built: it puts the examples into compile_commands.json, for clang-tidy and editors.
+add_library(example_sources OBJECT EXCLUDE_FROM_ALL ../../examples/from_arrays.c ../../examples/multiply_layer.cpp)
+target_link_libraries(example_sources PRIVATE nybble::nybble)
+
 set(environment
   BUILD=${PROJECT_BINARY_DIR}
   EXAMPLES=${PROJECT_SOURCE_DIR}/examples
