@@ -12,22 +12,27 @@
 namespace nybble::cli {
 namespace {
 
+// The tensors of an unsupported layer may not tell its shape.
+bool has_known_shape(const Entry& entry) { return entry.kind != EntryKind::unsupported || !entry.shape.empty(); }
+
 // One entry, or the sum of several.
 struct Size {
   size_t entries = 0;
   double weights = 0;  // a damaged file's shapes may overflow any integer
   uint64_t bytes = 0;
+  bool known = true;
 
   void add(const Entry& entry) {
     double product = 1;
     for (const int64_t dimension : entry.shape) product *= static_cast<double>(dimension);
     ++entries;
-    if (entry.bytes != 0) weights += product;
+    weights += product;
     bytes += entry.bytes;
+    known = known && has_known_shape(entry) && (entry.bytes != 0 || product == 0);
   }
 
   std::optional<double> bits_per_weight() const {
-    return weights > 0 ? std::optional(8 * static_cast<double>(bytes) / weights) : std::nullopt;
+    return known && weights > 0 ? std::optional(8 * static_cast<double>(bytes) / weights) : std::nullopt;
   }
 };
 
@@ -62,7 +67,10 @@ void add_size(Json& object, const Size& size) {
 Json to_json(const std::string& path, const std::vector<Entry>& entries) {
   Json document{{"checkpoint", path}, {"entries", Json::array()}, {"totals", Json::array()}};
   for (const Entry& entry : entries) {
-    Json object{{"name", entry.name}, {"kind", name_of(entry.kind)}, {"format", entry.format}, {"shape", entry.shape}};
+    Json object{{"name", entry.name},
+                {"kind", name_of(entry.kind)},
+                {"format", entry.format},
+                {"shape", has_known_shape(entry) ? Json(entry.shape) : Json()}};
     add_size(object, size_of(entry));
     if (entry.kind == EntryKind::layer) {
       object["group_size"] = entry.group_size;
@@ -86,6 +94,8 @@ std::string bits_cell(const Size& size) {
 
 std::string bytes_cell(const Size& size) { return size.bytes != 0 ? format_bytes(size.bytes) : ""; }
 
+std::string shape_cell(const Entry& entry) { return has_known_shape(entry) ? format_shape(entry.shape) : ""; }
+
 std::string group_cell(const Entry& entry) {
   if (entry.kind != EntryKind::layer) return "";
   return entry.group_size == whole_row ? "row" : std::to_string(entry.group_size);
@@ -104,8 +114,8 @@ void print_tables(const std::vector<Entry>& entries) {
   Table table({{"name"}, {"format"}, {"shape", right}, {"group", right}, {"size", right}, {"bits", right}, {"note"}});
   for (const Entry& entry : entries) {
     const Size size = size_of(entry);
-    table.add({entry.name, entry.format, format_shape(entry.shape), group_cell(entry), bytes_cell(size),
-               bits_cell(size), note_cell(entry)});
+    table.add({entry.name, entry.format, shape_cell(entry), group_cell(entry), bytes_cell(size), bits_cell(size),
+               note_cell(entry)});
   }
   table.print();
 

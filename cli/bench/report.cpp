@@ -111,7 +111,7 @@ class SpeedTable {
     if (show_launch_) cells.emplace_back(name_of(launch));
     cells.insert(cells.end(),
                  {figure(speed.seconds * 1e6), figure(gigabytes_per_second(speed)), figure(teraflops(speed)),
-                  figure(speed.read_seconds * 1e6), fmt::format("{:.0f}%", 100 * share_of_limit(speed))});
+                  figure(speed.read_seconds * 1e6), fmt::format("{:.1f}%", 100 * share_of_limit(speed))});
     cells.insert(cells.end(), further.begin(), further.end());
     table_.add(std::move(cells));
   }

@@ -49,6 +49,16 @@ TEST_F(Inspect, PrintsJson) {
             json::parse(R"({"kind": "layer", "format": "Q4_0", "count": 2, "bytes": 1152, "bits_per_weight": 4.5})"));
 }
 
+TEST_F(Inspect, GivesNoBitsPerWeightWhereTheShapeIsUnknown) {
+  folder().write("model.safetensors", safetensors_file({{"up.weight", "U8", {32, 1}, std::string(32, '\0')},
+                                                        float_tensor("up.weight.absmax", {1}, {1}),
+                                                        {"up.weight.quant_state.bitsandbytes__nf4", "U8", {2}, "{}"}}));
+  const json entry = json::parse(output_of("inspect model.safetensors --json")).at("entries").at(0);
+  EXPECT_EQ(entry.at("kind"), "unsupported");
+  EXPECT_EQ(entry.at("shape"), nullptr);
+  EXPECT_EQ(entry.at("bits_per_weight"), nullptr);
+}
+
 TEST_F(Inspect, SaysWhenThereAreNoTensors) {
   folder().write("empty.gguf", gguf_file({}));
   EXPECT_EQ(output_of("inspect empty.gguf"), "empty.gguf holds no tensors.\n");

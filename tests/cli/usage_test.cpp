@@ -48,6 +48,7 @@ TEST_F(Usage, AWrongCallExitsWith2) {
       {"bench --shape 99999999999999999999x1", "it must be NxK"},
       {"bench --shape 1000000x1000000", "the limit is 2^33 weights"},
       {"bench --batch 0", "--batch has '0'"},
+      {"bench --batch=,", "--batch"},
       {"bench --batch 1,many", "--batch has 'many'"},
       {"bench --batch 1000000 --device cpu", "up to 2^30 values"},
       {"bench --group 24", "a multiple of 16, or row"},
