@@ -54,10 +54,11 @@ nybble_status create(Handle** result, const Make& make) noexcept {
 // Each struct has had one size so far. When one grows, its older sizes are accepted here, and its new fields default.
 template <class Struct>
 Struct& sized(const char* name, Struct* pointer) {
-  require(not_null(name, pointer)->struct_size == sizeof(Struct),
+  const size_t size = not_null(name, pointer)->struct_size;
+  require(size == sizeof(Struct),
           "{} has a struct_size of {}; this library's is {}. Start from the struct's NYBBLE_*_INIT, with headers no "
           "newer than the library",
-          name, pointer->struct_size, sizeof(Struct));
+          name, size, sizeof(Struct));
   return *pointer;
 }
 
