@@ -24,7 +24,7 @@ if(NYBBLE_CUDA)
   include(cmake/Cuda.cmake)
 endif()
 
-find_package(fmt REQUIRED)
+find_package(fmt 9 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 

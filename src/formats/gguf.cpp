@@ -148,7 +148,8 @@ Record read_record(Cursor& cursor, const std::shared_ptr<const MappedFile>& file
   for (auto rank = cursor.number<uint32_t>(); rank > 0; --rank) tensor.add_dimension(cursor.number<uint64_t>());
   std::ranges::reverse(tensor.shape);
   set_type(tensor, cursor.number<uint32_t>());
-  return {std::move(tensor), cursor.number<uint64_t>()};
+  const auto offset = cursor.number<uint64_t>();
+  return {std::move(tensor), offset};
 }
 
 }  // namespace

@@ -63,6 +63,11 @@ Tensors read_shards(const std::shared_ptr<const MappedFile>& index_file, const S
   return tensors;
 }
 
+Model with_config(Tensors tensors, const fs::path& folder) {
+  Config config(folder);
+  return {std::move(tensors), std::move(config)};
+}
+
 Model open_file(const fs::path& path) {
   const auto file = map(path);
   if (is_gguf(*file) || path.extension() == ".gguf") return {read_gguf(file)};
@@ -73,10 +78,10 @@ Model open_file(const fs::path& path) {
     const ShardIndex index = read_shard_index(*index_file);
     const std::string shard = path.filename().string();
     if (std::ranges::any_of(index, [&](const auto& listed) { return listed.second == shard; })) {
-      return {read_shards(index_file, index, folder), Config(folder)};
+      return with_config(read_shards(index_file, index, folder), folder);
     }
   }
-  return {read_safetensors(file), Config(folder)};
+  return with_config(read_safetensors(file), folder);
 }
 
 Model open_folder(const fs::path& folder) {
@@ -89,7 +94,7 @@ Model open_folder(const fs::path& folder) {
            fmt::join(indexes, ", "));
     }
     const auto index_file = map(exists(usual) ? usual : folder / indexes[0]);
-    return {read_shards(index_file, read_shard_index(*index_file), folder), Config(folder)};
+    return with_config(read_shards(index_file, read_shard_index(*index_file), folder), folder);
   }
 
   // With no index to say what a file should hold, one that cannot be read fails the whole.
@@ -98,7 +103,7 @@ Model open_folder(const fs::path& folder) {
     for (const std::string& file : files) {
       for (auto& [name, tensor] : read_safetensors(map(folder / file))) add_tensor(tensors, std::move(tensor));
     }
-    return {std::move(tensors), Config(folder)};
+    return with_config(std::move(tensors), folder);
   }
 
   const auto files = names_ending_in(".gguf", folder);
