@@ -257,6 +257,7 @@ TEST_P(CudaLargeMemory, MatmulAllocatesNothing) {
   const DeviceArray x(device(), gaussian(DType::f16, 64, 4096, 11));
   const DeviceArray y(device(), DType::f16, 64, 256);
   const Stream stream = side_stream(device());
+  y.read(stream.get());  // whatever a stream's first use costs is not matmul's
   const size_t before = free_memory();
   for (const Target& kernel : kernels_of(device())) {
     for (int64_t m = 1; m <= 64; ++m) {

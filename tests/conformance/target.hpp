@@ -42,7 +42,9 @@ class TargetTest : public testing::TestWithParam<Target> {
 }  // namespace nybble::conformance
 
 // Declares a suite whose tests run once for each of `targets`, of which a machine may have none.
+// NOLINTBEGIN(bugprone-macro-parentheses): Suite is a name being declared
 #define CONFORMANCE_SUITE(Suite, targets)               \
   using Suite = TargetTest;                             \
   GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Suite); \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(targets), testing::PrintToStringParamName())
+// NOLINTEND(bugprone-macro-parentheses)
