@@ -3,16 +3,14 @@
 #include <nybble/matmul.h>
 #include <nybble/packed.hpp>
 
-#include <optional>
-
 namespace nybble {
 
 // See nybble_matmul_options.
 struct MatmulOptions {
   float alpha = 1;
   float beta = 0;
-  std::optional<View> c = {};
-  std::optional<View> bias = {};
+  View c = {};     // left as 0 x 0 if there is none
+  View bias = {};  // likewise
   void* stream = nullptr;
   Memory scratch = {};
   bool batch_invariant = false;
@@ -25,14 +23,14 @@ namespace detail {
 // The C options with the structs that they point to.
 struct CMatmulOptions {
   explicit CMatmulOptions(const MatmulOptions& from)
-      : c(to_c(from.c.value_or(View{}))),
-        bias(to_c(from.bias.value_or(View{}))),
+      : c(to_c(from.c)),
+        bias(to_c(from.bias)),
         threads(to_c(from.threads)),
         options{sizeof(nybble_matmul_options),
                 from.alpha,
                 from.beta,
-                from.c ? &c : nullptr,
-                from.bias ? &bias : nullptr,
+                if_given(c),
+                if_given(bias),
                 from.stream,
                 from.scratch.data,
                 from.scratch.bytes,
@@ -42,6 +40,9 @@ struct CMatmulOptions {
   CMatmulOptions(const CMatmulOptions&) = delete;
   CMatmulOptions& operator=(const CMatmulOptions&) = delete;
 
+  static const nybble_view* if_given(const nybble_view& view) {
+    return view.data != nullptr || view.rows != 0 || view.columns != 0 ? &view : nullptr;
+  }
   const nybble_matmul_options* get() const { return &options; }
 
   nybble_view c;

@@ -26,6 +26,7 @@ Epilogue make_epilogue(const View& x, const Format& w, const View& y, float alph
     require_shape("the bias", *bias, 1, w.n);
     require(!overlap(*bias, y), "the bias overlaps y; they must share no memory");
     epilogue.bias = *bias;
+    epilogue.bias.row_stride = 0;
   }
   return epilogue;
 }

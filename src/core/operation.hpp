@@ -13,7 +13,7 @@ namespace nybble::impl {
 struct Epilogue {
   View y = {};
   View c = {};     // empty unless it is to be read
-  View bias = {};  // empty if there is none
+  View bias = {};  // empty if there is none; its row stride is 0, so that it reads as one row for every token
   float alpha = 1;
   float beta = 0;
 };

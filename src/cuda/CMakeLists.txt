@@ -1,1 +1,9 @@
-target_sources(nybble_internal PRIVATE absent.cpp)
+# The layout and the planner are plain C++, so their tests need neither a GPU nor the toolkit.
+target_sources(nybble_internal PRIVATE decode_model.cpp layout.cpp plan.cpp)
+
+if(NYBBLE_CUDA)
+  target_sources(nybble_internal PRIVATE decode.cu device.cpp plain.cu)
+  target_link_libraries(nybble_internal PRIVATE CUDA::cudart_static)
+else()
+  target_sources(nybble_internal PRIVATE absent.cpp)
+endif()

@@ -14,6 +14,6 @@ nybble_add_test(conformance_test
 target_compile_definitions(conformance_test PRIVATE NYBBLE_SANITIZED=$<BOOL:${NYBBLE_SANITIZE}>)
 
 if(NYBBLE_CUDA)
-  target_sources(conformance_test PRIVATE cuda_test.cpp)
+  target_sources(conformance_test PRIVATE cuda_plans_test.cpp cuda_test.cpp)
   target_link_libraries(conformance_test PRIVATE CUDA::cudart_static)
 endif()

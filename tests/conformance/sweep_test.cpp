@@ -104,7 +104,7 @@ TEST_P(Sweep, AlphaZero) {
                        {.kind = {3}, .alpha = 0, .beta = 2, .c = Addend::separate, .bias_type = DType::bf16}));
 }
 
-// More rows than a GPU has blocks for, so that each takes several bands.
+// More blocks than a GPU runs at once.
 TEST_P(Sweep, WideMatrix) {
   EXPECT_TRUE(computes(target(), {.n = 35011, .k = 136, .group_size = 64}, {.kind = {3}, .bias_type = DType::f16}));
 }

@@ -1,0 +1,126 @@
+// The tensor-core kernel for a few tokens, where the time is that of reading the weights once.
+//
+// A block has three kinds of warp, around a ring of stages in shared memory:
+//
+//   warp 0          copies weights, from before the previous kernel has ended   decode_copier.cuh
+//   the next few    wait for that kernel, then copy x                           decode_copier.cuh
+//   the rest        multiply                                                    decode_multiplier.cuh
+//
+// Then the sums are added up over warps and the cluster (decode_reducer.cuh). decode_plan.hpp says who takes what.
+#include <array>
+
+#include "cuda/decode_copier.cuh"
+#include "cuda/decode_multiplier.cuh"
+#include "cuda/decode_reducer.cuh"
+#include "cuda/kernels.hpp"
+
+namespace nybble::impl::cuda {
+namespace {
+
+constexpr int max_block_threads = max_block_warps * warp_lanes;
+
+// Two of the largest blocks fit a multiprocessor: one of this call, and one of the next that is already fetching.
+template <class Operand, int XTiles, int SumSteps>
+__global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __grid_constant__ DecodeCall call) {
+#if __CUDA_ARCH__ >= 800
+  extern __shared__ __align__(128) std::byte memory[];
+  const ptx::SharedAddress shared = ptx::pinned(ptx::shared_address(memory));
+  const int warp = ptx::pinned(threadIdx.x / warp_lanes);
+  const int lane = threadIdx.x % warp_lanes;
+  const BlockWork work(call);
+  const auto reducer = [&] { return Reducer<XTiles>(call, work, shared, lane); };
+  const bool in_cluster = call.plan.split > 1;
+
+  start_ring(call, work, shared, warp, lane);
+  if (threadIdx.x == blockDim.x - 1) reducer().init_barrier();
+  __syncthreads();
+  if (in_cluster) ptx::cluster_arrive();
+
+  if (const int multiply_warp = warp - 1 - call.plan.x_warps; multiply_warp >= 0) {
+    const int strip = multiply_warp >> call.geometry.phase_bits;
+    const int phase = multiply_warp & (call.plan.phases - 1);
+    if (in_cluster) ptx::cluster_wait();  // from here on, the other blocks can be sent sums
+    float totals[strip_tiles][XTiles][4] = {};
+    if (strip < work.strips) {
+      Multiplier<Operand, XTiles, SumSteps>(call, ptx::pinned_lane())
+          .run(work, Ring(call, shared), strip, phase, totals);
+    }
+    reducer().push(strip, phase, totals);
+  } else {
+    if (warp == 0) {
+      copy_weights(call, work, shared, lane);
+    } else if (!call.plan.gather_x) {
+      copy_activations(call, work, Ring(call, shared), (warp - 1) * warp_lanes + lane);
+    } else if (std::is_same_v<Operand, BF16> && call.x.dtype == DType::f32) {
+      gather_activations<float>(call, work, Ring(call, shared), warp - 1, lane);
+    } else {
+      gather_activations<uint16_t>(call, work, Ring(call, shared), warp - 1, lane);
+    }
+    // The next kernel starts as this one's last copies go out, so that its first ones keep the memory busy while this
+    // one ends. But not before the previous one has left, or its blocks would land unevenly.
+    ptx::wait_for_previous_kernel();
+    ptx::let_next_kernel_start();
+    if (in_cluster && warp == 0 && lane == 0) reducer().expect_cluster();
+  }
+  reducer().write_outputs(threadIdx.x / warp_lanes, Operand::unit);
+  ptx::wait_for_copies();
+#endif
+}
+
+using DecodeKernel = void (*)(DecodeCall);
+
+template <class Operand, int XTiles>
+constexpr std::array<DecodeKernel, 4> by_sum_steps{decode_kernel<Operand, XTiles, 1>, decode_kernel<Operand, XTiles, 2>,
+                                                   decode_kernel<Operand, XTiles, 4>,
+                                                   decode_kernel<Operand, XTiles, 8>};
+
+constexpr std::array kernels{by_sum_steps<F16, 1>, by_sum_steps<F16, 2>, by_sum_steps<BF16, 1>, by_sum_steps<BF16, 2>};
+
+DecodeKernel choose_kernel(const DecodeCall& call) {
+  const int group_steps = call.w.layout.group_steps;
+  const int log_sum_steps = group_steps % chunk_steps == 0 ? 3 : group_steps == 4 ? 2 : group_steps == 2 ? 1 : 0;
+  return kernels[(call.x.dtype == DType::f16 ? 0 : 2) + (call.geometry.x_rows > operand_rows ? 1 : 0)][log_sum_steps];
+}
+
+}  // namespace
+
+void load_decode_kernels(int max_shared_bytes) {
+  for (const auto& row : kernels) {
+    for (const DecodeKernel kernel : row) {
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, max_shared_bytes),
+            "loading nybble's kernels");
+    }
+  }
+}
+
+void launch_decode(const View& x, const Weights& w, const Epilogue& epilogue, const Plan& plan, bool overlap_launches,
+                   cudaStream_t stream) {
+  const DecodePlan& decode = plan.decode;
+  const DecodeCall call{.w = w,
+                        .plan = decode,
+                        .geometry = DecodeGeometry(w.layout, x.dtype, decode),
+                        .bulk_copies = plan.kernel == Kernel::hopper,
+                        .x = x,
+                        .epilogue = epilogue};
+
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (plan.kernel == Kernel::hopper && overlap_launches) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (decode.split > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(decode.split), 1, 1};
+  }
+  const cudaLaunchConfig_t config{
+      .gridDim = dim3(call.geometry.bands * decode.split, ceil_div<int64_t>(x.rows, decode.tokens)),
+      .blockDim = dim3(call.geometry.warps * warp_lanes),
+      .dynamicSmemBytes = static_cast<size_t>(decode.shared_bytes),
+      .stream = stream,
+      .attrs = attributes.data(),
+      .numAttrs = count};
+  check(cudaLaunchKernelEx(&config, choose_kernel(call), call), "launching a matmul");
+}
+
+}  // namespace nybble::impl::cuda

@@ -1,0 +1,222 @@
+// The copying warps of the decode kernel. Every way in which x can be awkward ends here: multipliers see only padded
+// rows of 16-bit values in the weights' own order.
+//
+// A lone warp runs at about eight cycles an instruction, so these loops only add to what they worked out beforehand.
+#pragma once
+
+#include <cuda_bf16.h>
+
+#include <type_traits>
+
+#include "core/column_map.hpp"
+#include "cuda/decode_block.cuh"
+
+namespace nybble::impl::cuda {
+
+__device__ inline const std::byte* chunk_address(const DecodeCall& call, int strip, int chunk) {
+  return call.w.blob + static_cast<unsigned>(strip) * call.geometry.strip_bytes +
+         int64_t{chunk} * call.w.layout.chunk_bytes;
+}
+
+// Starts to copy `bytes` of each of a band's strips into a stage: with Bulk for one thread, or else for a warp.
+template <bool Bulk>
+__device__ void copy_strips(const DecodeCall& call, const std::byte* from, int strips, int bytes, const Ring& ring,
+                            int lane) {
+  ptx::SharedAddress to = ring.stage();
+  if constexpr (Bulk) ring.weights_landed().arrive_expecting(strips * bytes);
+#pragma unroll 1
+  do {
+    if constexpr (Bulk) {
+      ptx::copy_bulk(to, from, bytes, ring.weights_landed());
+    } else {
+      constexpr int warp_bytes = warp_lanes * copy_bytes;
+      constexpr int batch = 5;  // enough for a chunk with its scales
+#pragma unroll 1
+      for (int at = lane * copy_bytes; at < bytes; at += batch * warp_bytes) {
+#pragma unroll
+        for (int i = 0; i < batch; ++i) {
+          if (at + i * warp_bytes < bytes) ptx::copy_async(to + at + i * warp_bytes, from + at + i * warp_bytes);
+        }
+      }
+    }
+    to += call.geometry.strip_pitch;
+    from += call.geometry.strip_bytes;
+  } while (--strips > 0);
+  if constexpr (!Bulk) ring.weights_landed().arrive_after_copies();
+}
+
+// Calls copy(std::true_type) in one lane if weights go by bulk copies, and copy(std::false_type) in all if not.
+template <class Copy>
+__device__ void with_copy_method(const DecodeCall& call, const Copy& copy) {
+  if (ptx::has_hopper_features && __builtin_expect(call.bulk_copies, 1)) {
+    if (ptx::elect_one()) copy(std::true_type{});
+    __syncwarp();
+  } else {
+    copy(std::false_type{});
+  }
+}
+
+// Makes the ring's barriers and starts the first window of weights, which cannot depend on the previous kernel.
+// Nothing happens until these copies are under way, so each warp takes a stage and waits for no other.
+__device__ inline void start_ring(const DecodeCall& call, const BlockWork& work, ptx::SharedAddress shared, int warp,
+                                  int lane) {
+  with_copy_method(call, [&](auto bulk) {
+#pragma unroll 1
+    for (int stage = warp; stage < call.plan.stages; stage += call.geometry.warps) {
+      const Ring ring(call, shared, stage);
+      if (bulk || lane == 0) {
+        ring.weights_landed().init(bulk ? 1 : warp_lanes);
+        ring.x_landed().init(call.plan.x_warps * warp_lanes);
+        ring.emptied().init(work.strips * call.plan.phases);
+      }
+      if constexpr (bulk) {
+        ptx::publish_barriers();
+      } else {
+        __syncwarp();
+      }
+      const int first = stage * call.plan.stage_chunks;
+      const int chunks = min(call.plan.stage_chunks, work.chunks - first);
+      if (stage < call.plan.window && chunks > 0) {
+        copy_strips<bulk>(call, chunk_address(call, work.first_strip, work.first_chunk + first), work.strips,
+                          chunks * call.w.layout.chunk_bytes, ring, lane);
+      }
+    }
+  });
+}
+
+// The rest of the weights. Requests beyond the window would only queue, and delay x and other multiprocessors.
+__device__ inline void copy_weights(const DecodeCall& call, const BlockWork& work, ptx::SharedAddress shared,
+                                    int lane) {
+  const int started = call.plan.window * call.plan.stage_chunks;
+  const std::byte* from = chunk_address(call, work.first_strip, work.first_chunk + started);
+  Ring oldest_in_flight(call, shared);
+  Ring ring(call, shared, call.plan.window - 1);
+  with_copy_method(call, [&](auto bulk) {
+#pragma unroll 1
+    for (int left = work.chunks - started; left > 0;
+         left -= call.plan.stage_chunks, from += call.geometry.strip_pitch) {
+      ring.advance();
+      ring.wait_until_emptied();
+      oldest_in_flight.weights_landed().wait(oldest_in_flight.parity());
+      oldest_in_flight.advance();
+      copy_strips<bulk>(call, from, work.strips, min(left, call.plan.stage_chunks) * call.w.layout.chunk_bytes, ring,
+                        lane);
+    }
+  });
+}
+
+// Half a warp copies a chunk of one row. Columns past K arrive as zeros.
+__device__ inline void copy_activations(const DecodeCall& call, const BlockWork& work, Ring ring, int thread) {
+  constexpr int chunk_bytes = DecodeGeometry::x_chunk_bytes;
+  constexpr int row_threads = chunk_bytes / copy_bytes;
+  constexpr int batch = 4;  // chunks whose copies share one address, so that none waits for a register
+  const int rows_at_once = call.plan.x_warps * warp_lanes / row_threads;
+  const int first_row = thread / row_threads;
+  const int in_chunk = thread % row_threads * copy_bytes;
+  const int64_t from_pitch = call.x.row_stride * 2;
+  const int to_offset = call.geometry.x_offset + first_row * call.geometry.x_pitch + in_chunk;
+  const std::byte* from =
+      call.x.data + (work.first_token + first_row) * from_pitch + int64_t{work.first_chunk} * chunk_bytes + in_chunk;
+  // The chunks from here to the end of K, for this thread's columns.
+  int present = ceil_div(call.w.layout.columns - in_chunk / 2, chunk_columns) - work.first_chunk;
+  ptx::wait_for_previous_kernel();
+#pragma unroll 1
+  for (int left = work.chunks; left > 0; left -= call.plan.stage_chunks) {
+    const int chunks = min(left, call.plan.stage_chunks);
+    ring.wait_until_emptied();
+#pragma unroll 1
+    for (int first = 0; first < chunks; first += batch) {
+      const std::byte* row_from = from + first * chunk_bytes;
+      ptx::SharedAddress row_to = ring.stage() + to_offset + first * chunk_bytes;
+#pragma unroll 1
+      for (int row = first_row; row < work.tokens; row += rows_at_once) {
+#pragma unroll
+        for (int i = 0; i < batch; ++i) {
+          if (first + i < chunks) {
+            ptx::copy_async_or_zeros(row_to + i * chunk_bytes, row_from + i * chunk_bytes, first + i >= present);
+          }
+        }
+        row_from += rows_at_once * from_pitch;
+        row_to += rows_at_once * call.geometry.x_pitch;
+      }
+    }
+    ring.x_landed().arrive_after_copies();
+    ring.advance();
+    from += chunks * chunk_bytes;
+    present -= chunks;
+  }
+}
+
+__device__ inline void store_columns(const DecodeCall& call, ptx::SharedAddress to, int row,
+                                     const uint16_t (&bits)[4]) {
+  ptx::store_two_words(to + row * call.geometry.x_pitch, bits[0] | bits[1] << 16, bits[2] | bits[3] << 16);
+}
+
+// An f32 token becomes two bf16 rows, its leading bits and the rest, which together are within 2^-16 of it.
+// Truncating the first keeps the largest floats from rounding up to infinity.
+__device__ inline void store_columns(const DecodeCall& call, ptx::SharedAddress to, int token,
+                                     const float (&values)[4]) {
+  uint16_t leading[4];
+  uint16_t rest[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    leading[i] = __float_as_uint(values[i]) >> 16;
+    rest[i] = __bfloat16_as_ushort(__float2bfloat16(values[i] - __uint_as_float(leading[i] << 16)));
+  }
+  store_columns(call, to, 2 * token, leading);
+  store_columns(call, to, 2 * token + 1, rest);
+}
+
+// The inputs of four adjacent columns, from a multiple of four.
+__device__ inline int4 inputs_of(const Weights& w, int column) {
+  const int columns = w.layout.columns;
+  if (w.column_map != nullptr && column < columns) return *reinterpret_cast<const int4*>(w.column_map + column);
+  const auto input = [&](int i) { return column + i < columns ? column + i : no_input; };
+  return {input(0), input(1), input(2), input(3)};
+}
+
+// Element by element, through the column map if there is one. The warps take the chunks in turn, and each lane four
+// columns of them.
+template <class Element>
+__device__ void gather_activations(const DecodeCall& call, const BlockWork& work, Ring ring, int warp, int lane) {
+  constexpr int batch = 4;  // tokens whose loads are all issued before any is waited for
+  const auto* x = reinterpret_cast<const Element*>(call.x.data) + work.first_token * call.x.row_stride;
+  const auto inputs_in = [&](int chunk) {
+    return inputs_of(call.w, (work.first_chunk + chunk) * chunk_columns + lane * 4);
+  };
+  int chunk = warp;
+  int4 next_inputs = inputs_in(chunk);
+  ptx::wait_for_previous_kernel();
+#pragma unroll 1
+  for (int first = 0; first < work.chunks; first += call.plan.stage_chunks, ring.advance()) {
+    ring.wait_until_emptied();
+#pragma unroll 1
+    for (; chunk < min(first + call.plan.stage_chunks, work.chunks); chunk += call.plan.x_warps) {
+      const int inputs[4] = {next_inputs.x, next_inputs.y, next_inputs.z, next_inputs.w};
+      next_inputs = inputs_in(chunk + call.plan.x_warps);
+      const ptx::SharedAddress to =
+          ring.stage() + call.geometry.x_offset + (chunk - first) * DecodeGeometry::x_chunk_bytes + lane * 8;
+#pragma unroll 1
+      for (int token = 0; token < work.tokens; token += batch) {
+        Element values[batch][4] = {};
+#pragma unroll
+        for (int j = 0; j < batch; ++j) {
+          if (token + j == work.tokens) break;
+          const Element* row = x + (token + j) * call.x.row_stride;
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            if (inputs[i] != no_input) values[j][i] = row[inputs[i]];
+          }
+        }
+#pragma unroll
+        for (int j = 0; j < batch; ++j) {
+          if (token + j == work.tokens) break;
+          store_columns(call, to, token + j, values[j]);
+        }
+      }
+    }
+    ring.x_landed().arrive();
+  }
+}
+
+}  // namespace nybble::impl::cuda

@@ -1,0 +1,81 @@
+// The time is that of reading the weights from memory, or that of the busiest multiprocessor. The constants are in
+// clocks, and were fitted on an H100 to every division of 27 layer shapes of 1B to 70B models, at M = 1, 8 and 16.
+#include "cuda/decode_model.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace nybble::impl::cuda {
+namespace {
+
+constexpr int schedulers = 4;  // in a multiprocessor
+
+// The share of the peak bandwidth that a plain read gets, and that one block per multiprocessor gets: such blocks
+// drift apart, and the slowest finish alone.
+constexpr float read_efficiency = 0.945F;
+constexpr float lone_block_efficiency = 0.875F;
+constexpr float multiprocessor_bytes_per_clock = 21;
+
+// One warp and one chunk, with one and with two tiles of x. A scheduler's only warp cannot hide its own latencies.
+constexpr std::array<float, 2> multiply_clocks{245, 350};
+constexpr std::array<float, 2> clocks_per_group{25, 40};
+constexpr float lone_warp_slowdown = 1.2F;
+
+constexpr float x_copy_clocks = 55;      // one warp, two rows of a chunk
+constexpr float x_gather_clocks = 1500;  // one warp, four tokens of a chunk: a round trip to L2
+
+// Starting and ending a block, and for each eight rows of x, adding up a warp's sums and doubling the split.
+constexpr float block_clocks = 2600;
+constexpr float source_clocks = 31;
+constexpr float split_clocks = 320;
+
+// Activities that overlap take about as long as the slowest, and somewhat longer where two are close.
+template <class... Clocks>
+float overlapped(Clocks... clocks) {
+  return static_cast<float>(std::sqrt(std::sqrt((std::pow(double{clocks}, 4) + ...))));
+}
+
+template <class Number>
+float real(Number value) {
+  return static_cast<float>(value);
+}
+
+float x_clocks_per_chunk(const DecodePlan& plan, const Problem& problem, int blocks_at_once) {
+  if (problem.x_access == XAccess::copied) return real(ceil_div(plan.tokens, 2 * plan.x_warps)) * x_copy_clocks;
+  const int elements = blocks_at_once * plan.tokens * chunk_columns;  // at about one a clock
+  return real(ceil_div(plan.tokens, 4)) * x_gather_clocks / real(plan.x_warps) + real(elements);
+}
+
+}  // namespace
+
+float estimate_clocks(const DecodePlan& plan, const Problem& problem, const Gpu& gpu) {
+  const Layout& layout = problem.layout;
+  const DecodeGeometry geometry(layout, problem.x_type, plan);
+  const int64_t passes = ceil_div<int64_t>(problem.m, plan.tokens);
+
+  // A cluster lies within one group of multiprocessors, and those groups are even in size but no more.
+  const int multiprocessors = plan.split > 2 ? std::max(1, gpu.multiprocessors * 10 / 11) : gpu.multiprocessors;
+  const auto blocks = ceil_div<int64_t>(passes * geometry.bands * plan.split, multiprocessors);  // on the busiest
+  const int at_once = blocks > 1 && plan.shared_bytes <= gpu.shared_bytes / 2 ? 2 : 1;
+  const float waves = real(ceil_div<int64_t>(blocks, at_once));
+
+  const float efficiency = blocks == 1 ? lone_block_efficiency : read_efficiency;
+  const float memory = real(passes) * real(layout.bytes()) / (efficiency * real(gpu.memory_bytes_per_clock));
+
+  const float chunks = real(geometry.stretch_chunks);
+  const int chunk_bytes = plan.band_strips * layout.chunk_bytes + geometry.x_rows * DecodeGeometry::x_chunk_bytes;
+  const float copying = chunks * real(at_once * chunk_bytes) / multiprocessor_bytes_per_clock;
+
+  const size_t kind = geometry.x_rows > operand_rows ? 1 : 0;
+  const float sharing = std::max(lone_warp_slowdown, real(ceil_div(at_once * geometry.multiply_warps, schedulers)));
+  const float multiplying = real(ceil_div(geometry.stretch_chunks, plan.phases)) * sharing *
+                            (multiply_clocks[kind] + real(layout.slots) * clocks_per_group[kind]);
+
+  const float adding_up = (real(geometry.multiply_warps) * source_clocks + real(geometry.split_bits) * split_clocks) *
+                          real(geometry.x_rows) / operand_rows;
+  const float wave =
+      overlapped(copying, multiplying, chunks * x_clocks_per_chunk(plan, problem, at_once)) + block_clocks + adding_up;
+  return overlapped(memory, waves * wave);
+}
+
+}  // namespace nybble::impl::cuda

@@ -1,0 +1,103 @@
+// The multiplying warps of the decode kernel.
+//
+// Weights are the 16-row operand of mma.sync and tokens the 8-wide one. Levels go in as exact integers, and each
+// group's fp32 sum is scaled afterwards, so no weight is ever rounded and the scales may have any type.
+#pragma once
+
+#include "cuda/decode_block.cuh"
+#include "cuda/integer_decoder.cuh"
+
+namespace nybble::impl::cuda {
+
+// Every `phases`-th chunk of one strip, times XTiles x 8 rows of x. Sums are scaled every SumSteps steps; with 1,
+// groups may have any size.
+template <class Operand, int XTiles, int SumSteps>
+class Multiplier {
+ public:
+  using Sums = float[strip_tiles][XTiles][4];
+
+  __device__ Multiplier(const DecodeCall& call, int lane) : call_(call), decoder_(call.w.layout, lane), lane_(lane) {}
+
+  __device__ void run(const BlockWork& work, Ring ring, int strip, int phase, Sums& totals) {
+    constexpr int x_chunk_bytes = DecodeGeometry::x_chunk_bytes;
+    const DecodeGeometry& geometry = call_.geometry;
+    const int chunk_bytes = call_.w.layout.chunk_bytes;
+    // The results of rows past the last are dropped. They repeat it, or in a second tile hold whatever was there.
+    const int x_row = min(lane_ % operand_rows, work.x_rows - 1);
+    const int x_offset =
+        geometry.x_offset + x_row * geometry.x_pitch + phase * x_chunk_bytes + lane_ / operand_rows * 16;
+    const int chunk_offset = strip * geometry.strip_pitch + phase * chunk_bytes;
+    const int end = work.first_chunk + work.chunks;
+
+    int in_stage = 0;  // chunks, counted from this warp's first
+#pragma unroll 1
+    for (int chunk = work.first_chunk + phase; chunk < end; chunk += call_.plan.phases) {
+      if (in_stage == 0) ring.wait_until_landed();
+      multiply_chunk(chunk, ring.stage() + chunk_offset + in_stage * chunk_bytes,
+                     ring.stage() + x_offset + in_stage * x_chunk_bytes, totals);
+      in_stage += call_.plan.phases;
+      if (in_stage == call_.plan.stage_chunks) {
+        __syncwarp();
+        if (lane_ == 0) ring.emptied().arrive();
+        ring.advance();
+        in_stage = 0;
+      }
+    }
+  }
+
+ private:
+  // Groups are independent, and ptxas overlaps as many as it can see until it runs out of registers. A test for the
+  // end of K, at this interval, limits its view.
+  static constexpr int checked_steps = SumSteps == 1 ? 2 : XTiles > 1 && SumSteps < chunk_steps ? 4 : chunk_steps;
+
+  __device__ void multiply_chunk(int index, ptx::SharedAddress chunk, ptx::SharedAddress x_row, Sums& totals) {
+    const Layout& layout = call_.w.layout;
+    const int group_steps = SumSteps == 1 ? layout.group_steps : SumSteps;
+    int step_in_group = SumSteps == 1 ? static_cast<unsigned>(index * chunk_steps) % group_steps : 0;
+    int slot = 0;
+    uint32_t words[strip_tiles][4];  // four steps
+    uint32_t x[XTiles][4];           // two steps
+    Sums sums;
+
+#pragma unroll
+    for (int step = 0; step < chunk_steps; ++step) {
+      if (step > 0 && step % checked_steps == 0 && index * chunk_columns + step * step_columns >= layout.columns) break;
+      const bool ends_sum = (step + 1) % SumSteps == 0;
+      if (step % 4 == 0) {
+#pragma unroll
+        for (int t = 0; t < strip_tiles; ++t) ptx::load_words(words[t], chunk + 4 * Layout::word_index(t, step, lane_));
+      }
+      if (step % SumSteps == 0) {
+        decoder_.load_zeros(chunk, slot);
+        memset(sums, 0, sizeof sums);
+      }
+      if (step % 2 == 0) {
+#pragma unroll
+        for (int i = 0; i < XTiles; ++i) {
+          ptx::load_matrices(x[i], x_row + i * operand_rows * call_.geometry.x_pitch + step * step_columns * 2);
+        }
+      }
+      if (ends_sum) decoder_.load_scales(chunk, slot);
+#pragma unroll
+      for (int t = 0; t < strip_tiles; ++t) {
+        uint32_t levels[4];
+        decoder_.decode(t, words[t][step % 4], levels);
+#pragma unroll
+        for (int i = 0; i < XTiles; ++i) {
+          Operand::mma(sums[t][i], levels, x[i][step % 2 * 2], x[i][step % 2 * 2 + 1]);
+          if (ends_sum) decoder_.add_scaled(t, sums[t][i], totals[t][i]);
+        }
+      }
+      if (++step_in_group == group_steps) {
+        step_in_group = 0;
+        ++slot;
+      }
+    }
+  }
+
+  const DecodeCall& call_;
+  IntegerDecoder<Operand> decoder_;
+  int lane_;
+};
+
+}  // namespace nybble::impl::cuda

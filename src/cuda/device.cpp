@@ -1,0 +1,214 @@
+#include "cuda/device.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+#include "core/packed.hpp"
+#include "cuda/kernels.hpp"
+
+namespace nybble::impl::cuda {
+
+void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  fail(status == cudaErrorMemoryAllocation ? NYBBLE_OUT_OF_MEMORY : NYBBLE_DEVICE_ERROR, "CUDA failed while {}: {}",
+       doing, cudaGetErrorString(status));
+}
+
+namespace {
+
+// Makes a device current for one call, and then gives the caller's back.
+class CurrentDevice {
+ public:
+  explicit CurrentDevice(int index) : index_(index) {
+    check(cudaGetDevice(&previous_), "asking for the current device");
+    if (previous_ != index_) check(cudaSetDevice(index_), "switching devices");
+  }
+  CurrentDevice(const CurrentDevice&) = delete;
+  CurrentDevice& operator=(const CurrentDevice&) = delete;
+  ~CurrentDevice() {
+    if (previous_ != index_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int index_;
+  int previous_ = 0;
+};
+
+Weights weights_of(const PackedMatrix& w) { return {w.blob, w.column_map(), Layout(w.descriptor().stored)}; }
+
+Epilogue slice_rows(Epilogue epilogue, int64_t first, int64_t count) {
+  epilogue.y = epilogue.y.slice_rows(first, count);
+  if (!epilogue.c.empty()) epilogue.c = epilogue.c.slice_rows(first, count);
+  return epilogue;
+}
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(const DeviceInfo& info) : Device(info), index_(info.index) {
+    const CurrentDevice current(index_);
+    // What counts is the code that runs: a build for sm_80 alone has no Hopper instructions, even on a Hopper.
+    const int architecture = load_plain_kernels();
+    gpu_ = {.best_kernel = architecture >= 90   ? Kernel::hopper
+                           : architecture >= 80 ? Kernel::ampere
+                                                : Kernel::plain,
+            .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+            .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+            .memory_bytes_per_clock = memory_bytes_per_clock()};
+    if (gpu_.best_kernel != Kernel::plain) load_decode_kernels(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
+  }
+
+  void* allocate(size_t bytes) const override {
+    const CurrentDevice current(index_);
+    void* memory = nullptr;
+    const cudaError_t status = cudaMalloc(&memory, bytes);
+    check(status, fmt::format("allocating {} bytes on {}", bytes, info().name).c_str());
+    return memory;
+  }
+  // The runtime finds the device from the address.
+  void free(void* memory) const noexcept override { cudaFree(memory); }
+  void write(void* memory, const void* from, size_t bytes, void* stream) const override {
+    copy(memory, from, bytes, cudaMemcpyHostToDevice, static_cast<cudaStream_t>(stream));
+  }
+  void read(const void* memory, void* to, size_t bytes, void* stream) const override {
+    copy(to, memory, bytes, cudaMemcpyDeviceToHost, static_cast<cudaStream_t>(stream));
+  }
+
+  size_t layout_bytes(const Format& stored) const override { return Layout(stored).bytes(); }
+  void lay_out(const QuantizedMatrix& stored, std::byte* layout, const Threads& threads) const override {
+    cuda::lay_out(stored, layout, threads);
+  }
+  void read_layout(const std::byte* layout, QuantizedMatrix& stored, const Threads& threads) const override {
+    cuda::read_layout(layout, stored, threads);
+  }
+
+  void dequantize(const PackedMatrix& w, const View& weights, void* stream, const Threads& /*threads*/) const override {
+    const CurrentDevice current(index_);
+    require_on_device("the blob", w.blob, stream);
+    require_on_device("the weights' view", weights.data, stream);
+    launch_dequantize(weights_of(w), weights, static_cast<cudaStream_t>(stream));
+  }
+
+  void matmul(const View& x, const PackedMatrix& w, const Epilogue& epilogue,
+              const MatmulOptions& options) const override {
+    const CurrentDevice current(index_);
+    if (!w.owned_blob) require_on_device("the blob", w.blob, options.stream);
+    require_on_device("x", x.data, options.stream);
+    require_on_device("y", epilogue.y.data, options.stream);
+    require_on_device("c", epilogue.c.data, options.stream);
+    require_on_device("the bias", epilogue.bias.data, options.stream);
+
+    const Plan plan = plan_for(x, w, options);
+    const Weights weights = weights_of(w);
+    auto* stream = static_cast<cudaStream_t>(options.stream);
+    const int64_t launch_rows = max_passes * (plan.kernel == Kernel::plain ? plain_pass_tokens : plan.decode.tokens);
+    for (int64_t first = 0; first < x.rows; first += launch_rows) {
+      const int64_t rows = std::min(launch_rows, x.rows - first);
+      if (plan.kernel == Kernel::plain) {
+        launch_plain(x.slice_rows(first, rows), weights, slice_rows(epilogue, first, rows), stream);
+      } else {
+        launch_decode(x.slice_rows(first, rows), weights, slice_rows(epilogue, first, rows), plan,
+                      options.overlap_launches, stream);
+      }
+    }
+  }
+
+  // Splits of K are summed within clusters, so no plan needs scratch.
+  size_t scratch_bytes(const PackedMatrix& /*w*/, int64_t /*max_m*/, const MatmulOptions& /*options*/) const override {
+    return 0;
+  }
+
+  std::span<const char* const> kernel_names() const override {
+    return std::span(cuda::kernel_names).subspan(static_cast<size_t>(gpu_.best_kernel));
+  }
+  std::string describe_plan(const View& x, const PackedMatrix& w, const MatmulOptions& options) const override {
+    return describe(plan_for(x, w, options));
+  }
+
+ private:
+  int attribute(cudaDeviceAttr which) const {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, which, index_), "asking for the device's properties");
+    return value;
+  }
+
+  // Memory moves data twice a clock. Some integrated GPUs report no clock for it.
+  int memory_bytes_per_clock() const {
+    const int64_t bytes_per_millisecond =
+        int64_t{attribute(cudaDevAttrMemoryClockRate)} * 2 * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
+    constexpr int64_t least = 64;
+    return static_cast<int>(std::max(least, bytes_per_millisecond / std::max(1, attribute(cudaDevAttrClockRate))));
+  }
+
+  void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind direction, cudaStream_t stream) const {
+    const CurrentDevice current(index_);
+    require_on_device("the device memory", direction == cudaMemcpyHostToDevice ? to : from, stream);
+    check(cudaMemcpyAsync(to, from, bytes, direction, stream), "copying between host and device");
+    check(cudaStreamSynchronize(stream), "waiting for the stream");
+  }
+
+  // A kernel that touches a host address takes the caller's whole context down with it, so it is worth asking first.
+  void require_on_device(const char* name, const void* pointer, void* stream) const {
+    if (pointer == nullptr) return;
+    cudaPointerAttributes memory{};
+    check(cudaPointerGetAttributes(&memory, pointer), "looking up an address");
+    if (memory.type == cudaMemoryTypeUnregistered) {
+      // Memory that a graph allocates for itself may not exist until the graph runs.
+      cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+      check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &capture), "looking at the stream");
+      require(capture != cudaStreamCaptureStatusNone, "{} is in host memory; it must be on {}", name, info().name);
+    }
+    require(memory.type != cudaMemoryTypeDevice || memory.device == index_, "{} is on cuda:{}; it must be on {}", name,
+            memory.device, info().name);
+  }
+
+  Plan plan_for(const View& x, const PackedMatrix& w, const MatmulOptions& options) const {
+    const Problem problem = make_problem(x, weights_of(w), options.batch_invariant);
+    return w.forced ? make_plan(problem, gpu_, w.forced) : recall_plan(problem, gpu_);
+  }
+
+  int index_;
+  Gpu gpu_{};
+};
+
+DeviceInfo describe_device(int index) {
+  DeviceInfo info{NYBBLE_CUDA, index, fmt::format("cuda:{}", index), "", ""};
+  cudaDeviceProp properties{};
+  if (const cudaError_t status = cudaGetDeviceProperties(&properties, index); status != cudaSuccess) {
+    info.problem = cudaGetErrorString(status);
+    return info;
+  }
+  const int architecture = properties.major * 10 + properties.minor;
+  info.description = fmt::format("{}, sm_{}, {} multiprocessors, {} GiB", properties.name, architecture,
+                                 properties.multiProcessorCount, properties.totalGlobalMem >> 30);
+  if (architecture < oldest_compiled_architecture()) {
+    info.problem = fmt::format("it is sm_{}, and this build needs sm_{} or later (nybble can be built from sm_75 up)",
+                               architecture, oldest_compiled_architecture());
+  }
+  return info;
+}
+
+std::string why_no_devices(cudaError_t status) {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return "no NVIDIA driver is installed";
+  if (status != cudaErrorInsufficientDriver) return cudaGetErrorString(status);
+  return fmt::format("the NVIDIA driver supports CUDA {}, and this build needs {}", driver / 1000,
+                     CUDART_VERSION / 1000);
+}
+
+}  // namespace
+
+std::vector<DeviceInfo> list_devices() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status != cudaSuccess || count == 0) {
+    return {{NYBBLE_CUDA, 0, "cuda", "", why_no_devices(status == cudaSuccess ? cudaErrorNoDevice : status)}};
+  }
+  std::vector<DeviceInfo> devices(count);
+  for (int index = 0; index < count; ++index) devices[index] = describe_device(index);
+  return devices;
+}
+
+std::shared_ptr<const Device> open_device(const DeviceInfo& info) { return std::make_shared<CudaDevice>(info); }
+
+}  // namespace nybble::impl::cuda

@@ -1,0 +1,92 @@
+// Elements whose type is known only at run time, and the epilogue that every kernel ends with.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "core/operation.hpp"
+
+namespace nybble::impl::cuda {
+
+__device__ inline float load_element(DType dtype, const void* array, int64_t index) {
+  if (dtype == DType::f32) return static_cast<const float*>(array)[index];
+  const uint16_t bits = static_cast<const uint16_t*>(array)[index];
+  return dtype == DType::f16 ? __half2float(__ushort_as_half(bits)) : __uint_as_float(uint32_t{bits} << 16);
+}
+
+__device__ inline uint16_t to_16_bits(bool f16, float value) {
+  const uint16_t as_f16 = __half_as_ushort(__float2half(value));
+  const uint16_t as_bf16 = __bfloat16_as_ushort(__float2bfloat16(value));
+  return f16 ? as_f16 : as_bf16;
+}
+
+__device__ inline float load_element(const View& view, int64_t row, int64_t column) {
+  return load_element(view.dtype, view.data, row * view.row_stride + column);
+}
+
+__device__ inline void store_element(const View& view, int64_t row, int64_t column, float value) {
+  if (view.dtype == DType::f32) {
+    reinterpret_cast<float*>(view.row(row))[column] = value;
+  } else {
+    reinterpret_cast<uint16_t*>(view.row(row))[column] = to_16_bits(view.dtype == DType::f16, value);
+  }
+}
+
+// A lane's share of 16 x 8 results: outputs `output` and `output` + 8 of tokens `token` and `token` + 1, the token
+// changing first. The second of either may not exist.
+class ResultQuad {
+ public:
+  __device__ ResultQuad(const Epilogue& epilogue, int token, int output, bool two_tokens, bool two_outputs)
+      : epilogue_(epilogue), token_(token), output_(output), two_tokens_(two_tokens), two_outputs_(two_outputs) {
+    const View& y = epilogue.y;
+    y_rows_[0] = y.row(token) + int64_t{output} * size_of(y.dtype);
+    y_rows_[1] = y_rows_[0] + y.row_stride * size_of(y.dtype);
+  }
+
+  // Writes y from sums that count in units of `unit`. The roundings are spelled out, because the compiler might
+  // otherwise fuse them differently in two instantiations whose bits must agree.
+  __device__ void finish(float (&sums)[4], float unit = 1) const {
+#pragma unroll
+    for (float& sum : sums) sum = __fmul_rn(__fmul_rn(epilogue_.alpha, sum), unit);
+    if (__builtin_expect(epilogue_.c.data != nullptr || epilogue_.bias.data != nullptr, 0)) {
+      if (epilogue_.c.data != nullptr) add(epilogue_.c, epilogue_.beta, sums);
+      if (epilogue_.bias.data != nullptr) add(epilogue_.bias, 1, sums);
+    }
+    if (epilogue_.y.dtype == DType::f32) {
+      store<float>(sums, [](float value) { return value; });
+    } else {
+      store<uint16_t>(sums, [f16 = epilogue_.y.dtype == DType::f16](float value) { return to_16_bits(f16, value); });
+    }
+  }
+
+ private:
+  __device__ bool exists(int i) const { return (i % 2 == 0 || two_tokens_) && (i / 2 == 0 || two_outputs_); }
+
+  // values += factor * view
+  __device__ void add(const View& view, float factor, float (&values)[4]) const {
+    float terms[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      terms[i] = load_element(view, token_ + (two_tokens_ ? i % 2 : 0), output_ + (two_outputs_ ? i / 2 * 8 : 0));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = __fmaf_rn(factor, terms[i], values[i]);
+  }
+
+  template <class Element, class Convert>
+  __device__ void store(const float (&values)[4], const Convert& convert) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Element element = convert(values[i]);
+      if (exists(i)) reinterpret_cast<Element*>(y_rows_[i % 2])[i / 2 * 8] = element;
+    }
+  }
+
+  const Epilogue& epilogue_;
+  std::byte* y_rows_[2];
+  int token_;
+  int output_;
+  bool two_tokens_;
+  bool two_outputs_;
+};
+
+}  // namespace nybble::impl::cuda

@@ -1,0 +1,61 @@
+// Which kernel runs a call, and how it shares out the work: a pure function of the problem and the GPU.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "core/forced_plan.hpp"
+#include "cuda/decode_plan.hpp"
+#include "cuda/layout.hpp"
+
+namespace nybble::impl::cuda {
+
+// Newest first. A GPU runs its own and all that follow it. The first two are the decode kernel, with and without bulk
+// copies, clusters and overlap of launches.
+enum class Kernel { hopper, ampere, plain };
+inline constexpr std::array<const char*, 3> kernel_names{"hopper", "ampere", "plain"};
+
+struct Gpu {
+  Kernel best_kernel;
+  int multiprocessors;
+  int shared_bytes;            // of one multiprocessor
+  int memory_bytes_per_clock;  // the peak of the whole device, by the multiprocessors' clock
+
+  bool operator==(const Gpu&) const = default;
+};
+
+// How x reaches shared memory.
+enum class XAccess {
+  copied,
+  gathered_as_it_lies,  // element by element, because this view is not aligned for copies
+  gathered,             // the same for any view, because of its type, K or a column map
+};
+
+struct Problem {
+  Layout layout;
+  int64_t m;
+  DType x_type;
+  XAccess x_access;
+  bool batch_invariant;
+
+  bool operator==(const Problem&) const = default;
+};
+
+struct Plan {
+  Kernel kernel;
+  DecodePlan decode;  // unless the kernel is `plain`
+};
+
+Problem make_problem(const View& x, const Weights& w, bool batch_invariant);
+
+Plan make_plan(const Problem& problem, const Gpu& gpu, const std::optional<ForcedPlan>& forced = std::nullopt);
+
+// The same as make_plan, which takes longer than a launch, but from the plans that this thread has made lately.
+Plan recall_plan(const Problem& problem, const Gpu& gpu);
+
+// In the form that can be forced.
+std::string describe(const Plan& plan);
+
+}  // namespace nybble::impl::cuda

@@ -1,0 +1,84 @@
+#include "cuda/layout.hpp"
+
+#include <gtest/gtest.h>
+
+#include <random>
+
+namespace nybble::impl::cuda {
+namespace {
+
+Format format_of(int64_t n, int64_t k, int64_t group_size, DType scale_type, bool has_zeros,
+                 bool signed_codes = false) {
+  return {n, k, group_size, count_groups(k, group_size), scale_type, signed_codes, has_zeros};
+}
+
+QuantizedMatrix random_matrix(const Format& format) {
+  std::mt19937 random(static_cast<unsigned>(format.k));
+  QuantizedMatrix matrix(format);
+  for (auto* bytes : {&matrix.codes, &matrix.scales, &matrix.zeros}) {
+    for (uint8_t& byte : *bytes) byte = random();
+  }
+  matrix.normalize();
+  return matrix;
+}
+
+std::vector<std::byte> blob_of(const QuantizedMatrix& matrix, std::byte earlier_contents = {}) {
+  std::vector<std::byte> blob(Layout(matrix.format).bytes(), earlier_contents);
+  lay_out(matrix, blob.data(), {});
+  return blob;
+}
+
+// The A operand of mma.m16n8k16, and of each warp of wgmma, as the PTX manual gives it: elements a0 to a7 of a lane.
+TEST(CudaLayout, WordsAreTensorCoreOperands) {
+  const QuantizedMatrix matrix = random_matrix(format_of(64, 256, 128, DType::f16, false, true));
+  const Layout layout(matrix.format);
+  const std::vector<std::byte> blob = blob_of(matrix);
+  for (int tile = 0; tile < 4; ++tile) {
+    for (int step = 0; step < 16; ++step) {
+      const std::byte* chunk = blob.data() + layout.chunk_offset(tile / 2, step / 8);
+      for (int lane = 0; lane < 32; ++lane) {
+        const auto word = load_unaligned<uint32_t>(chunk, Layout::word_index(tile % 2, step % 8, lane));
+        for (int i = 0; i < 8; ++i) {
+          const int row = lane / 4 + (i == 2 || i == 3 || i >= 6 ? 8 : 0);
+          const int column = lane % 4 * 2 + i % 2 + (i >= 4 ? 8 : 0);
+          const int code = static_cast<int>(word >> (i / 2 * 4 + i % 2 * 16) & 15);
+          ASSERT_EQ(code, matrix.code(tile * 16 + row, step * 16 + column));
+        }
+      }
+    }
+  }
+}
+
+TEST(CudaLayout, GivesTheArraysBack) {
+  int variant = 0;
+  for (const int64_t group_size :
+       {int64_t{16}, int64_t{32}, int64_t{48}, int64_t{112}, int64_t{144}, int64_t{256}, whole_row}) {
+    for (const auto& [n, k] : {std::pair{1, 1}, {33, 1001}, {70, 2048}}) {
+      ++variant;
+      const DType scale_type = variant % 5 < 2 ? DType::f32 : DType::bf16;
+      const QuantizedMatrix matrix =
+          random_matrix(format_of(n, k, group_size, scale_type, variant % 2 == 0, variant % 4 < 2));
+      const std::vector<std::byte> blob = blob_of(matrix);
+      EXPECT_EQ(blob, blob_of(matrix, std::byte{0xff})) << "padding is left unwritten";
+      QuantizedMatrix back(matrix.format);
+      read_layout(blob.data(), back, {});
+      back.normalize();
+      EXPECT_EQ(back.codes, matrix.codes);
+      EXPECT_EQ(back.scales, matrix.scales);
+      EXPECT_EQ(back.zeros, matrix.zeros);
+    }
+  }
+}
+
+TEST(CudaLayout, HasAsManySlotsAsAnyChunkNeeds) {
+  for (int64_t group_size = 16; group_size <= 1024; group_size += 16) {
+    const Layout layout(format_of(1, group_size * 16, group_size, DType::f16, true));
+    int needed = 0;
+    for (int chunk = 0; chunk < layout.chunks; ++chunk) needed = std::max(needed, layout.slot_of(chunk, 7) + 1);
+    EXPECT_EQ(layout.slots, needed) << "groups of " << group_size;
+    EXPECT_EQ(layout.chunk_bytes % copy_bytes, 0);
+  }
+}
+
+}  // namespace
+}  // namespace nybble::impl::cuda
