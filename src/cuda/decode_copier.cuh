@@ -67,7 +67,7 @@ __device__ inline void start_ring(const DecodeCall& call, const BlockWork& work,
       if (bulk || lane == 0) {
         ring.weights_landed().init(bulk ? 1 : warp_lanes);
         ring.x_landed().init(call.plan.x_warps * warp_lanes);
-        ring.emptied().init(work.strips * call.plan.phases);
+        ring.emptied().init(work.strips * call.plan.phases * warp_lanes);
       }
       if constexpr (bulk) {
         ptx::publish_barriers();

@@ -1,5 +1,6 @@
 // The time is that of reading the weights from memory, or that of the busiest multiprocessor. The constants are in
-// clocks, and were fitted on an H100 to every division of 27 layer shapes of 1B to 70B models, at M = 1, 8 and 16.
+// clocks, and were fitted on an H100 to forced plans of 27 layer shapes of 1B to 70B models, at M = 1, 8 and 16. Those
+// for small groups and for gathering are estimates.
 #include "cuda/decode_model.hpp"
 
 #include <algorithm>
@@ -14,20 +15,24 @@ constexpr int schedulers = 4;  // in a multiprocessor
 // drift apart, and the slowest finish alone.
 constexpr float read_efficiency = 0.945F;
 constexpr float lone_block_efficiency = 0.875F;
-constexpr float multiprocessor_bytes_per_clock = 21;
+
+// What one multiprocessor takes in. With a single stage in flight, its copies pause between stages.
+constexpr float weight_bytes_per_clock = 27.5F;
+constexpr float x_bytes_per_clock = 18.3F;
+constexpr float single_stage_slowdown = 1.24F;
 
 // One warp and one chunk, with one and with two tiles of x. A scheduler's only warp cannot hide its own latencies.
-constexpr std::array<float, 2> multiply_clocks{245, 350};
+constexpr std::array<float, 2> multiply_clocks{265, 370};
 constexpr std::array<float, 2> clocks_per_group{25, 40};
-constexpr float lone_warp_slowdown = 1.2F;
+constexpr float lone_warp_slowdown = 1.1F;
 
-constexpr float x_copy_clocks = 55;      // one warp, two rows of a chunk
+constexpr float x_copy_clocks = 46;      // one warp, two rows of a chunk
 constexpr float x_gather_clocks = 1500;  // one warp, four tokens of a chunk: a round trip to L2
 
 // Starting and ending a block, and for each eight rows of x, adding up a warp's sums and doubling the split.
-constexpr float block_clocks = 2600;
-constexpr float source_clocks = 31;
-constexpr float split_clocks = 320;
+constexpr float block_clocks = 3350;
+constexpr float source_clocks = 24;
+constexpr float split_clocks = 260;
 
 // Activities that overlap take about as long as the slowest, and somewhat longer where two are close.
 template <class... Clocks>
@@ -63,11 +68,14 @@ float estimate_clocks(const DecodePlan& plan, const Problem& problem, const Gpu&
   const float memory = real(passes) * real(layout.bytes()) / (efficiency * real(gpu.memory_bytes_per_clock));
 
   const float chunks = real(geometry.stretch_chunks);
-  const int chunk_bytes = plan.band_strips * layout.chunk_bytes + geometry.x_rows * DecodeGeometry::x_chunk_bytes;
-  const float copying = chunks * real(at_once * chunk_bytes) / multiprocessor_bytes_per_clock;
+  const float clocks_per_chunk = real(plan.band_strips * layout.chunk_bytes) / weight_bytes_per_clock +
+                                 real(geometry.x_rows * DecodeGeometry::x_chunk_bytes) / x_bytes_per_clock;
+  const float copying = real(at_once) * chunks * clocks_per_chunk * (plan.window == 1 ? single_stage_slowdown : 1);
 
   const size_t kind = geometry.x_rows > operand_rows ? 1 : 0;
-  const float sharing = std::max(lone_warp_slowdown, real(ceil_div(at_once * geometry.multiply_warps, schedulers)));
+  // Blocks with few warps put theirs on the same schedulers.
+  const int busiest_scheduler = ceil_div(at_once * std::max(geometry.multiply_warps, schedulers), schedulers);
+  const float sharing = std::max(lone_warp_slowdown, real(busiest_scheduler));
   const float multiplying = real(ceil_div(geometry.stretch_chunks, plan.phases)) * sharing *
                             (multiply_clocks[kind] + real(layout.slots) * clocks_per_group[kind]);
 

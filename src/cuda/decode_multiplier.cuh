@@ -37,8 +37,7 @@ class Multiplier {
                      ring.stage() + x_offset + in_stage * x_chunk_bytes, totals);
       in_stage += call_.plan.phases;
       if (in_stage == call_.plan.stage_chunks) {
-        __syncwarp();
-        if (lane_ == 0) ring.emptied().arrive();
+        ring.emptied().arrive();
         ring.advance();
         in_stage = 0;
       }

@@ -23,9 +23,9 @@ class Reducer {
         own_tiles_((work.strips * strip_tiles - work.rank + call.plan.split - 1) >> call.geometry.split_bits),
         lane_sums_(shared + DecodeGeometry::barrier_bytes + (lane & 3) * pair_bytes + (lane >> 2) * 16) {}
 
-  // For one thread. Sums from the block itself are counted by warp, and sums from a cluster by the byte.
+  // For one thread. Sums from the block itself are counted by the thread, and sums from a cluster by the byte.
   __device__ void init_barrier() const {
-    received_.init(call_.plan.split == 1 ? call_.geometry.multiply_warps : 1);
+    received_.init(call_.plan.split == 1 ? call_.geometry.multiply_warps * warp_lanes : 1);
     ptx::publish_barriers();
   }
   __device__ void expect_cluster() const {
@@ -49,8 +49,7 @@ class Reducer {
     };
     if (split == 1) {
       for_each_part([](int, ptx::SharedAddress to, const float(&sums)[4]) { ptx::store_floats(to, sums); });
-      __syncwarp();
-      if (lane_ == 0) received_.arrive();
+      received_.arrive();
     } else {
       for_each_part(
           [&](int rank, ptx::SharedAddress to, const float(&sums)[4]) { ptx::send(rank, to, sums, received_); });

@@ -284,7 +284,7 @@ TEST_P(CudaLargeMemory, PackingOnAFullDeviceFailsAndLeaksNothing) {
     }
     EXPECT_TRUE(test::refuses([&] { target().pack(matrix); }, "memory", NYBBLE_OUT_OF_MEMORY));
   }
-  EXPECT_EQ(free_memory(), before);
+  EXPECT_GE(free_memory(), before);  // more, if the pressure made the driver give up a cache of its own
   EXPECT_TRUE(computes(target(), {24, 256}, {}));
 }
 
