@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __gr
     // one ends. But not before the previous one has left, or its blocks would land unevenly.
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
-    if (in_cluster && warp == 0 && lane == 0) reducer().expect_cluster();
+    if (in_cluster) ptx::cluster_wait();
   }
   reducer().write_outputs(threadIdx.x / warp_lanes, Operand::unit);
   ptx::wait_for_copies();

@@ -25,11 +25,10 @@ class Reducer {
 
   // For one thread. Sums from the block itself are counted by the thread, and sums from a cluster by the byte.
   __device__ void init_barrier() const {
-    received_.init(call_.plan.split == 1 ? call_.geometry.multiply_warps * warp_lanes : 1);
+    const DecodePlan& plan = call_.plan;
+    received_.init(plan.split == 1 ? call_.geometry.multiply_warps * warp_lanes : 1);
+    if (plan.split > 1) received_.arrive_expecting(plan.split * plan.phases * own_tiles_ * pairs_ * pair_bytes);
     ptx::publish_barriers();
-  }
-  __device__ void expect_cluster() const {
-    received_.arrive_expecting(call_.plan.split * call_.plan.phases * own_tiles_ * pairs_ * pair_bytes);
   }
 
   __device__ void push(int strip, int phase, const float (&totals)[strip_tiles][XTiles][4]) const {
