@@ -60,9 +60,6 @@ struct Layout {
   constexpr size_t bytes() const { return strips * strip_bytes(); }
 
   constexpr int first_group(int chunk) const { return chunk * chunk_steps / group_steps; }
-  constexpr int slot_of(int chunk, int step) const {
-    return (chunk * chunk_steps + step) / group_steps - first_group(chunk);
-  }
 
   // Positions within a chunk: of a word among the codes, and of a row's scale or zero among theirs.
   static constexpr int word_index(int tile, int step, int lane) {

@@ -11,36 +11,54 @@ namespace {
 constexpr int block_warps = 8;
 constexpr int block_threads = block_warps * warp_lanes;
 
-// Calls visit(input, weights of rows quad and quad + 8) for the four columns that this lane holds in one step.
+__device__ int input_of(const Weights& w, int column) {
+  if (column >= w.layout.columns) return no_input;
+  return w.column_map != nullptr ? w.column_map[column] : column;
+}
+
+// Calls visit(step, weights) along one tile of a chunk, with this lane's eight weights in the order of their nibbles.
 template <class Visit>
-__device__ void for_each_weight(const Weights& w, int tile, int chunk, int step, int lane, const Visit& visit) {
+__device__ void for_each_step(const Weights& w, int tile, int chunk, int lane, const Visit& visit) {
   const Layout& layout = w.layout;
   const std::byte* bytes = w.blob + layout.chunk_offset(tile / strip_tiles, chunk);
-  const uint32_t word = reinterpret_cast<const uint32_t*>(bytes)[Layout::word_index(tile % strip_tiles, step, lane)];
-  const int slot = layout.slot_of(chunk, step);
+  const auto* zero_nibbles = reinterpret_cast<const uint8_t*>(bytes + layout.zeros_offset);
+  alignas(uint4) uint32_t words[chunk_steps];
+#pragma unroll
+  for (int step = 0; step < chunk_steps; step += 4) {
+    *reinterpret_cast<uint4*>(words + step) =
+        *reinterpret_cast<const uint4*>(bytes + 4 * Layout::word_index(tile % strip_tiles, step, lane));
+  }
+
   float scales[2];
   int zeros[2];
+  int slot = 0;
+  int step_in_group = chunk * chunk_steps % layout.group_steps;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int at = Layout::group_index(slot, tile % strip_tiles * tile_rows + Layout::nibble_row(lane, half));
-    scales[half] = load_element(layout.scale_type, bytes + chunk_code_bytes, at);
-    zeros[half] = layout.has_zeros ? get_nibble(reinterpret_cast<const uint8_t*>(bytes + layout.zeros_offset), at) : 8;
-  }
+  for (int step = 0; step < chunk_steps; ++step) {
+    if (step == 0 || step_in_group == 0) {
 #pragma unroll
-  for (int nibble = 0; nibble < 8; nibble += 2) {
-    const int column = chunk * chunk_columns + step * step_columns + Layout::nibble_column(lane, nibble);
-    if (column >= layout.columns) continue;
-    const int input = w.column_map != nullptr ? w.column_map[column] : column;
-    if (input == no_input) continue;
-    const auto weight = [&](int half) {
-      return scales[half] * static_cast<float>(static_cast<int>(word >> 4 * (nibble + half) & 15) - zeros[half]);
-    };
-    visit(input, float2{weight(0), weight(1)});
+      for (int half = 0; half < 2; ++half) {
+        const int at = Layout::group_index(slot, tile % strip_tiles * tile_rows + Layout::nibble_row(lane, half));
+        scales[half] = load_element(layout.scale_type, bytes + chunk_code_bytes, at);
+        zeros[half] = layout.has_zeros ? get_nibble(zero_nibbles, at) : 8;
+      }
+      ++slot;
+    }
+    if (++step_in_group == layout.group_steps) step_in_group = 0;
+
+    float weights[8];
+#pragma unroll
+    for (int nibble = 0; nibble < 8; ++nibble) {
+      const int code = words[step] >> 4 * nibble & 15;
+      weights[nibble] = __fmul_rn(scales[nibble % 2], static_cast<float>(code - zeros[nibble % 2]));
+    }
+    visit(step, weights);
   }
 }
 
 // A block multiplies one tile by eight tokens. Its warps take the chunks in turn.
-__global__ void __launch_bounds__(block_threads) plain_kernel(View x, Weights w, Epilogue epilogue) {
+__global__ void __launch_bounds__(block_threads, 2) plain_kernel(View x, Weights w, Epilogue epilogue) {
+  __shared__ float warp_x[block_warps][plain_pass_tokens][chunk_columns];
   __shared__ float warp_sums[block_warps][plain_pass_tokens][tile_rows];
   const int lane = threadIdx.x % warp_lanes;
   const int warp = threadIdx.x / warp_lanes;
@@ -50,18 +68,26 @@ __global__ void __launch_bounds__(block_threads) plain_kernel(View x, Weights w,
 
   float sums[plain_pass_tokens][2] = {};
   for (int chunk = warp; chunk < w.layout.chunks; chunk += block_warps) {
-#pragma unroll 2
-    for (int step = 0; step < chunk_steps; ++step) {
-      for_each_weight(w, tile, chunk, step, lane, [&](int input, float2 weights) {
 #pragma unroll
-        for (int token = 0; token < plain_pass_tokens; ++token) {
-          if (token == tokens) break;
-          const float activation = load_element(x, first_token + token, input);
-          sums[token][0] = __fmaf_rn(activation, weights.x, sums[token][0]);
-          sums[token][1] = __fmaf_rn(activation, weights.y, sums[token][1]);
-        }
-      });
+    for (int column = 0; column < chunk_columns; column += warp_lanes) {
+      const int input = input_of(w, chunk * chunk_columns + column + lane);
+      for (int token = 0; token < tokens; ++token) {
+        warp_x[warp][token][column + lane] = input == no_input ? 0 : load_element(x, first_token + token, input);
+      }
     }
+    __syncwarp();
+    for_each_step(w, tile, chunk, lane, [&](int step, const float(&weights)[8]) {
+#pragma unroll
+      for (int token = 0; token < plain_pass_tokens; ++token) {
+        if (token == tokens) break;
+#pragma unroll
+        for (int nibble = 0; nibble < 8; ++nibble) {
+          const float activation = warp_x[warp][token][step * step_columns + Layout::nibble_column(lane, nibble)];
+          sums[token][nibble % 2] = __fmaf_rn(activation, weights[nibble], sums[token][nibble % 2]);
+        }
+      }
+    });
+    __syncwarp();
   }
 
 #pragma unroll
@@ -79,27 +105,29 @@ __global__ void __launch_bounds__(block_threads) plain_kernel(View x, Weights w,
   const int token = lane % 4 * 2;
   const int quad = lane / 4;
   const int output = tile * tile_rows + quad;
-  const ResultQuad results(epilogue, first_token + token, output, token + 1 < tokens,
-                           output + tile_quads < w.layout.rows);
   if (warp > 0 || token >= tokens || output >= w.layout.rows) return;
   float totals[4] = {};
   for (const auto& of_warp : warp_sums) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) totals[i] += of_warp[token + i % 2][quad + i / 2 * tile_quads];
   }
-  results.finish(totals);
+  ResultQuad(epilogue, first_token + token, output, token + 1 < tokens, output + tile_quads < w.layout.rows)
+      .finish(totals);
 }
 
-// A block takes one chunk at a time, and each of its warps one step of it.
-__global__ void __launch_bounds__(block_threads) dequantize_kernel(Weights w, View out) {
-  static_assert(block_warps == chunk_steps);
+// A block takes one tile, and its warps the chunks in turn.
+__global__ void __launch_bounds__(block_threads, 2) dequantize_kernel(Weights w, View out) {
   const int lane = threadIdx.x % warp_lanes;
   const int tile = blockIdx.x;
-  const int row = tile * tile_rows + Layout::nibble_row(lane, 0);
-  for (int chunk = blockIdx.y; chunk < w.layout.chunks; chunk += gridDim.y) {
-    for_each_weight(w, tile, chunk, threadIdx.x / warp_lanes, lane, [&](int input, float2 weights) {
-      if (row < w.layout.rows) store_element(out, row, input, weights.x);
-      if (row + tile_quads < w.layout.rows) store_element(out, row + tile_quads, input, weights.y);
+  for (int chunk = threadIdx.x / warp_lanes; chunk < w.layout.chunks; chunk += block_warps) {
+    for_each_step(w, tile, chunk, lane, [&](int step, const float(&weights)[8]) {
+#pragma unroll
+      for (int nibble = 0; nibble < 8; ++nibble) {
+        const int row = tile * tile_rows + Layout::nibble_row(lane, nibble);
+        const int input =
+            input_of(w, chunk * chunk_columns + step * step_columns + Layout::nibble_column(lane, nibble));
+        if (row < w.layout.rows && input != no_input) store_element(out, row, input, weights[nibble]);
+      }
     });
   }
 }
@@ -125,9 +153,7 @@ void launch_plain(const View& x, const Weights& w, const Epilogue& epilogue, cud
 
 void launch_dequantize(const Weights& w, const View& weights, cudaStream_t stream) {
   const cudaLaunchConfig_t config{
-      .gridDim = dim3(ceil_div(w.layout.rows, tile_rows), std::min<int64_t>(w.layout.chunks, max_passes)),
-      .blockDim = dim3(block_threads),
-      .stream = stream};
+      .gridDim = dim3(ceil_div(w.layout.rows, tile_rows)), .blockDim = dim3(block_threads), .stream = stream};
   check(cudaLaunchKernelEx(&config, dequantize_kernel, w, weights), "launching a dequantization");
 }
 

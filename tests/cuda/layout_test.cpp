@@ -74,7 +74,9 @@ TEST(CudaLayout, HasAsManySlotsAsAnyChunkNeeds) {
   for (int64_t group_size = 16; group_size <= 1024; group_size += 16) {
     const Layout layout(format_of(1, group_size * 16, group_size, DType::f16, true));
     int needed = 0;
-    for (int chunk = 0; chunk < layout.chunks; ++chunk) needed = std::max(needed, layout.slot_of(chunk, 7) + 1);
+    for (int64_t first = 0; first < layout.columns; first += chunk_columns) {
+      needed = std::max(needed, static_cast<int>((first + chunk_columns - 1) / group_size - first / group_size + 1));
+    }
     EXPECT_EQ(layout.slots, needed) << "groups of " << group_size;
     EXPECT_EQ(layout.chunk_bytes % copy_bytes, 0);
   }
