@@ -16,13 +16,15 @@ constexpr int schedulers = 4;  // in a multiprocessor
 constexpr float read_efficiency = 0.945F;
 constexpr float lone_block_efficiency = 0.875F;
 
-// What one multiprocessor takes in. With a single stage in flight, its copies pause between stages.
+// What one multiprocessor takes in. With a single stage in flight its copies pause between stages, and copies of a
+// single chunk are slow to issue.
 constexpr float weight_bytes_per_clock = 27.5F;
 constexpr float x_bytes_per_clock = 18.3F;
 constexpr float single_stage_slowdown = 1.24F;
+constexpr float single_chunk_slowdown = 1.15F;
 
 // One warp and one chunk, with one and with two tiles of x. A scheduler's only warp cannot hide its own latencies.
-constexpr std::array<float, 2> multiply_clocks{265, 370};
+constexpr std::array<float, 2> multiply_clocks{255, 330};
 constexpr std::array<float, 2> clocks_per_group{25, 40};
 constexpr float lone_warp_slowdown = 1.1F;
 
@@ -30,7 +32,7 @@ constexpr float x_copy_clocks = 46;      // one warp, two rows of a chunk
 constexpr float x_gather_clocks = 1500;  // one warp, four tokens of a chunk: a round trip to L2
 
 // Starting and ending a block, and for each eight rows of x, adding up a warp's sums and doubling the split.
-constexpr float block_clocks = 3350;
+constexpr float block_clocks = 3250;
 constexpr float source_clocks = 24;
 constexpr float split_clocks = 260;
 
@@ -70,7 +72,8 @@ float estimate_clocks(const DecodePlan& plan, const Problem& problem, const Gpu&
   const float chunks = real(geometry.stretch_chunks);
   const float clocks_per_chunk = real(plan.band_strips * layout.chunk_bytes) / weight_bytes_per_clock +
                                  real(geometry.x_rows * DecodeGeometry::x_chunk_bytes) / x_bytes_per_clock;
-  const float copying = real(at_once) * chunks * clocks_per_chunk * (plan.window == 1 ? single_stage_slowdown : 1);
+  const float copying = real(at_once) * chunks * clocks_per_chunk * (plan.window == 1 ? single_stage_slowdown : 1) *
+                        (plan.stage_chunks == 1 ? single_chunk_slowdown : 1);
 
   const size_t kind = geometry.x_rows > operand_rows ? 1 : 0;
   // Blocks with few warps put theirs on the same schedulers.

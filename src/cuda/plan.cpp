@@ -54,18 +54,25 @@ DecodePlan complete(DecodePlan plan, const Problem& problem, const Gpu& gpu) {
   const Layout& layout = problem.layout;
   plan.tokens = static_cast<int>(std::min<int64_t>(problem.m, max_x_rows / x_rows_per_token(problem.x_type)));
 
-  // With fewer than two chunks to a copy, or four to a stage, the copying warp cannot keep up.
-  plan.stage_chunks = or_else(plan.stage_chunks, std::max(plan.phases, plan.band_strips == 1 ? 4 : 2));
   const int spare_warps = max_block_warps - 1 - plan.band_strips * plan.phases;
   plan.gather_x = problem.x_access != XAccess::copied;
-  plan.x_warps = or_else(plan.x_warps, plan.gather_x ? spare_warps : std::min(spare_warps, ceil_div(plan.tokens, 4)));
+  plan.x_warps =
+      or_else(plan.x_warps, plan.gather_x ? spare_warps : std::min({spare_warps, ceil_div(plan.tokens, 3), 3}));
 
-  const DecodeGeometry geometry(layout, problem.x_type, plan);
   // Half a multiprocessor, even where less would do: a third block would leave another multiprocessor idle.
   const int half = gpu.shared_bytes / 2 - reserved_shared_bytes;
+  const auto stages_that_fit = [&] {
+    const DecodeGeometry geometry(layout, problem.x_type, plan);
+    return (half - geometry.ring_offset) / geometry.stage_bytes;
+  };
+  if (plan.stage_chunks == 0) {
+    // Short copies are slow to issue, but a ring of two stages is worse.
+    plan.stage_chunks = std::max(plan.phases, plan.band_strips == 1 ? 4 : 2);
+    while (plan.stage_chunks > plan.phases && stages_that_fit() < 3) plan.stage_chunks /= 2;
+  }
+  const DecodeGeometry geometry(layout, problem.x_type, plan);
   const int all_of_k = ceil_div(geometry.stretch_chunks, plan.stage_chunks);
-  const int that_fit = (half - geometry.ring_offset) / geometry.stage_bytes;
-  plan.stages = or_else(plan.stages, std::min(all_of_k, std::clamp(that_fit, 2, max_stages)));
+  plan.stages = or_else(plan.stages, std::min(all_of_k, std::clamp(stages_that_fit(), 2, max_stages)));
   plan.shared_bytes = std::max(half, geometry.ring_offset + plan.stages * geometry.stage_bytes);
 
   // Requests in flight must cover the memory's latency. Those beyond only queue, and hold up the end of the previous
