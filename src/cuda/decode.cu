@@ -19,6 +19,12 @@ namespace {
 
 constexpr int max_block_threads = max_block_warps * warp_lanes;
 
+// Only once the previous kernel has left every multiprocessor, or the next one's blocks would land unevenly.
+__device__ void admit_next_kernel() {
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+}
+
 // Two of the largest blocks fit a multiprocessor: one of this call, and one of the next that is already fetching.
 template <class Operand, int XTiles, int SumSteps>
 __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __grid_constant__ DecodeCall call) {
@@ -36,16 +42,15 @@ __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __gr
   __syncthreads();
   if (in_cluster) ptx::cluster_arrive();
 
-  if (const int multiply_warp = warp - 1 - call.plan.x_warps; multiply_warp >= 0) {
-    const int strip = multiply_warp >> call.geometry.phase_bits;
-    const int phase = multiply_warp & (call.plan.phases - 1);
+  if (warp > call.plan.x_warps) {
     if (in_cluster) ptx::cluster_wait();  // from here on, the other blocks can be sent sums
+    if (call.plan.admits_next_early) admit_next_kernel();
     float totals[strip_tiles][XTiles][4] = {};
-    if (strip < work.strips) {
-      Multiplier<Operand, XTiles, SumSteps>(call, ptx::pinned_lane())
-          .run(work, Ring(call, shared), strip, phase, totals);
+    if (const WarpWork part(call, warp); part.strip < work.strips) {
+      Multiplier<Operand, XTiles, SumSteps>(call, ptx::pinned_lane()).run(work, part, Ring(call, shared), totals);
     }
-    reducer().push(strip, phase, totals);
+    // Worked out again, because the loop has no registers to spare for keeping it.
+    reducer().push(WarpWork(call, threadIdx.x / warp_lanes), totals);
   } else {
     if (warp == 0) {
       copy_weights(call, work, shared, lane);
@@ -56,10 +61,8 @@ __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __gr
     } else {
       gather_activations<uint16_t>(call, work, Ring(call, shared), warp - 1, lane);
     }
-    // The next kernel starts as this one's last copies go out, so that its first ones keep the memory busy while this
-    // one ends. But not before the previous one has left, or its blocks would land unevenly.
-    ptx::wait_for_previous_kernel();
-    ptx::let_next_kernel_start();
+    // As this kernel's last copies go out, so that the next one's first keep the memory busy while this one ends.
+    admit_next_kernel();
     if (in_cluster) ptx::cluster_wait();
   }
   reducer().write_outputs(threadIdx.x / warp_lanes, Operand::unit);
@@ -93,7 +96,7 @@ void load_decode_kernels(int max_shared_bytes) {
   }
 }
 
-void launch_decode(const View& x, const Weights& w, const Epilogue& epilogue, const Plan& plan, bool overlap_launches,
+void launch_decode(const View& x, const Weights& w, const Epilogue& epilogue, const Plan& plan, bool overlap,
                    cudaStream_t stream) {
   const DecodePlan& decode = plan.decode;
   const DecodeCall call{.w = w,
@@ -105,10 +108,7 @@ void launch_decode(const View& x, const Weights& w, const Epilogue& epilogue, co
 
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;
-  if (plan.kernel == Kernel::hopper && overlap_launches) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  }
+  if (overlap) attributes[count++] = overlap_attribute();
   if (decode.split > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(decode.split), 1, 1};

@@ -38,6 +38,16 @@ struct BlockWork {
   int x_rows;
 };
 
+// A multiplying warp's part of that.
+struct WarpWork {
+  __device__ WarpWork(const DecodeCall& call, int warp)
+      : strip((warp - 1 - call.plan.x_warps) >> call.geometry.phase_bits),
+        phase((warp - 1 - call.plan.x_warps) & (call.plan.phases - 1)) {}
+
+  int strip;  // of the band
+  int phase;
+};
+
 // The warps walk a ring of stages. The copiers wait until a stage is emptied and fill it; the multipliers wait until
 // both its parts have landed, and empty it. Each of a stage's barriers goes through one phase per lap.
 class Ring {
@@ -45,10 +55,10 @@ class Ring {
   __device__ Ring(const DecodeCall& call, ptx::SharedAddress shared, int stage = 0)
       : first_barriers_(shared + barrier_size),
         last_barriers_(first_barriers_ + (call.plan.stages - 1) * stage_barriers_size),
-        first_stage_(shared + call.geometry.ring_offset),
         stage_bytes_(call.geometry.stage_bytes),
+        wrap_bytes_((call.plan.stages - 1) * stage_bytes_),
         barriers_(first_barriers_ + stage * stage_barriers_size),
-        stage_(first_stage_ + stage * stage_bytes_) {}
+        stage_(shared + call.geometry.ring_offset + stage * stage_bytes_) {}
 
   __device__ ptx::Barrier weights_landed() const { return {barriers_}; }
   __device__ ptx::Barrier x_landed() const { return {barriers_ + barrier_size}; }
@@ -66,11 +76,14 @@ class Ring {
     x_landed().wait(parity_);
   }
 
-  __device__ void advance() {
+  // Returns by how many bytes the stage has moved.
+  __device__ int advance() {
     const bool wraps = barriers_ == last_barriers_;
+    const int moved = wraps ? -wrap_bytes_ : stage_bytes_;
     barriers_ = wraps ? first_barriers_ : barriers_ + stage_barriers_size;
-    stage_ = wraps ? first_stage_ : stage_ + stage_bytes_;
+    stage_ += moved;
     parity_ ^= wraps;
+    return moved;
   }
 
  private:
@@ -80,8 +93,8 @@ class Ring {
 
   ptx::SharedAddress first_barriers_;
   ptx::SharedAddress last_barriers_;
-  ptx::SharedAddress first_stage_;
   int stage_bytes_;
+  int wrap_bytes_;
 
   ptx::SharedAddress barriers_;
   ptx::SharedAddress stage_;

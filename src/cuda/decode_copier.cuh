@@ -4,12 +4,10 @@
 // A lone warp runs at about eight cycles an instruction, so these loops only add to what they worked out beforehand.
 #pragma once
 
-#include <cuda_bf16.h>
-
 #include <type_traits>
 
-#include "core/column_map.hpp"
 #include "cuda/decode_block.cuh"
+#include "cuda/gather.cuh"
 
 namespace nybble::impl::cuda {
 
@@ -105,7 +103,8 @@ __device__ inline void copy_weights(const DecodeCall& call, const BlockWork& wor
   });
 }
 
-// Half a warp copies a chunk of one row. Columns past K arrive as zeros.
+// Half a warp copies a chunk of one row. Columns past K arrive as zeros. An f32 x has been staged, so each of its
+// rows is two bf16 ones.
 __device__ inline void copy_activations(const DecodeCall& call, const BlockWork& work, Ring ring, int thread) {
   constexpr int chunk_bytes = DecodeGeometry::x_chunk_bytes;
   constexpr int row_threads = chunk_bytes / copy_bytes;
@@ -115,8 +114,8 @@ __device__ inline void copy_activations(const DecodeCall& call, const BlockWork&
   const int in_chunk = thread % row_threads * copy_bytes;
   const int64_t from_pitch = call.x.row_stride * 2;
   const int to_offset = call.geometry.x_offset + first_row * call.geometry.x_pitch + in_chunk;
-  const std::byte* from =
-      call.x.data + (work.first_token + first_row) * from_pitch + int64_t{work.first_chunk} * chunk_bytes + in_chunk;
+  const std::byte* from = call.x.data + (work.first_token * x_rows_per_token(call.x.dtype) + first_row) * from_pitch +
+                          int64_t{work.first_chunk} * chunk_bytes + in_chunk;
   // The chunks from here to the end of K, for this thread's columns.
   int present = ceil_div(call.w.layout.columns - in_chunk / 2, chunk_columns) - work.first_chunk;
   ptx::wait_for_previous_kernel();
@@ -129,7 +128,7 @@ __device__ inline void copy_activations(const DecodeCall& call, const BlockWork&
       const std::byte* row_from = from + first * chunk_bytes;
       ptx::SharedAddress row_to = ring.stage() + to_offset + first * chunk_bytes;
 #pragma unroll 1
-      for (int row = first_row; row < work.tokens; row += rows_at_once) {
+      for (int row = first_row; row < work.x_rows; row += rows_at_once) {
 #pragma unroll
         for (int i = 0; i < batch; ++i) {
           if (first + i < chunks) {
@@ -147,40 +146,11 @@ __device__ inline void copy_activations(const DecodeCall& call, const BlockWork&
   }
 }
 
-__device__ inline void store_columns(const DecodeCall& call, ptx::SharedAddress to, int row,
-                                     const uint16_t (&bits)[4]) {
-  ptx::store_two_words(to + row * call.geometry.x_pitch, bits[0] | bits[1] << 16, bits[2] | bits[3] << 16);
-}
-
-// An f32 token becomes two bf16 rows, its leading bits and the rest, which together are within 2^-16 of it.
-// Truncating the first keeps the largest floats from rounding up to infinity.
-__device__ inline void store_columns(const DecodeCall& call, ptx::SharedAddress to, int token,
-                                     const float (&values)[4]) {
-  uint16_t leading[4];
-  uint16_t rest[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    leading[i] = __float_as_uint(values[i]) >> 16;
-    rest[i] = __bfloat16_as_ushort(__float2bfloat16(values[i] - __uint_as_float(leading[i] << 16)));
-  }
-  store_columns(call, to, 2 * token, leading);
-  store_columns(call, to, 2 * token + 1, rest);
-}
-
-// The inputs of four adjacent columns, from a multiple of four.
-__device__ inline int4 inputs_of(const Weights& w, int column) {
-  const int columns = w.layout.columns;
-  if (w.column_map != nullptr && column < columns) return *reinterpret_cast<const int4*>(w.column_map + column);
-  const auto input = [&](int i) { return column + i < columns ? column + i : no_input; };
-  return {input(0), input(1), input(2), input(3)};
-}
-
-// Element by element, through the column map if there is one. The warps take the chunks in turn, and each lane four
-// columns of them.
+// For an x that could not be staged, or is too small to be worth it. The warps take the chunks in turn, and each lane
+// four columns of them.
 template <class Element>
 __device__ void gather_activations(const DecodeCall& call, const BlockWork& work, Ring ring, int warp, int lane) {
   constexpr int batch = 4;  // tokens whose loads are all issued before any is waited for
-  const auto* x = reinterpret_cast<const Element*>(call.x.data) + work.first_token * call.x.row_stride;
   const auto inputs_in = [&](int chunk) {
     return inputs_of(call.w, (work.first_chunk + chunk) * chunk_columns + lane * 4);
   };
@@ -192,26 +162,24 @@ __device__ void gather_activations(const DecodeCall& call, const BlockWork& work
     ring.wait_until_emptied();
 #pragma unroll 1
     for (; chunk < min(first + call.plan.stage_chunks, work.chunks); chunk += call.plan.x_warps) {
-      const int inputs[4] = {next_inputs.x, next_inputs.y, next_inputs.z, next_inputs.w};
+      const int4 inputs = next_inputs;
       next_inputs = inputs_in(chunk + call.plan.x_warps);
       const ptx::SharedAddress to =
           ring.stage() + call.geometry.x_offset + (chunk - first) * DecodeGeometry::x_chunk_bytes + lane * 8;
 #pragma unroll 1
       for (int token = 0; token < work.tokens; token += batch) {
-        Element values[batch][4] = {};
+        FourColumns<Element> columns[batch];
 #pragma unroll
         for (int j = 0; j < batch; ++j) {
           if (token + j == work.tokens) break;
-          const Element* row = x + (token + j) * call.x.row_stride;
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            if (inputs[i] != no_input) values[j][i] = row[inputs[i]];
-          }
+          columns[j].load(call.x, work.first_token + token + j, inputs);
         }
 #pragma unroll
         for (int j = 0; j < batch; ++j) {
           if (token + j == work.tokens) break;
-          store_columns(call, to, token + j, values[j]);
+          columns[j].store_as_rows(token + j, [&](int row, uint2 bits) {
+            ptx::store_two_words(to + row * call.geometry.x_pitch, bits.x, bits.y);
+          });
         }
       }
     }

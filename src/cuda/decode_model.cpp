@@ -30,6 +30,7 @@ constexpr float lone_warp_slowdown = 1.1F;
 
 constexpr float x_copy_clocks = 46;      // one warp, two rows of a chunk
 constexpr float x_gather_clocks = 1500;  // one warp, four tokens of a chunk: a round trip to L2
+constexpr float staging_clocks = 3000;   // one more kernel in the chain
 
 // Starting and ending a block, and for each eight rows of x, adding up a warp's sums and doubling the split.
 constexpr float block_clocks = 3250;
@@ -47,8 +48,8 @@ float real(Number value) {
   return static_cast<float>(value);
 }
 
-float x_clocks_per_chunk(const DecodePlan& plan, const Problem& problem, int blocks_at_once) {
-  if (problem.x_access == XAccess::copied) return real(ceil_div(plan.tokens, 2 * plan.x_warps)) * x_copy_clocks;
+float x_clocks_per_chunk(const DecodePlan& plan, const DecodeGeometry& geometry, int blocks_at_once) {
+  if (!plan.gather_x) return real(ceil_div(geometry.x_rows, 2 * plan.x_warps)) * x_copy_clocks;
   const int elements = blocks_at_once * plan.tokens * chunk_columns;  // at about one a clock
   return real(ceil_div(plan.tokens, 4)) * x_gather_clocks / real(plan.x_warps) + real(elements);
 }
@@ -85,8 +86,8 @@ float estimate_clocks(const DecodePlan& plan, const Problem& problem, const Gpu&
   const float adding_up = (real(geometry.multiply_warps) * source_clocks + real(geometry.split_bits) * split_clocks) *
                           real(geometry.x_rows) / operand_rows;
   const float wave =
-      overlapped(copying, multiplying, chunks * x_clocks_per_chunk(plan, problem, at_once)) + block_clocks + adding_up;
-  return overlapped(memory, waves * wave);
+      overlapped(copying, multiplying, chunks * x_clocks_per_chunk(plan, geometry, at_once)) + block_clocks + adding_up;
+  return overlapped(memory, waves * wave) + (plan.stage_x ? staging_clocks : 0);
 }
 
 }  // namespace nybble::impl::cuda

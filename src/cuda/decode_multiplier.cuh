@@ -18,27 +18,28 @@ class Multiplier {
 
   __device__ Multiplier(const DecodeCall& call, int lane) : call_(call), decoder_(call.w.layout, lane), lane_(lane) {}
 
-  __device__ void run(const BlockWork& work, Ring ring, int strip, int phase, Sums& totals) {
+  __device__ void run(const BlockWork& work, const WarpWork& part, Ring ring, Sums& totals) {
     constexpr int x_chunk_bytes = DecodeGeometry::x_chunk_bytes;
     const DecodeGeometry& geometry = call_.geometry;
     const int chunk_bytes = call_.w.layout.chunk_bytes;
     // The results of rows past the last are dropped. They repeat it, or in a second tile hold whatever was there.
     const int x_row = min(lane_ % operand_rows, work.x_rows - 1);
-    const int x_offset =
-        geometry.x_offset + x_row * geometry.x_pitch + phase * x_chunk_bytes + lane_ / operand_rows * 16;
-    const int chunk_offset = strip * geometry.strip_pitch + phase * chunk_bytes;
+    ptx::SharedAddress x = ring.stage() + geometry.x_offset + x_row * geometry.x_pitch + part.phase * x_chunk_bytes +
+                           lane_ / operand_rows * 16;
+    ptx::SharedAddress weights = ring.stage() + part.strip * geometry.strip_pitch + part.phase * chunk_bytes;
     const int end = work.first_chunk + work.chunks;
 
     int in_stage = 0;  // chunks, counted from this warp's first
 #pragma unroll 1
-    for (int chunk = work.first_chunk + phase; chunk < end; chunk += call_.plan.phases) {
+    for (int chunk = work.first_chunk + part.phase; chunk < end; chunk += call_.plan.phases) {
       if (in_stage == 0) ring.wait_until_landed();
-      multiply_chunk(chunk, ring.stage() + chunk_offset + in_stage * chunk_bytes,
-                     ring.stage() + x_offset + in_stage * x_chunk_bytes, totals);
+      multiply_chunk(chunk, weights + in_stage * chunk_bytes, x + in_stage * x_chunk_bytes, totals);
       in_stage += call_.plan.phases;
       if (in_stage == call_.plan.stage_chunks) {
         ring.emptied().arrive();
-        ring.advance();
+        const int moved = ring.advance();
+        weights += moved;
+        x += moved;
         in_stage = 0;
       }
     }

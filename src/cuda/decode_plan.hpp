@@ -21,7 +21,7 @@ inline constexpr int max_block_warps = 10;  // which leaves two blocks 96 regist
 inline constexpr int max_split = 8;         // the largest portable cluster
 inline constexpr int max_stages = 12;
 
-// Tensor cores take activations eight rows at a time. An f32 token takes two such rows: see decode_copier.cuh.
+// Tensor cores take activations eight rows at a time. An f32 token takes two such rows: see gather.cuh.
 inline constexpr int operand_rows = 8;
 inline constexpr int max_x_rows = 2 * operand_rows;
 constexpr int x_rows_per_token(DType x_type) { return x_type == DType::f32 ? 2 : 1; }
@@ -35,8 +35,10 @@ struct DecodePlan {
   int stages = 0;
   int window = 0;  // the most stages of weights in flight
   int x_warps = 0;
-  bool gather_x = false;
-  int shared_bytes = 0;  // may be more than is used, to hold the number of blocks on a multiprocessor
+  bool stage_x = false;            // gather it into scratch first
+  bool gather_x = false;           // or else in every block
+  bool admits_next_early = false;  // at its own start, and not near its end
+  int shared_bytes = 0;            // may be more than is used, to hold the number of blocks on a multiprocessor
 };
 
 // Shared memory holds the barriers, then the warps' sums, then a ring of stages. A stage is a stretch of K:

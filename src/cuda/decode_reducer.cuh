@@ -31,26 +31,28 @@ class Reducer {
     ptx::publish_barriers();
   }
 
-  __device__ void push(int strip, int phase, const float (&totals)[strip_tiles][XTiles][4]) const {
+  __device__ void push(const WarpWork& part, const float (&totals)[strip_tiles][XTiles][4]) const {
     const DecodeGeometry& geometry = call_.geometry;
     const int split = call_.plan.split;
-    const ptx::SharedAddress source = lane_sums_ + (work_.rank * call_.plan.phases + phase) * geometry.source_bytes;
-    const auto for_each_part = [&](const auto& put) {
+    const ptx::SharedAddress source =
+        lane_sums_ + (work_.rank * call_.plan.phases + part.phase) * geometry.source_bytes;
+    const auto for_each_quad = [&](const auto& put) {
 #pragma unroll
       for (int t = 0; t < strip_tiles; ++t) {
-        const int tile = strip * strip_tiles + t;
+        const int tile = part.strip * strip_tiles + t;
         const ptx::SharedAddress to = source + (tile >> geometry.split_bits) * geometry.tile_sums_bytes;
 #pragma unroll
         for (int i = 0; i < XTiles; ++i) {
-          if (strip < work_.strips && pair_of(i) < pairs_) put(tile & (split - 1), to + i * x_tile_bytes, totals[t][i]);
+          if (part.strip < work_.strips && pair_of(i) < pairs_)
+            put(tile & (split - 1), to + i * x_tile_bytes, totals[t][i]);
         }
       }
     };
     if (split == 1) {
-      for_each_part([](int, ptx::SharedAddress to, const float(&sums)[4]) { ptx::store_floats(to, sums); });
+      for_each_quad([](int, ptx::SharedAddress to, const float(&sums)[4]) { ptx::store_floats(to, sums); });
       received_.arrive();
     } else {
-      for_each_part(
+      for_each_quad(
           [&](int rank, ptx::SharedAddress to, const float(&sums)[4]) { ptx::send(rank, to, sums, received_); });
     }
   }
@@ -60,15 +62,15 @@ class Reducer {
     const DecodeGeometry& geometry = call_.geometry;
     const bool f32_x = call_.x.dtype == DType::f32;
 #pragma unroll 1
-    for (int part = warp; part < own_tiles_ * XTiles; part += geometry.warps) {
-      const int own_tile = part / XTiles;
-      const int pair = pair_of(part % XTiles);
+    for (int piece = warp; piece < own_tiles_ * XTiles; piece += geometry.warps) {
+      const int own_tile = piece / XTiles;
+      const int pair = pair_of(piece % XTiles);
       const int output =
           work_.first_strip * strip_rows + ((own_tile << geometry.split_bits) + work_.rank) * tile_rows + (lane_ >> 2);
       // A pair of x rows is two tokens, or the two parts of one f32 token.
       const ResultQuad results(call_.epilogue, work_.first_token + (f32_x ? pair : 2 * pair), output,
                                !f32_x && 2 * pair + 1 < work_.tokens, output + tile_quads < call_.w.layout.rows);
-      ptx::SharedAddress from = lane_sums_ + own_tile * geometry.tile_sums_bytes + part % XTiles * x_tile_bytes;
+      ptx::SharedAddress from = lane_sums_ + own_tile * geometry.tile_sums_bytes + piece % XTiles * x_tile_bytes;
       int sources = call_.plan.split * call_.plan.phases;
       const bool exists = pair < pairs_ && output < call_.w.layout.rows;
       if (!exists) sources = 0;

@@ -54,7 +54,9 @@ class CudaDevice final : public Device {
             .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
             .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
             .memory_bytes_per_clock = memory_bytes_per_clock()};
-    if (gpu_.best_kernel != Kernel::plain) load_decode_kernels(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
+    if (gpu_.best_kernel == Kernel::plain) return;
+    load_stage_kernels();
+    load_decode_kernels(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
   }
 
   void* allocate(size_t bytes) const override {
@@ -98,23 +100,25 @@ class CudaDevice final : public Device {
     require_on_device("the bias", epilogue.bias.data, options.stream);
 
     const Plan plan = plan_for(x, w, options);
+    if (plan.decode.stage_x) require_on_device("the scratch", options.scratch, options.stream);
     const Weights weights = weights_of(w);
     auto* stream = static_cast<cudaStream_t>(options.stream);
-    const int64_t launch_rows = max_passes * (plan.kernel == Kernel::plain ? plain_pass_tokens : plan.decode.tokens);
-    for (int64_t first = 0; first < x.rows; first += launch_rows) {
-      const int64_t rows = std::min(launch_rows, x.rows - first);
+    const bool overlap = options.overlap_launches && plan.kernel == Kernel::hopper;
+    for (int64_t first = 0; first < x.rows; first += plan.launch_tokens) {
+      const int64_t count = std::min(plan.launch_tokens, x.rows - first);
+      View rows = x.slice_rows(first, count);
       if (plan.kernel == Kernel::plain) {
-        launch_plain(x.slice_rows(first, rows), weights, slice_rows(epilogue, first, rows), stream);
-      } else {
-        launch_decode(x.slice_rows(first, rows), weights, slice_rows(epilogue, first, rows), plan,
-                      options.overlap_launches, stream);
+        launch_plain(rows, weights, slice_rows(epilogue, first, count), stream);
+        continue;
       }
+      if (plan.decode.stage_x)
+        rows = launch_stage(rows, weights, options.scratch, gpu_.multiprocessors, overlap, stream);
+      launch_decode(rows, weights, slice_rows(epilogue, first, count), plan, overlap, stream);
     }
   }
 
-  // Splits of K are summed within clusters, so no plan needs scratch.
-  size_t scratch_bytes(const PackedMatrix& /*w*/, int64_t /*max_m*/, const MatmulOptions& /*options*/) const override {
-    return 0;
+  size_t scratch_bytes(const PackedMatrix& w, int64_t max_m, const MatmulOptions& /*options*/) const override {
+    return gpu_.best_kernel == Kernel::plain ? 0 : cuda::scratch_bytes(Layout(w.descriptor().stored), max_m);
   }
 
   std::span<const char* const> kernel_names() const override {
@@ -162,7 +166,7 @@ class CudaDevice final : public Device {
   }
 
   Plan plan_for(const View& x, const PackedMatrix& w, const MatmulOptions& options) const {
-    const Problem problem = make_problem(x, weights_of(w), options.batch_invariant);
+    const Problem problem = make_problem(x, weights_of(w), options);
     return w.forced ? make_plan(problem, gpu_, w.forced) : recall_plan(problem, gpu_);
   }
 

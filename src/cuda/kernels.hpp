@@ -17,13 +17,21 @@ int oldest_compiled_architecture();
 // The runtime loads kernels lazily, which may synchronize. These do it ahead of the first call.
 // The first returns the architecture that the device's code was compiled for.
 int load_plain_kernels();
+void load_stage_kernels();
 void load_decode_kernels(int max_shared_bytes);
 
-// No call has more than this many passes over the weights: it is the limit of a grid's second dimension.
-inline constexpr int64_t max_passes = 65535;
-inline constexpr int plain_pass_tokens = 8;
+// Lets a kernel start before the previous one on its stream has ended. For sm_90 and later.
+inline cudaLaunchAttribute overlap_attribute() {
+  cudaLaunchAttribute attribute{};
+  attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attribute.val.programmaticStreamSerializationAllowed = 1;
+  return attribute;
+}
 
-void launch_decode(const View& x, const Weights& w, const Epilogue& epilogue, const Plan& plan, bool overlap_launches,
+// Returns x as it will lie in the scratch: padded, in the stored order, and with each f32 row as two bf16 ones.
+View launch_stage(const View& x, const Weights& w, void* scratch, int multiprocessors, bool overlap,
+                  cudaStream_t stream);
+void launch_decode(const View& x, const Weights& w, const Epilogue& epilogue, const Plan& plan, bool overlap,
                    cudaStream_t stream);
 void launch_plain(const View& x, const Weights& w, const Epilogue& epilogue, cudaStream_t stream);
 void launch_dequantize(const Weights& w, const View& weights, cudaStream_t stream);

@@ -43,6 +43,13 @@ constexpr int reserved_shared_bytes = 1024;
 // The memory's latency under load, and what it takes to ride out the gap between two kernels.
 constexpr int least_clocks_in_flight = 1900;
 constexpr int most_clocks_in_flight = 4400;
+constexpr int long_kernel_clocks = 30000;
+
+// The limit of a grid's second dimension.
+constexpr int64_t max_passes = 65535;
+
+// Enough to fill a GPU. More rows of x are staged in turns, so that the scratch stays small.
+constexpr int64_t max_staged_tokens = 256;
 
 // Up to this M, a row's bits do not depend on M.
 constexpr int invariant_rows = 8;
@@ -55,12 +62,15 @@ DecodePlan complete(DecodePlan plan, const Problem& problem, const Gpu& gpu) {
   plan.tokens = static_cast<int>(std::min<int64_t>(problem.m, max_x_rows / x_rows_per_token(problem.x_type)));
 
   const int spare_warps = max_block_warps - 1 - plan.band_strips * plan.phases;
-  plan.gather_x = problem.x_access != XAccess::copied;
+  plan.gather_x = problem.x_access != XAccess::copied && !plan.stage_x;
   plan.x_warps =
-      or_else(plan.x_warps, plan.gather_x ? spare_warps : std::min({spare_warps, ceil_div(plan.tokens, 3), 3}));
+      or_else(plan.x_warps,
+              plan.gather_x ? spare_warps
+                            : std::min({spare_warps, ceil_div(plan.tokens * x_rows_per_token(problem.x_type), 3), 3}));
 
   // Half a multiprocessor, even where less would do: a third block would leave another multiprocessor idle.
-  const int half = gpu.shared_bytes / 2 - reserved_shared_bytes;
+  // The staging kernel's blocks need their reserve beside the two.
+  const int half = (gpu.shared_bytes - (plan.stage_x ? reserved_shared_bytes : 0)) / 2 - reserved_shared_bytes;
   const auto stages_that_fit = [&] {
     const DecodeGeometry geometry(layout, problem.x_type, plan);
     return (half - geometry.ring_offset) / geometry.stage_bytes;
@@ -84,6 +94,11 @@ DecodePlan complete(DecodePlan plan, const Problem& problem, const Gpu& gpu) {
   const int blocks = std::min(geometry.bands * plan.split, 2 * gpu.multiprocessors);
   const int window = (bytes_in_flight / blocks + geometry.x_offset / 2) / geometry.x_offset;
   plan.window = or_else(plan.window, std::clamp(window, 1, plan.stages));
+
+  // Over a long kernel, lone blocks drift so far apart that the first leave before the last admit the next kernel.
+  // Its blocks then land two to a multiprocessor, which costs more than the gap that starting them early leaves.
+  plan.admits_next_early =
+      blocks <= gpu.multiprocessors && static_cast<int64_t>(layout.bytes()) > long_kernel_clocks * clock_bytes;
   return plan;
 }
 
@@ -101,13 +116,19 @@ struct Choice {
   }
 };
 
-// The best band for a given order of sums.
+// The best band, and way to get x, for a given order of sums.
 Choice fastest_band(DecodePlan plan, const Problem& problem, const Gpu& gpu) {
   Choice best;
+  const bool can_stage =
+      problem.x_access != XAccess::copied && problem.scratch_tokens >= std::min<int64_t>(problem.m, max_x_rows);
   const int most = std::min(max_multiply_warps / plan.phases, or_else(plan.band_strips, problem.layout.strips));
   for (plan.band_strips = or_else(plan.band_strips, 1); plan.band_strips <= most; ++plan.band_strips) {
-    const DecodePlan candidate = complete(plan, problem, gpu);
-    if (can_run(candidate, gpu)) best.keep_faster({candidate, estimate_clocks(candidate, problem, gpu)});
+    for (const bool stage_x : {false, true}) {
+      if (stage_x && !can_stage) continue;
+      plan.stage_x = stage_x;
+      const DecodePlan candidate = complete(plan, problem, gpu);
+      if (can_run(candidate, gpu)) best.keep_faster({candidate, estimate_clocks(candidate, problem, gpu)});
+    }
   }
   return best;
 }
@@ -125,9 +146,10 @@ void for_each_order(const DecodePlan& fixed, const Problem& problem, const Gpu& 
 }
 
 // Rows that must keep their bits all take one order: the best for one row and for eight together, whatever this call's
-// M and view. It must also serve a full pass, which `batch_invariant` asks of it.
+// M, view and scratch. It must also serve a full pass, which `batch_invariant` asks of it.
 DecodePlan invariant_order(const DecodePlan& fixed, Problem problem, const Gpu& gpu) {
   if (problem.x_access == XAccess::gathered_as_it_lies) problem.x_access = XAccess::copied;
+  problem.scratch_tokens = 0;
   Choice best;
   for_each_order(fixed, problem, gpu, [&](const DecodePlan& order) {
     const auto clocks_at = [&](int64_t m) {
@@ -169,12 +191,19 @@ DecodePlan read_settings(const ForcedPlan& forced, Kernel kernel) {
 
 }  // namespace
 
-Problem make_problem(const View& x, const Weights& w, bool batch_invariant) {
+size_t scratch_bytes(const Layout& layout, int64_t max_m) {
+  return max_m == 0 ? 0 : std::min(max_m, max_staged_tokens) * staged_columns(layout) * sizeof(float) + copy_bytes;
+}
+
+Problem make_problem(const View& x, const Weights& w, const MatmulOptions& options) {
   const auto aligned = [](int64_t bytes) { return bytes % copy_bytes == 0; };
   XAccess access = XAccess::copied;
   if (!aligned(reinterpret_cast<intptr_t>(x.data)) || !aligned(x.row_stride * 2)) access = XAccess::gathered_as_it_lies;
   if (x.dtype == DType::f32 || w.column_map != nullptr || !aligned(x.columns * 2)) access = XAccess::gathered;
-  return {w.layout, x.rows, x.dtype, access, batch_invariant};
+  const size_t aligned_scratch = options.scratch_bytes - std::min<size_t>(options.scratch_bytes, copy_bytes);
+  const size_t tokens = std::min<size_t>(aligned_scratch / (staged_columns(w.layout) * size_of(x.dtype)),
+                                         std::min(x.rows, max_staged_tokens));
+  return {w.layout, x.rows, x.dtype, access, options.batch_invariant, static_cast<int>(tokens)};
 }
 
 Plan make_plan(const Problem& problem, const Gpu& gpu, const std::optional<ForcedPlan>& forced) {
@@ -184,8 +213,9 @@ Plan make_plan(const Problem& problem, const Gpu& gpu, const std::optional<Force
     as_run.best_kernel = static_cast<Kernel>(std::ranges::find(kernel_names, forced->kernel) - kernel_names.begin());
     fixed = read_settings(*forced, as_run.best_kernel);
   }
-  if (as_run.best_kernel == Kernel::plain) return {Kernel::plain, {}};
-  return {as_run.best_kernel, plan_decode(fixed, problem, as_run)};
+  if (as_run.best_kernel == Kernel::plain) return {Kernel::plain, max_passes * plain_pass_tokens, {}};
+  const DecodePlan decode = plan_decode(fixed, problem, as_run);
+  return {as_run.best_kernel, decode.stage_x ? problem.scratch_tokens : max_passes * decode.tokens, decode};
 }
 
 Plan recall_plan(const Problem& problem, const Gpu& gpu) {
@@ -207,6 +237,7 @@ std::string describe(const Plan& plan) {
   std::string text = kernel_names[static_cast<size_t>(plan.kernel)];
   if (plan.kernel == Kernel::plain) return text;
   for (const Setting& setting : settings) text += fmt::format(" {}={}", setting.name, plan.decode.*setting.member);
+  if (plan.decode.stage_x) text += " (x staged)";
   return text;
 }
 

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "core/forced_plan.hpp"
+#include "core/operation.hpp"
 #include "cuda/decode_plan.hpp"
 #include "cuda/layout.hpp"
 
@@ -39,16 +40,25 @@ struct Problem {
   DType x_type;
   XAccess x_access;
   bool batch_invariant;
+  int scratch_tokens;  // how many rows of x the scratch can stage
 
   bool operator==(const Problem&) const = default;
 };
 
 struct Plan {
   Kernel kernel;
-  DecodePlan decode;  // unless the kernel is `plain`
+  int64_t launch_tokens;  // a larger M takes several launches
+  DecodePlan decode;      // unless the kernel is `plain`
 };
 
-Problem make_problem(const View& x, const Weights& w, bool batch_invariant);
+inline constexpr int plain_pass_tokens = 8;
+
+constexpr int64_t staged_columns(const Layout& layout) { return int64_t{layout.chunks} * chunk_columns; }
+
+// Enough to stage x of any type.
+size_t scratch_bytes(const Layout& layout, int64_t max_m);
+
+Problem make_problem(const View& x, const Weights& w, const MatmulOptions& options);
 
 Plan make_plan(const Problem& problem, const Gpu& gpu, const std::optional<ForcedPlan>& forced = std::nullopt);
 

@@ -1,4 +1,4 @@
-// The PTX instructions that the kernels need, one to a function. All need sm_80.
+// The PTX instructions that the kernels need, one to a function. Most need sm_80.
 #pragma once
 
 #include <cstdint>

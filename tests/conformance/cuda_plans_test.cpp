@@ -54,5 +54,31 @@ TEST_P(CudaPlans, AreAllRightAndAgreeWhereTheyAddAlike) {
   }
 }
 
+// Scratch of any size and alignment is used as far as it goes, and no further.
+TEST_P(CudaPlans, StageXInWhateverScratchThereIs) {
+  const QuantizedMatrix matrix = random_matrix({.n = 64, .k = 8200, .act_order = true}, 6);
+  const PackedMatrix packed = target().pack(matrix);
+  constexpr size_t guard = 64;
+  for (const DType type : {DType::f16, DType::f32}) {
+    const HostArray x = gaussian(type, 41, matrix.k(), 7);
+    const Expected expected(x, matrix, {x.rows(), type, type});
+    const DeviceArray on_device(device(), x);
+    for (const int64_t rows : {1, 19, 41}) {
+      const size_t bytes = scratch_bytes(packed, rows);
+      const Buffer memory = poisoned_buffer(device(), 3 + bytes + guard);
+      const DeviceArray y(device(), type, x.rows(), matrix.n());
+      const MatmulOptions options{.scratch = {static_cast<std::byte*>(memory.data()) + 3, bytes}};
+      EXPECT_EQ(unstable::plan(on_device.view(), packed, y.view(), options).ends_with("(x staged)"), rows > 1);
+      matmul(on_device.view(), packed, y.view(), options);
+      EXPECT_TRUE(expected.matches(y.read()));
+
+      std::vector<std::byte> around(3 + guard);
+      memory.read(around.data(), 3);
+      memory.read(around.data() + 3, guard, 3 + bytes);
+      EXPECT_EQ(around, std::vector<std::byte>(around.size(), poison));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace nybble::conformance

@@ -118,9 +118,12 @@ class Chain {
     DeviceArray state(device_, input);
     const DeviceArray other(device_, type, m, square_.n());
     const DeviceArray inner(device_, type, m, up_.n());
+    const Buffer scratch = poisoned_buffer(device_, scratch_bytes(down_, m));
     const auto enqueue = [&](bool synchronize) {
+      int calls = 0;
       const auto call = [&](const DeviceArray& x, const PackedMatrix& w, const DeviceArray& y, MatmulOptions options) {
         options.stream = stream.get();
+        if (++calls % 4 != 3) options.scratch = {scratch.data(), scratch.bytes()};
         matmul(x.view(), w, y.view(), options);
         if (synchronize) check(cudaStreamSynchronize(stream.get()));
       };
@@ -170,7 +173,7 @@ TEST_P(CudaLarge, DependentCalls) {
   const Chain chain(target(), 4096, 14336);
   for (const int64_t m : {1, 8, 16, 27}) chain.expect_overlap_changes_no_bit(m, DType::bf16, 4, 3);
   chain.expect_overlap_changes_no_bit(2, DType::f16, 4, 3);
-  chain.expect_overlap_changes_no_bit(2, DType::f32, 4, 3);
+  for (const int64_t m : {2, 8}) chain.expect_overlap_changes_no_bit(m, DType::f32, 4, 3);
 }
 
 TEST_P(CudaLarge, OneMatrixOnTwoStreams) {

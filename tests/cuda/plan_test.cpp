@@ -19,7 +19,7 @@ constexpr Gpu tiny{Kernel::ampere, 2, 100 * 1024, 64};
 constexpr auto tensor_core_gpus = {a100, rtx_4090, h100, b200, rtx_5090, tiny};
 
 Problem problem_of(int64_t n, int64_t k, int64_t m) {
-  return {Layout({n, k, 128, count_groups(k, 128), DType::f16}), m, DType::bf16, XAccess::copied, false};
+  return {Layout({n, k, 128, count_groups(k, 128), DType::f16}), m, DType::bf16, XAccess::copied, false, 0};
 }
 
 // Any size from 1 to the limits, and the formats and types that take the most shared memory.
@@ -39,8 +39,8 @@ Problem random_problem(std::mt19937_64& random) {
                       random() % 2 == 0};
   const DType x_type = random() % 3 == 0 ? DType::f32 : DType::f16;
   const bool gathered = x_type == DType::f32 || random() % 4 == 0;
-  return {Layout(format), size(random() % 8 == 0 ? 34 : 5), x_type, gathered ? XAccess::gathered : XAccess::copied,
-          random() % 4 == 0};
+  return {Layout(format),    size(random() % 8 == 0 ? 34 : 5), x_type, gathered ? XAccess::gathered : XAccess::copied,
+          random() % 4 == 0, random() % 2 == 0 ? 0 : 16};
 }
 
 TEST(CudaPlan, FitsEveryGpu) {
@@ -77,6 +77,7 @@ TEST(CudaPlan, KeepsTheOrderOfSumsWhereBitsArePromised) {
         Problem batch = problem;
         batch.m = m;
         batch.batch_invariant = m > 8;
+        batch.scratch_tokens = m % 3 == 0 ? 0 : 16;
         if (batch.x_access == XAccess::copied && m % 2 == 1) batch.x_access = XAccess::gathered_as_it_lies;
         const DecodePlan plan = make_plan(batch, gpu).decode;
         ASSERT_EQ(plan.split, alone.split);
@@ -94,6 +95,21 @@ TEST(CudaPlan, SplitsANarrowMatrixToFillTheGpu) {
 
 TEST(CudaPlan, SharesXAmongMoreRowsAsItGrows) {
   EXPECT_GE(make_plan(problem_of(65536, 8192, 16), h100).decode.band_strips, 4);
+}
+
+TEST(CudaPlan, StagesABatchThatNeedsGatheringIfThereIsScratch) {
+  Problem problem = problem_of(4096, 4096, 1000);
+  problem.scratch_tokens = 48;
+  EXPECT_FALSE(make_plan(problem, h100).decode.stage_x);
+
+  problem.x_access = XAccess::gathered;
+  const Plan staged = make_plan(problem, h100);
+  EXPECT_TRUE(staged.decode.stage_x && !staged.decode.gather_x);
+  EXPECT_EQ(staged.launch_tokens, 48);
+
+  problem.scratch_tokens = 0;
+  const Plan gathered = make_plan(problem, h100);
+  EXPECT_TRUE(!gathered.decode.stage_x && gathered.decode.gather_x);
 }
 
 TEST(CudaPlan, TuringTakesThePlainKernel) { EXPECT_EQ(describe(make_plan(problem_of(4096, 4096, 1), t4)), "plain"); }

@@ -1,0 +1,61 @@
+// Gathers x once into the caller's scratch, as rows that the decode kernel can copy. Without this, every one of its
+// blocks gathers the same x for itself.
+#include <algorithm>
+
+#include "cuda/gather.cuh"
+#include "cuda/kernels.hpp"
+#include "cuda/ptx.cuh"
+
+namespace nybble::impl::cuda {
+namespace {
+
+// One such block fits beside two of the decode kernel, and so displaces none.
+constexpr int block_threads = 128;
+
+template <class Element>
+__global__ void __launch_bounds__(block_threads) stage_kernel(View x, Weights w, View staged) {
+  const int column = (blockIdx.x * block_threads + threadIdx.x) * 4;
+  ptx::let_next_kernel_start();  // which needs nothing from here to fetch its weights
+  const int4 inputs = inputs_of(w, column);
+  ptx::wait_for_previous_kernel();
+  if (column >= staged.columns) return;
+  auto* to = reinterpret_cast<uint16_t*>(staged.data) + column;
+#pragma unroll 1
+  for (int token = blockIdx.y; token < x.rows; token += gridDim.y) {
+    FourColumns<Element> columns;
+    columns.load(x, token, inputs);
+    columns.store_as_rows(token,
+                          [&](int row, uint2 bits) { *reinterpret_cast<uint2*>(to + row * staged.row_stride) = bits; });
+  }
+}
+
+}  // namespace
+
+void load_stage_kernels() {
+  for (const auto kernel : {stage_kernel<uint16_t>, stage_kernel<float>}) {
+    // A multiprocessor must drain to change its share of shared memory, so this asks for the decode kernel's.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+          "loading nybble's kernels");
+  }
+}
+
+View launch_stage(const View& x, const Weights& w, void* scratch, int multiprocessors, bool overlap,
+                  cudaStream_t stream) {
+  const int64_t columns = staged_columns(w.layout);
+  const auto first_byte = round_up<uintptr_t>(reinterpret_cast<uintptr_t>(scratch), copy_bytes);
+  const View staged{reinterpret_cast<std::byte*>(first_byte), x.dtype, x.rows, columns, columns};
+
+  const int64_t row_blocks = ceil_div<int64_t>(columns, block_threads * 4);
+  cudaLaunchAttribute attribute = overlap_attribute();
+  const cudaLaunchConfig_t config{
+      .gridDim = dim3(row_blocks, std::clamp<int64_t>(multiprocessors / row_blocks, 1, x.rows)),
+      .blockDim = dim3(block_threads),
+      .stream = stream,
+      .attrs = &attribute,
+      .numAttrs = overlap ? 1U : 0U};
+  check(cudaLaunchKernelEx(&config, x.dtype == DType::f32 ? stage_kernel<float> : stage_kernel<uint16_t>, x, w, staged),
+        "launching a matmul");
+  return staged;
+}
+
+}  // namespace nybble::impl::cuda
