@@ -103,7 +103,7 @@ __device__ inline void copy_weights(const DecodeCall& call, const BlockWork& wor
   });
 }
 
-// Half a warp copies a chunk of one row. Columns past K arrive as zeros. An f32 x has been staged, so each of its
+// Half a warp copies a chunk of one row. Columns past K arrive as zeros. An f32 x has been prepared, so each of its
 // rows is two bf16 ones.
 __device__ inline void copy_activations(const DecodeCall& call, const BlockWork& work, Ring ring, int thread) {
   constexpr int chunk_bytes = DecodeGeometry::x_chunk_bytes;
@@ -146,7 +146,7 @@ __device__ inline void copy_activations(const DecodeCall& call, const BlockWork&
   }
 }
 
-// For an x that could not be staged, or is too small to be worth it. The warps take the chunks in turn, and each lane
+// For an x that could not be prepared, or is too small to be worth it. The warps take the chunks in turn, and each lane
 // four columns of them.
 template <class Element>
 __device__ void gather_activations(const DecodeCall& call, const BlockWork& work, Ring ring, int warp, int lane) {

@@ -28,9 +28,9 @@ constexpr std::array<float, 2> multiply_clocks{255, 330};
 constexpr std::array<float, 2> clocks_per_group{25, 40};
 constexpr float lone_warp_slowdown = 1.1F;
 
-constexpr float x_copy_clocks = 46;      // one warp, two rows of a chunk
-constexpr float x_gather_clocks = 1500;  // one warp, four tokens of a chunk: a round trip to L2
-constexpr float staging_clocks = 3000;   // one more kernel in the chain
+constexpr float x_copy_clocks = 46;       // one warp, two rows of a chunk
+constexpr float x_gather_clocks = 1500;   // one warp, four tokens of a chunk: a round trip to L2
+constexpr float preparing_clocks = 3000;  // one more kernel in the chain
 
 // Starting and ending a block, and for each eight rows of x, adding up a warp's sums and doubling the split.
 constexpr float block_clocks = 3250;
@@ -87,7 +87,7 @@ float estimate_clocks(const DecodePlan& plan, const Problem& problem, const Gpu&
                           real(geometry.x_rows) / operand_rows;
   const float wave =
       overlapped(copying, multiplying, chunks * x_clocks_per_chunk(plan, geometry, at_once)) + block_clocks + adding_up;
-  return overlapped(memory, waves * wave) + (plan.stage_x ? staging_clocks : 0);
+  return overlapped(memory, waves * wave) + (plan.prepare_x != 0 ? preparing_clocks : 0);
 }
 
 }  // namespace nybble::impl::cuda

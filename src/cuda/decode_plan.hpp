@@ -35,7 +35,7 @@ struct DecodePlan {
   int stages = 0;
   int window = 0;  // the most stages of weights in flight
   int x_warps = 0;
-  bool stage_x = false;            // gather it into scratch first
+  int prepare_x = 0;               // 1: an x that cannot be copied is first gathered into scratch
   bool gather_x = false;           // or else in every block
   bool admits_next_early = false;  // at its own start, and not near its end
   int shared_bytes = 0;            // may be more than is used, to hold the number of blocks on a multiprocessor

@@ -43,8 +43,9 @@ class Reducer {
         const ptx::SharedAddress to = source + (tile >> geometry.split_bits) * geometry.tile_sums_bytes;
 #pragma unroll
         for (int i = 0; i < XTiles; ++i) {
-          if (part.strip < work_.strips && pair_of(i) < pairs_)
+          if (part.strip < work_.strips && pair_of(i) < pairs_) {
             put(tile & (split - 1), to + i * x_tile_bytes, totals[t][i]);
+          }
         }
       }
     };

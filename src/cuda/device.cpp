@@ -5,6 +5,7 @@
 #include "core/error.hpp"
 #include "core/packed.hpp"
 #include "cuda/kernels.hpp"
+#include "cuda/plan_text.hpp"
 
 namespace nybble::impl::cuda {
 
@@ -55,7 +56,7 @@ class CudaDevice final : public Device {
             .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
             .memory_bytes_per_clock = memory_bytes_per_clock()};
     if (gpu_.best_kernel == Kernel::plain) return;
-    load_stage_kernels();
+    load_prepare_kernels();
     load_decode_kernels(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
   }
 
@@ -100,7 +101,8 @@ class CudaDevice final : public Device {
     require_on_device("the bias", epilogue.bias.data, options.stream);
 
     const Plan plan = plan_for(x, w, options);
-    if (plan.decode.stage_x) require_on_device("the scratch", options.scratch, options.stream);
+    const bool prepare_x = plan.decode.prepare_x != 0;
+    if (prepare_x) require_on_device("the scratch", options.scratch, options.stream);
     const Weights weights = weights_of(w);
     auto* stream = static_cast<cudaStream_t>(options.stream);
     const bool overlap = options.overlap_launches && plan.kernel == Kernel::hopper;
@@ -111,8 +113,9 @@ class CudaDevice final : public Device {
         launch_plain(rows, weights, slice_rows(epilogue, first, count), stream);
         continue;
       }
-      if (plan.decode.stage_x)
-        rows = launch_stage(rows, weights, options.scratch, gpu_.multiprocessors, overlap, stream);
+      if (prepare_x) {
+        rows = launch_prepare(rows, weights, options.scratch, gpu_.multiprocessors, overlap, stream);
+      }
       launch_decode(rows, weights, slice_rows(epilogue, first, count), plan, overlap, stream);
     }
   }
@@ -167,7 +170,7 @@ class CudaDevice final : public Device {
 
   Plan plan_for(const View& x, const PackedMatrix& w, const MatmulOptions& options) const {
     const Problem problem = make_problem(x, weights_of(w), options);
-    return w.forced ? make_plan(problem, gpu_, w.forced) : recall_plan(problem, gpu_);
+    return w.forced ? make_plan(problem, gpu_, read_forced(*w.forced)) : recall_plan(problem, gpu_);
   }
 
   int index_;

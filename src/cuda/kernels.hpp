@@ -17,7 +17,7 @@ int oldest_compiled_architecture();
 // The runtime loads kernels lazily, which may synchronize. These do it ahead of the first call.
 // The first returns the architecture that the device's code was compiled for.
 int load_plain_kernels();
-void load_stage_kernels();
+void load_prepare_kernels();
 void load_decode_kernels(int max_shared_bytes);
 
 // Lets a kernel start before the previous one on its stream has ended. For sm_90 and later.
@@ -29,8 +29,8 @@ inline cudaLaunchAttribute overlap_attribute() {
 }
 
 // Returns x as it will lie in the scratch: padded, in the stored order, and with each f32 row as two bf16 ones.
-View launch_stage(const View& x, const Weights& w, void* scratch, int multiprocessors, bool overlap,
-                  cudaStream_t stream);
+View launch_prepare(const View& x, const Weights& w, void* scratch, int multiprocessors, bool overlap,
+                    cudaStream_t stream);
 void launch_decode(const View& x, const Weights& w, const Epilogue& epilogue, const Plan& plan, bool overlap,
                    cudaStream_t stream);
 void launch_plain(const View& x, const Weights& w, const Epilogue& epilogue, cudaStream_t stream);

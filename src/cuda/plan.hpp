@@ -3,10 +3,7 @@
 
 #include <array>
 #include <cstdint>
-#include <optional>
-#include <string>
 
-#include "core/forced_plan.hpp"
 #include "core/operation.hpp"
 #include "cuda/decode_plan.hpp"
 #include "cuda/layout.hpp"
@@ -40,7 +37,7 @@ struct Problem {
   DType x_type;
   XAccess x_access;
   bool batch_invariant;
-  int scratch_tokens;  // how many rows of x the scratch can stage
+  int scratch_tokens;  // how many rows of x the scratch can hold
 
   bool operator==(const Problem&) const = default;
 };
@@ -53,19 +50,19 @@ struct Plan {
 
 inline constexpr int plain_pass_tokens = 8;
 
-constexpr int64_t staged_columns(const Layout& layout) { return int64_t{layout.chunks} * chunk_columns; }
+constexpr int64_t prepared_columns(const Layout& layout) { return int64_t{layout.chunks} * chunk_columns; }
 
-// Enough to stage x of any type.
+// Enough to prepare x of any type.
 size_t scratch_bytes(const Layout& layout, int64_t max_m);
 
 Problem make_problem(const View& x, const Weights& w, const MatmulOptions& options);
 
-Plan make_plan(const Problem& problem, const Gpu& gpu, const std::optional<ForcedPlan>& forced = std::nullopt);
+Plan make_plan(const Problem& problem, const Gpu& gpu);
+
+// Keeps the kernel of `fixed`, and its settings that are not 0.
+Plan make_plan(const Problem& problem, Gpu gpu, const Plan& fixed);
 
 // The same as make_plan, which takes longer than a launch, but from the plans that this thread has made lately.
 Plan recall_plan(const Problem& problem, const Gpu& gpu);
-
-// In the form that can be forced.
-std::string describe(const Plan& plan);
 
 }  // namespace nybble::impl::cuda

@@ -55,9 +55,9 @@ TEST_P(CudaPlans, AreAllRightAndAgreeWhereTheyAddAlike) {
 }
 
 // Scratch of any size and alignment is used as far as it goes, and no further.
-TEST_P(CudaPlans, StageXInWhateverScratchThereIs) {
+TEST_P(CudaPlans, PrepareXInWhateverScratchThereIs) {
   const QuantizedMatrix matrix = random_matrix({.n = 64, .k = 8200, .act_order = true}, 6);
-  const PackedMatrix packed = target().pack(matrix);
+  const PackedMatrix packed = unstable::force(pack(matrix, device()), target().kernel + " prepare_x=1");
   constexpr size_t guard = 64;
   for (const DType type : {DType::f16, DType::f32}) {
     const HostArray x = gaussian(type, 41, matrix.k(), 7);
@@ -68,7 +68,7 @@ TEST_P(CudaPlans, StageXInWhateverScratchThereIs) {
       const Buffer memory = poisoned_buffer(device(), 3 + bytes + guard);
       const DeviceArray y(device(), type, x.rows(), matrix.n());
       const MatmulOptions options{.scratch = {static_cast<std::byte*>(memory.data()) + 3, bytes}};
-      EXPECT_EQ(unstable::plan(on_device.view(), packed, y.view(), options).ends_with("(x staged)"), rows > 1);
+      EXPECT_EQ(unstable::plan(on_device.view(), packed, y.view(), options).ends_with("prepare_x=1"), rows > 1);
       matmul(on_device.view(), packed, y.view(), options);
       EXPECT_TRUE(expected.matches(y.read()));
 

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "core/error.hpp"
+#include "cuda/plan_text.hpp"
 
 namespace nybble::impl::cuda {
 namespace {
@@ -97,19 +98,19 @@ TEST(CudaPlan, SharesXAmongMoreRowsAsItGrows) {
   EXPECT_GE(make_plan(problem_of(65536, 8192, 16), h100).decode.band_strips, 4);
 }
 
-TEST(CudaPlan, StagesABatchThatNeedsGatheringIfThereIsScratch) {
+TEST(CudaPlan, PreparesABatchThatNeedsGatheringIfThereIsScratch) {
   Problem problem = problem_of(4096, 4096, 1000);
   problem.scratch_tokens = 48;
-  EXPECT_FALSE(make_plan(problem, h100).decode.stage_x);
+  EXPECT_EQ(make_plan(problem, h100).decode.prepare_x, 0);
 
   problem.x_access = XAccess::gathered;
-  const Plan staged = make_plan(problem, h100);
-  EXPECT_TRUE(staged.decode.stage_x && !staged.decode.gather_x);
-  EXPECT_EQ(staged.launch_tokens, 48);
+  const Plan prepared = make_plan(problem, h100);
+  EXPECT_TRUE(prepared.decode.prepare_x == 1 && !prepared.decode.gather_x);
+  EXPECT_EQ(prepared.launch_tokens, 48);
 
   problem.scratch_tokens = 0;
   const Plan gathered = make_plan(problem, h100);
-  EXPECT_TRUE(!gathered.decode.stage_x && gathered.decode.gather_x);
+  EXPECT_TRUE(gathered.decode.prepare_x == 0 && gathered.decode.gather_x);
 }
 
 TEST(CudaPlan, TuringTakesThePlainKernel) { EXPECT_EQ(describe(make_plan(problem_of(4096, 4096, 1), t4)), "plain"); }
@@ -129,7 +130,7 @@ TEST(CudaPlan, IsRecalledAsItWasMade) {
 
 std::string forced(const std::string& text, int64_t m = 4) {
   try {
-    return describe(make_plan(problem_of(4096, 4096, m), h100, parse_forced_plan(text, kernel_names)));
+    return describe(make_plan(problem_of(4096, 4096, m), h100, read_forced(parse_forced_plan(text, kernel_names))));
   } catch (const Error& error) {
     return error.what();
   }

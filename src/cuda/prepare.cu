@@ -13,37 +13,37 @@ namespace {
 constexpr int block_threads = 128;
 
 template <class Element>
-__global__ void __launch_bounds__(block_threads) stage_kernel(View x, Weights w, View staged) {
+__global__ void __launch_bounds__(block_threads) prepare_kernel(View x, Weights w, View prepared) {
   const int column = (blockIdx.x * block_threads + threadIdx.x) * 4;
   ptx::let_next_kernel_start();  // which needs nothing from here to fetch its weights
   const int4 inputs = inputs_of(w, column);
   ptx::wait_for_previous_kernel();
-  if (column >= staged.columns) return;
-  auto* to = reinterpret_cast<uint16_t*>(staged.data) + column;
+  if (column >= prepared.columns) return;
+  auto* to = reinterpret_cast<uint16_t*>(prepared.data) + column;
 #pragma unroll 1
   for (int token = blockIdx.y; token < x.rows; token += gridDim.y) {
     FourColumns<Element> columns;
     columns.load(x, token, inputs);
-    columns.store_as_rows(token,
-                          [&](int row, uint2 bits) { *reinterpret_cast<uint2*>(to + row * staged.row_stride) = bits; });
+    columns.store_as_rows(
+        token, [&](int row, uint2 bits) { *reinterpret_cast<uint2*>(to + row * prepared.row_stride) = bits; });
   }
 }
 
 }  // namespace
 
-void load_stage_kernels() {
-  for (const auto kernel : {stage_kernel<uint16_t>, stage_kernel<float>}) {
+void load_prepare_kernels() {
+  for (const auto kernel : {prepare_kernel<uint16_t>, prepare_kernel<float>}) {
     // A multiprocessor must drain to change its share of shared memory, so this asks for the decode kernel's.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
           "loading nybble's kernels");
   }
 }
 
-View launch_stage(const View& x, const Weights& w, void* scratch, int multiprocessors, bool overlap,
-                  cudaStream_t stream) {
-  const int64_t columns = staged_columns(w.layout);
+View launch_prepare(const View& x, const Weights& w, void* scratch, int multiprocessors, bool overlap,
+                    cudaStream_t stream) {
+  const int64_t columns = prepared_columns(w.layout);
   const auto first_byte = round_up<uintptr_t>(reinterpret_cast<uintptr_t>(scratch), copy_bytes);
-  const View staged{reinterpret_cast<std::byte*>(first_byte), x.dtype, x.rows, columns, columns};
+  const View prepared{reinterpret_cast<std::byte*>(first_byte), x.dtype, x.rows, columns, columns};
 
   const int64_t row_blocks = ceil_div<int64_t>(columns, block_threads * 4);
   cudaLaunchAttribute attribute = overlap_attribute();
@@ -53,9 +53,10 @@ View launch_stage(const View& x, const Weights& w, void* scratch, int multiproce
       .stream = stream,
       .attrs = &attribute,
       .numAttrs = overlap ? 1U : 0U};
-  check(cudaLaunchKernelEx(&config, x.dtype == DType::f32 ? stage_kernel<float> : stage_kernel<uint16_t>, x, w, staged),
+  check(cudaLaunchKernelEx(&config, x.dtype == DType::f32 ? prepare_kernel<float> : prepare_kernel<uint16_t>, x, w,
+                           prepared),
         "launching a matmul");
-  return staged;
+  return prepared;
 }
 
 }  // namespace nybble::impl::cuda
