@@ -94,6 +94,9 @@ TEST_P(Large, RowsFarApart) {
   }
 }
 
+// More passes over the weights than one grid has room for.
+TEST_P(Large, OverAMillionRows) { expect_sparse_product(target(), {3, 16}, 1'100'003, 16, 3); }
+
 TEST_P(Large, XPast2To31Elements) {
   SKIP_UNLESS_BILLIONS_FIT();
   constexpr int64_t k = 1 << 16;
