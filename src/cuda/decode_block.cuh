@@ -22,8 +22,8 @@ struct BlockWork {
       : rank(blockIdx.x & (call.plan.split - 1)),
         first_strip((blockIdx.x >> call.geometry.split_bits) * call.plan.band_strips),
         strips(min(call.plan.band_strips, call.w.layout.strips - first_strip)),
-        first_chunk(rank * call.geometry.stretch_chunks),
-        chunks(min(call.geometry.stretch_chunks, call.w.layout.chunks - first_chunk)),
+        first_chunk(rank * call.w.layout.chunks >> call.geometry.split_bits),
+        chunks(((rank + 1) * call.w.layout.chunks >> call.geometry.split_bits) - first_chunk),
         first_token(blockIdx.y * call.plan.tokens),
         tokens(min(call.plan.tokens, static_cast<int>(call.x.rows) - first_token)),
         x_rows(tokens * x_rows_per_token(call.x.dtype)) {}

@@ -28,7 +28,7 @@ constexpr int x_rows_per_token(DType x_type) { return x_type == DType::f32 ? 2 :
 
 struct DecodePlan {
   int tokens = 0;  // in one pass over the weights; a larger M takes more passes
-  int split = 0;   // a power of two
+  int split = 0;   // a power of two, and at most the chunks in K
   int band_strips = 0;
   int phases = 0;        // a power of two
   int stage_chunks = 0;  // a multiple of `phases`
@@ -70,7 +70,7 @@ struct DecodeGeometry {
 
   int64_t strip_bytes;
   int bands;
-  int stretch_chunks;
+  int stretch_chunks;  // in the longest
   int split_bits;
   int phase_bits;
   int multiply_warps;

@@ -1,6 +1,7 @@
 #include "cuda/decode_planner.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -105,9 +106,11 @@ Choice fastest_band(DecodePlan plan, const Problem& problem, const Gpu& gpu) {
 // Calls visit(plan) with each order of sums, a `split` and `phases`, that agrees with the settings in `fixed`.
 template <class Visit>
 void for_each_order(const DecodePlan& fixed, const Problem& problem, const Gpu& gpu, const Visit& visit) {
-  const int most_split = gpu.best_kernel == Kernel::hopper ? std::min(max_split, problem.layout.chunks) : 1;
+  // No block of a cluster is left without a chunk, even where a larger split is forced.
+  const int wanted_split = or_else(fixed.split, gpu.best_kernel == Kernel::hopper ? max_split : 1);
+  const auto most_split = static_cast<int>(std::bit_floor<unsigned>(std::min(wanted_split, problem.layout.chunks)));
   DecodePlan plan = fixed;
-  for (plan.split = or_else(fixed.split, 1); plan.split <= or_else(fixed.split, most_split); plan.split *= 2) {
+  for (plan.split = fixed.split != 0 ? most_split : 1; plan.split <= most_split; plan.split *= 2) {
     for (plan.phases = 1; plan.phases <= max_multiply_warps; plan.phases *= 2) {
       if (or_else(fixed.phases, plan.phases) == plan.phases && fixed.stage_chunks % plan.phases == 0) visit(plan);
     }

@@ -31,8 +31,8 @@ TEST_P(CudaPlans, AreAllRightAndAgreeWhereTheyAddAlike) {
   for (int split = 1; split <= (target().kernel == "hopper" ? 8 : 1); split *= 2) {
     for (int phases = 1; phases <= 8; phases *= 2) {
       for (int i = 0; i < 4; ++i) {
-        // With five chunks, a large cluster has blocks with none.
-        const int64_t k = i == 0 ? 600 : random.between(100, 900) * 8;
+        // With nine chunks, a large cluster has warps with none.
+        const int64_t k = i == 0 ? 1096 : random.between(100, 900) * 8;
         const QuantizedMatrix matrix =
             random_matrix({random.between(1, 400), k, random.pick<int64_t>({32, 48, 64, 128}), DType::bf16,
                            random.one_in(2), false, i == 3},

@@ -69,20 +69,26 @@ testing::AssertionResult first_calls_replay(const Target& target) {
     CallKind kind;
     DeviceArray x;
     DeviceArray y;
+    Buffer scratch;
   };
   std::vector<Layer> layers;
   const auto add = [&](const MatrixFormat& format, int64_t m, DType type) {
     const QuantizedMatrix matrix = random_matrix(format, 1);
-    layers.push_back({matrix, target.pack(matrix), CallKind{m, type, type},
-                      DeviceArray(target.device, type, m, format.k), DeviceArray(target.device, type, m, format.n)});
+    const PackedMatrix packed = target.pack(matrix);
+    layers.push_back({matrix, packed, CallKind{m, type, type}, DeviceArray(target.device, type, m, format.k),
+                      DeviceArray(target.device, type, m, format.n), Buffer(target.device, scratch_bytes(packed, m))});
   };
   add({256, 4096}, 1, DType::bf16);
   add({100, 1000, 32, DType::f16, true}, 16, DType::f16);
   add({.n = 48, .k = 512, .act_order = true}, 40, DType::f32);
+  add({.n = 64, .k = 16384, .act_order = true}, 16, DType::f16);
 
   const Stream stream = side_stream(target.device);
   const Graph graph = capture(stream, [&] {
-    for (const Layer& layer : layers) matmul(layer.x.view(), layer.packed, layer.y.view(), {.stream = stream.get()});
+    for (const Layer& layer : layers) {
+      matmul(layer.x.view(), layer.packed, layer.y.view(),
+             {.stream = stream.get(), .scratch = {layer.scratch.data(), layer.scratch.bytes()}});
+    }
   });
   for (const uint64_t seed : {2, 3}) {
     for (Layer& layer : layers) layer.x.write(gaussian(layer.kind.x_type, layer.kind.m, layer.matrix.k(), seed));
@@ -162,7 +168,10 @@ CONFORMANCE_SUITE(Cuda, every_kernel(Backend::cuda));
 CONFORMANCE_SUITE(CudaLarge, every_kernel(Backend::cuda));
 CONFORMANCE_SUITE(CudaLargeMemory, every_device(Backend::cuda));
 
-TEST_P(Cuda, FirstCallOfAProcessCanBeCaptured) {
+TEST_P(Cuda, CallsCanBeCaptured) { EXPECT_TRUE(first_calls_replay(target())); }
+
+// Among the large ones because compute-sanitizer hangs on a program that starts itself again.
+TEST_P(CudaLarge, FirstCallOfAProcessCanBeCaptured) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");  // runs this program anew, where a fork would inherit its state
   EXPECT_EXIT(exit_with(first_calls_replay(target())), testing::ExitedWithCode(EXIT_SUCCESS), "");
 }

@@ -55,6 +55,7 @@ TEST(CudaPlan, FitsEveryGpu) {
       SCOPED_TRACE(describe(whole));
       ASSERT_EQ(whole.kernel, gpu.best_kernel);
       ASSERT_LE(plan.split, gpu.best_kernel == Kernel::hopper ? max_split : 1);
+      ASSERT_LE(plan.split, problem.layout.chunks);
       ASSERT_LE(geometry.used_bytes, plan.shared_bytes);
       ASSERT_LE(plan.shared_bytes, gpu.shared_bytes - 1024);
       ASSERT_LE(geometry.warps, max_block_warps);
