@@ -35,15 +35,13 @@ __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __gr
   const int lane = threadIdx.x % warp_lanes;
   const BlockWork work(call);
   const auto reducer = [&] { return Reducer<XTiles>(call, work, shared, lane); };
-  const bool in_cluster = call.plan.split > 1;
 
   start_ring(call, work, shared, warp, lane);
   if (threadIdx.x == blockDim.x - 1) reducer().init_barrier();
   __syncthreads();
-  if (in_cluster) ptx::cluster_arrive();
+  if (call.plan.split > 1) ptx::sync_cluster();  // from here on, the other blocks can be sent sums
 
   if (warp > call.plan.x_warps) {
-    if (in_cluster) ptx::cluster_wait();  // from here on, the other blocks can be sent sums
     if (call.plan.admits_next_early) admit_next_kernel();
     float totals[strip_tiles][XTiles][4] = {};
     if (const WarpWork part(call, warp); part.strip < work.strips) {
@@ -63,7 +61,6 @@ __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __gr
     }
     // As this kernel's last copies go out, so that the next one's first keep the memory busy while this one ends.
     admit_next_kernel();
-    if (in_cluster) ptx::cluster_wait();
   }
   reducer().write_outputs(threadIdx.x / warp_lanes, Operand::unit);
   ptx::wait_for_copies();

@@ -181,9 +181,10 @@ __device__ inline void wait_for_previous_kernel() { NYBBLE_HOPPER_ASM("griddepco
 // sm_90: makes initialized barriers visible to the copy engine and the cluster.
 __device__ inline void publish_barriers() { NYBBLE_HOPPER_ASM("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// sm_90: the halves of a barrier over all the cluster's threads.
-__device__ inline void cluster_arrive() { NYBBLE_HOPPER_ASM("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-__device__ inline void cluster_wait() { NYBBLE_HOPPER_ASM("barrier.cluster.wait;" ::: "memory"); }
+// sm_90: a barrier over all the cluster's threads, which orders only what publish_barriers has published.
+__device__ inline void sync_cluster() {
+  NYBBLE_HOPPER_ASM("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
 
 // sm_90: stores to the same address in another block of the cluster, and counts the bytes at that block's barrier.
 __device__ inline void send(int rank, SharedAddress to, const float (&values)[4], Barrier done) {
