@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 #include <optional>
 
 #include "commands.hpp"
@@ -64,9 +65,22 @@ HostArray apply_layer(const Checkpoint& checkpoint, const std::string& name, con
   return harness::multiply(x, w, x.dtype(), options);
 }
 
+// A slip of the finger must not cost the user a model.
+void require_no_model_file(const std::filesystem::path& output, const std::filesystem::path& checkpoint) {
+  namespace fs = std::filesystem;
+  if (!fs::is_regular_file(output)) return;
+  const fs::path suffix = output.extension();
+  std::error_code absent;
+  if (suffix == ".gguf" || suffix == ".safetensors" || suffix == ".json" ||
+      fs::equivalent(output, checkpoint, absent)) {
+    fail<UsageError>("the output {} would replace a model's file; name an .npy file", output.string());
+  }
+}
+
 }  // namespace
 
 void run_matmul(const MatmulArguments& arguments, const Device& device) {
+  require_no_model_file(arguments.output, arguments.checkpoint);
   const Checkpoint checkpoint(arguments.checkpoint);
   const Entry layer = checkpoint.find(arguments.layer);
   const NpyArray input = read_npy(arguments.input);

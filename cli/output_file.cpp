@@ -1,6 +1,7 @@
 #include "output_file.hpp"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -16,13 +17,14 @@ namespace fs = std::filesystem;
 
 OutputFile::OutputFile(const fs::path& path) : path_(path) {
   // A rename would put a plain file in the place of a device, or of a link.
-  if (fs::exists(path)) {
-    if (!fs::is_regular_file(path)) fail("cannot write {}: it is not a regular file", path.string());
-    path_ = fs::canonical(path);
-  }
+  const fs::file_status earlier = fs::status(path);
+  if (fs::exists(earlier) && !fs::is_regular_file(earlier))
+    fail("cannot write {}: it is not a regular file", path.string());
+  while (fs::is_symlink(path_)) path_ = path_.parent_path() / fs::read_symlink(path_);
   partial_path_ = path_.parent_path() / fmt::format(".nybble-{:08x}.partial", std::random_device()());
   descriptor_ = open(partial_path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor_ < 0) fail_with(errno);
+  if (fs::exists(earlier)) fchmod(descriptor_, static_cast<mode_t>(earlier.permissions()));
 }
 
 OutputFile::~OutputFile() {

@@ -13,7 +13,7 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
 endif()
 
 enable_language(CUDA)
-find_package(CUDAToolkit 12 REQUIRED)
+find_package(CUDAToolkit 12.5 REQUIRED)
 
 if(CMAKE_VERSION VERSION_LESS 3.25.2)  # which learned nvcc's flag for C++20; Debian 12 has 3.25.1
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)

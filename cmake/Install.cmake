@@ -8,7 +8,10 @@ install(FILES LICENSE TYPE DOC)
 
 if(NYBBLE_CLI)
   file(RELATIVE_PATH program_to_library ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-  set_property(TARGET nybble_cli APPEND PROPERTY INSTALL_RPATH $ORIGIN/${program_to_library})
+  # One search path serves both trees. Otherwise CMake pads the build tree's with empty entries, which mean the
+  # current folder.
+  set_property(TARGET nybble_cli APPEND PROPERTY INSTALL_RPATH $ORIGIN $ORIGIN/${program_to_library})
+  set_target_properties(nybble nybble_cli PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON)
   install(TARGETS nybble_cli)
 endif()
 

@@ -16,6 +16,16 @@ target_include_directories(nybble_internal PUBLIC . ${PROJECT_SOURCE_DIR}/includ
 target_compile_definitions(nybble_internal PUBLIC NYBBLE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(nybble_internal PUBLIC fmt::fmt PRIVATE OpenMP::OpenMP_CXX)
 
+# A blob is attached only by a build that would have laid it out alike.
+file(GLOB layout_sources */layout.?pp core/column_map.?pp core/packed.?pp)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${layout_sources})
+set(layouts_hash ${PROJECT_VERSION})
+foreach(source IN LISTS layout_sources)
+  file(READ ${source} text)
+  string(SHA1 layouts_hash "${layouts_hash}${text}")
+endforeach()
+set_source_files_properties(core/packed.cpp PROPERTIES COMPILE_DEFINITIONS NYBBLE_LAYOUTS_HASH="${layouts_hash}")
+
 add_library(nybble SHARED
   api/device.cpp
   api/matmul.cpp

@@ -11,6 +11,7 @@ typedef struct nybble_matmul_options {
   const nybble_view* bias; /* [1, n] */
   void* stream;            /* a cudaStream_t; the CPU ignores it */
   void* scratch;           /* optional device memory; needs no zeroing, and serves one call at a time */
+  size_t scratch_offset;
   size_t scratch_bytes;
   /* A row's bits never depend on the other rows, nor on m up to 8. This extends that to every m. */
   bool batch_invariant;
@@ -20,7 +21,7 @@ typedef struct nybble_matmul_options {
   const nybble_threads* threads;
 } nybble_matmul_options;
 #define NYBBLE_MATMUL_OPTIONS_INIT \
-  { sizeof(nybble_matmul_options), 1.0f, 0.0f, NULL, NULL, NULL, NULL, 0, false, true, NULL }
+  { sizeof(nybble_matmul_options), 1.0f, 0.0f, NULL, NULL, NULL, NULL, 0, 0, false, true, NULL }
 
 /* x is [m, k] and y is [m, n]. They, c and bias lie on w's device, each in f16, bf16 or f32. Nothing may overlap y but
  * a c that is y. On a GPU the call is asynchronous, and neither allocates nor synchronizes. */

@@ -33,6 +33,7 @@ struct CMatmulOptions {
                 if_given(bias),
                 from.stream,
                 from.scratch.data,
+                from.scratch.offset,
                 from.scratch.bytes,
                 from.batch_invariant,
                 from.overlap_launches,

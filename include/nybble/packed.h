@@ -6,7 +6,7 @@
 
 typedef struct nybble_packed nybble_packed;
 
-/* What the address of a blob must be a multiple of. */
+/* What the start of a blob must be a multiple of. */
 #define NYBBLE_BLOB_ALIGNMENT 16
 
 /* The size of the blob that nybble_pack would make. */
@@ -14,17 +14,20 @@ NYBBLE_API nybble_status nybble_packed_bytes(const nybble_matrix* matrix, const 
 
 typedef struct nybble_pack_options {
   size_t struct_size;
-  void* blob;        /* the caller's device memory, which must outlive the matrix; null: the library allocates */
-  size_t blob_bytes; /* how much of it there is */
-  void* stream;      /* the blob is written after the work already on it */
+  void* blob;         /* the caller's device memory, which must outlive the matrix; null: the library allocates */
+  size_t blob_offset; /* bytes from there to where the blob is to start */
+  size_t blob_bytes;  /* how much room there is from that start */
+  void* stream;       /* the blob is written after the work already on it */
   const nybble_threads* threads;
 } nybble_pack_options;
 #define NYBBLE_PACK_OPTIONS_INIT \
-  { sizeof(nybble_pack_options), NULL, 0, NULL, NULL }
+  { sizeof(nybble_pack_options), NULL, 0, 0, NULL, NULL }
 
 /* Lossless, and complete when it returns: the result is ready for any stream. */
 NYBBLE_API nybble_status nybble_pack(const nybble_matrix* matrix, const nybble_device* device,
                                      const nybble_pack_options* options, nybble_packed** packed);
+
+/* Freeing GPU memory waits for the device, and is not allowed while a graph is being captured. */
 NYBBLE_API void nybble_packed_free(nybble_packed* packed);
 
 typedef struct nybble_packed_info {
@@ -33,19 +36,20 @@ typedef struct nybble_packed_info {
   int64_t k;
   const nybble_device* device; /* borrowed */
   void* blob;
+  size_t blob_offset;
   size_t blob_bytes;
   const void* descriptor; /* opaque host bytes, valid while the matrix lives */
   size_t descriptor_bytes;
 } nybble_packed_info;
 #define NYBBLE_PACKED_INFO_INIT \
-  { sizeof(nybble_packed_info), 0, 0, NULL, NULL, 0, NULL, 0 }
+  { sizeof(nybble_packed_info), 0, 0, NULL, NULL, 0, 0, NULL, 0 }
 
 NYBBLE_API nybble_status nybble_packed_describe(const nybble_packed* packed, nybble_packed_info* info);
 
 /* A matrix over a copy of a blob, on any device of the same backend. The blob stays the caller's and is not read here.
  * Layouts change between builds of the library, so neither blob nor descriptor is a format to store. */
 NYBBLE_API nybble_status nybble_attach(const nybble_device* device, const void* descriptor, size_t descriptor_bytes,
-                                       void* blob, size_t blob_bytes, nybble_packed** packed);
+                                       void* blob, size_t blob_offset, size_t blob_bytes, nybble_packed** packed);
 
 /* The matrix that was packed, array for array. Reads the blob after the work already on `stream`, and waits. */
 NYBBLE_API nybble_status nybble_unpack(const nybble_packed* packed, void* stream, const nybble_threads* threads,

@@ -14,6 +14,7 @@ namespace nybble {
 struct Memory {
   void* data = nullptr;
   size_t bytes = 0;
+  size_t offset = 0;  // from `data` to the first of those bytes
 };
 
 class PackedMatrix {
@@ -25,7 +26,7 @@ class PackedMatrix {
   Device device() const { return Device(std::shared_ptr<const nybble_device>(handle_, info().device)); }
 
   // What `attach` needs. Both are valid while the matrix lives.
-  Memory blob() const { return {info().blob, info().blob_bytes}; }
+  Memory blob() const { return {info().blob, info().blob_bytes, info().blob_offset}; }
   std::span<const std::byte> descriptor() const {
     return {static_cast<const std::byte*>(info().descriptor), info().descriptor_bytes};
   }
@@ -62,14 +63,14 @@ struct PackOptions {
 
 inline PackedMatrix pack(const QuantizedMatrix& matrix, const Device& device, const PackOptions& options = {}) {
   const nybble_threads threads = detail::to_c(options.threads);
-  const nybble_pack_options c_options{sizeof(nybble_pack_options), options.blob.data, options.blob.bytes,
-                                      options.stream, &threads};
+  const nybble_pack_options c_options{sizeof(nybble_pack_options), options.blob.data, options.blob.offset,
+                                      options.blob.bytes,          options.stream,    &threads};
   return PackedMatrix(detail::make(nybble_packed_free, nybble_pack, matrix.handle(), device.handle(), &c_options));
 }
 
 inline PackedMatrix attach(const Device& device, std::span<const std::byte> descriptor, const Memory& blob) {
   return PackedMatrix(detail::make(nybble_packed_free, nybble_attach, device.handle(), descriptor.data(),
-                                   descriptor.size(), blob.data, blob.bytes));
+                                   descriptor.size(), blob.data, blob.offset, blob.bytes));
 }
 
 }  // namespace nybble

@@ -4,6 +4,7 @@
 #include <nybble/nybble.h>
 
 #include <memory>
+#include <span>
 
 #include "core/error.hpp"
 #include "core/packed.hpp"
@@ -73,6 +74,10 @@ inline const std::shared_ptr<const Device>& device_of(const nybble_device* handl
 
 inline const PackedMatrix& matrix_of(const nybble_packed* handle) {
   return not_null("the packed matrix", handle)->matrix;
+}
+
+inline std::span<std::byte> read_memory(void* memory, size_t offset, size_t bytes) {
+  return {memory != nullptr ? static_cast<std::byte*>(memory) + offset : nullptr, bytes};
 }
 
 inline View read_view(const char* name, const nybble_view* view, Types accepted = Types::kernel) {

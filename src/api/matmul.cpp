@@ -17,7 +17,7 @@ MatmulOptions read_options(const nybble_matmul_options& given) {
   require(given.scratch != nullptr || given.scratch_bytes == 0, "scratch_bytes is {} but the scratch is null",
           given.scratch_bytes);
   return {.stream = given.stream,
-          .scratch = given.scratch,
+          .scratch = read_memory(given.scratch, given.scratch_offset, given.scratch_bytes).data(),
           .scratch_bytes = given.scratch_bytes,
           .batch_invariant = given.batch_invariant,
           .overlap_launches = given.overlap_launches,
@@ -39,8 +39,8 @@ Call read_call(const nybble_view* x_view, const Format& w, const nybble_view* y_
 
 Call read_call(const nybble_view* x, const PackedMatrix& w, const nybble_view* y,
                const nybble_matmul_options* options) {
-  const Call call = read_call(x, w.descriptor().original, y, options, Types::kernel);
-  const View blob = memory_view(w.blob, w.descriptor().blob_bytes());
+  const Call call = read_call(x, w.descriptor.original, y, options, Types::kernel);
+  const View blob = memory_view(w.blob, w.descriptor.blob_bytes());
   const View scratch = memory_view(call.options.scratch, call.options.scratch_bytes);
   require(!overlap(blob, call.epilogue.y), "y overlaps the packed matrix; they must share no memory");
   for (const View& other : {call.x, call.epilogue.y, call.epilogue.c, call.epilogue.bias, blob}) {

@@ -12,7 +12,8 @@ nybble_status nybble_pack(const nybble_matrix* matrix, const nybble_device* devi
   return create(packed, [&] {
     const auto given = options_or(options, NYBBLE_PACK_OPTIONS_INIT);
     return pack(*not_null("the matrix", matrix), device_of(device),
-                {static_cast<std::byte*>(given.blob), given.blob_bytes}, given.stream, read_threads(given.threads));
+                read_memory(given.blob, given.blob_offset, given.blob_bytes), given.stream,
+                read_threads(given.threads));
   });
 }
 
@@ -22,22 +23,23 @@ nybble_status nybble_packed_describe(const nybble_packed* packed, nybble_packed_
   return guarded([&] {
     const PackedMatrix& matrix = matrix_of(packed);
     sized("info", info) = {.struct_size = sizeof(nybble_packed_info),
-                           .n = matrix.descriptor().original.n,
-                           .k = matrix.descriptor().original.k,
+                           .n = matrix.descriptor.original.n,
+                           .k = matrix.descriptor.original.k,
                            .device = &packed->device,
                            .blob = matrix.blob,
-                           .blob_bytes = matrix.descriptor().blob_bytes(),
-                           .descriptor = &matrix.sealed,
+                           .blob_offset = 0,
+                           .blob_bytes = matrix.descriptor.blob_bytes(),
+                           .descriptor = matrix.sealed.data(),
                            .descriptor_bytes = sizeof matrix.sealed};
   });
 }
 
 nybble_status nybble_attach(const nybble_device* device, const void* descriptor, size_t descriptor_bytes, void* blob,
-                            size_t blob_bytes, nybble_packed** packed) {
+                            size_t blob_offset, size_t blob_bytes, nybble_packed** packed) {
   return create(packed, [&] {
     return attach(device_of(device),
                   {static_cast<const std::byte*>(not_null("the descriptor", descriptor)), descriptor_bytes},
-                  {static_cast<std::byte*>(blob), blob_bytes});
+                  read_memory(blob, blob_offset, blob_bytes));
   });
 }
 
@@ -51,9 +53,9 @@ nybble_status nybble_packed_dequantize(const nybble_packed* packed, const nybble
   return guarded([&] {
     const PackedMatrix& matrix = matrix_of(packed);
     const View view = read_view("the weights' view", weights);
-    require_shape("the weights' view", view, matrix.descriptor().original.n, matrix.descriptor().original.k);
+    require_shape("the weights' view", view, matrix.descriptor.original.n, matrix.descriptor.original.k);
     require_writable("the weights' view", view);
-    require(!overlap(memory_view(matrix.blob, matrix.descriptor().blob_bytes()), view),
+    require(!overlap(memory_view(matrix.blob, matrix.descriptor.blob_bytes()), view),
             "the weights' view overlaps the packed matrix; they must share no memory");
     matrix.device->dequantize(matrix, view, stream, read_threads(threads));
   });

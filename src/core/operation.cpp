@@ -41,7 +41,7 @@ void reference_matmul(const View& x, const QuantizedMatrix& w, const Epilogue& e
     w.for_each_weight(output, [&](int64_t input, double scale, int level) { weights[input] = scale * level; });
     for (int64_t token = 0; token < x.rows; ++token) {
       const double sum = std::transform_reduce(weights.begin(), weights.end(), activations.begin() + token * k, 0.0);
-      finish(epilogue, token, output, sum);
+      finish(epilogue, token, output, sum / sum_unit);
     }
   });
 }

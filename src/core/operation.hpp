@@ -31,10 +31,14 @@ struct MatmulOptions {
 Epilogue make_epilogue(const View& x, const Format& w, const View& y, float alpha, float beta, const View* c,
                        const View* bias);
 
-// Real is float or double.
+// bf16 and f32 activations span all of fp32's range, so kernels count their sums in this unit. That leaves room for
+// terms that cancel, and for a scale or an alpha that is applied later.
+inline constexpr float sum_unit = 0x1p11F;
+
+// `sum` counts in sum_unit. Real is float or double.
 template <class Real>
 void finish(const Epilogue& epilogue, int64_t token, int64_t output, Real sum) {
-  Real value = epilogue.alpha * sum;
+  Real value = epilogue.alpha * sum * sum_unit;
   if (!epilogue.c.empty()) value += epilogue.beta * load<Real>(epilogue.c.dtype, epilogue.c.row(token), output);
   if (!epilogue.bias.empty()) value += load<Real>(epilogue.bias.dtype, epilogue.bias.data, output);
   store(epilogue.y.dtype, epilogue.y.row(token), output, value);

@@ -2,6 +2,7 @@
 
 #include <nybble/packed.h>
 
+#include <algorithm>
 #include <cstring>
 #include <string_view>
 
@@ -11,17 +12,42 @@
 namespace nybble::impl {
 namespace {
 
-// FNV-1a, field by field because the bytes between fields mean nothing.
-uint64_t checksum(const Descriptor& descriptor, const Device& device) {
-  uint64_t hash = 0xcbf29ce484222325;
-  const auto mix = [&hash](auto... values) { ((hash = (hash ^ static_cast<uint64_t>(values)) * 0x100000001b3), ...); };
-  for (const char letter : std::string_view(NYBBLE_VERSION)) mix(letter);
-  for (const Format* format : {&descriptor.original, &descriptor.stored}) {
-    mix(format->n, format->k, format->group_size, format->groups, format->scale_type,
-        load_unaligned<uint8_t>(&format->signed_codes), load_unaligned<uint8_t>(&format->has_zeros));
+template <class Visit>
+void for_each_field(Descriptor& descriptor, const Visit& visit) {
+  const auto each = [&](auto&... fields) { (visit(fields), ...); };
+  for (Format* f : {&descriptor.original, &descriptor.stored}) {
+    each(f->n, f->k, f->group_size, f->groups, f->scale_type, f->signed_codes, f->has_zeros);
   }
-  mix(load_unaligned<uint8_t>(&descriptor.mapped), descriptor.layout_bytes, device.info().backend);
-  return hash;
+  each(descriptor.mapped, descriptor.layout_bytes);
+}
+
+// FNV-1a, of all but the last word.
+int64_t checksum(const SealedDescriptor& sealed, const Device& device) {
+  uint64_t hash = 0xcbf29ce484222325;
+  const auto mix = [&hash](int64_t value) { hash = (hash ^ static_cast<uint64_t>(value)) * 0x100000001b3; };
+  std::ranges::for_each(std::string_view(NYBBLE_LAYOUTS_HASH), mix);
+  std::for_each(sealed.begin(), sealed.end() - 1, mix);
+  mix(device.info().backend);
+  return static_cast<int64_t>(hash);
+}
+
+SealedDescriptor seal(Descriptor descriptor, const Device& device) {
+  SealedDescriptor sealed{};
+  size_t word = 0;
+  for_each_field(descriptor, [&](auto field) { sealed.at(word++) = static_cast<int64_t>(field); });
+  sealed.at(word) = checksum(sealed, device);
+  return sealed;
+}
+
+Descriptor unseal(const SealedDescriptor& sealed, const Device& device) {
+  require(sealed.back() == checksum(sealed, device),
+          "the descriptor is damaged, or comes from another backend than {}'s or another build of nybble; "
+          "unpack the matrix where it was packed, and pack it again here",
+          device.info().name);
+  Descriptor descriptor;
+  size_t word = 0;
+  for_each_field(descriptor, [&]<class Field>(Field& field) { field = static_cast<Field>(sealed.at(word++)); });
+  return descriptor;
 }
 
 void require_blob(std::span<std::byte> blob, const Descriptor& descriptor) {
@@ -55,7 +81,7 @@ QuantizedMatrix read_blob(const std::byte* blob, const Descriptor& descriptor, c
 // Host memory that stands in for a blob which the host cannot address; null for one that it can.
 std::unique_ptr<std::byte[]> staging_for(const PackedMatrix& packed) {
   if (packed.device->info().backend == NYBBLE_CPU) return nullptr;
-  return std::make_unique_for_overwrite<std::byte[]>(packed.descriptor().blob_bytes());
+  return std::make_unique_for_overwrite<std::byte[]>(packed.descriptor.blob_bytes());
 }
 
 }  // namespace
@@ -71,7 +97,8 @@ Descriptor describe(const QuantizedMatrix& matrix, const Device& device) {
 PackedMatrix pack(const QuantizedMatrix& matrix, const std::shared_ptr<const Device>& device,
                   std::span<std::byte> memory, void* stream, const Threads& threads) {
   const Descriptor descriptor = describe(matrix, *device);
-  PackedMatrix packed{.device = device, .sealed = {descriptor, checksum(descriptor, *device)}, .blob = memory.data()};
+  PackedMatrix packed{
+      .device = device, .descriptor = descriptor, .sealed = seal(descriptor, *device), .blob = memory.data()};
   if (memory.data() == nullptr && memory.empty()) {
     packed.owned_blob.reset(device->allocate(descriptor.blob_bytes()), [device](void* blob) { device->free(blob); });
     packed.blob = static_cast<std::byte*>(packed.owned_blob.get());
@@ -89,19 +116,15 @@ PackedMatrix attach(const std::shared_ptr<const Device>& device, std::span<const
   require(sealed_descriptor.size() == sizeof(SealedDescriptor), "the descriptor has {} bytes; it must have {}",
           sealed_descriptor.size(), sizeof(SealedDescriptor));
   const auto sealed = load_unaligned<SealedDescriptor>(sealed_descriptor.data());
-  require(sealed.checksum == checksum(sealed.descriptor, *device),
-          "the descriptor is damaged, or comes from another backend than {}'s or another version than {}; "
-          "unpack the matrix where it was packed, and pack it again here",
-          device->info().name, NYBBLE_VERSION);
-  require_blob(blob, sealed.descriptor);
-  return {.device = device, .sealed = sealed, .blob = blob.data()};
+  const Descriptor descriptor = unseal(sealed, *device);
+  require_blob(blob, descriptor);
+  return {.device = device, .descriptor = descriptor, .sealed = sealed, .blob = blob.data()};
 }
 
 QuantizedMatrix unpack(const PackedMatrix& packed, void* stream, const Threads& threads) {
   const auto staging = staging_for(packed);
-  if (staging) packed.device->read(packed.blob, staging.get(), packed.descriptor().blob_bytes(), stream);
-  QuantizedMatrix matrix =
-      read_blob(staging ? staging.get() : packed.blob, packed.descriptor(), *packed.device, threads);
+  if (staging) packed.device->read(packed.blob, staging.get(), packed.descriptor.blob_bytes(), stream);
+  QuantizedMatrix matrix = read_blob(staging ? staging.get() : packed.blob, packed.descriptor, *packed.device, threads);
   matrix.normalize();
   return matrix;
 }

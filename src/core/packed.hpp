@@ -1,6 +1,7 @@
 // A matrix on a device. The blob is the backend's layout, followed by the column map if there is one.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <memory>
 #include <optional>
@@ -24,21 +25,17 @@ struct Descriptor {
   size_t blob_bytes() const { return mapped ? map_groups_offset() + stored.groups * sizeof(int32_t) : layout_bytes; }
 };
 
-// A descriptor as callers hold it, with a checksum that also covers the backend and the build.
-struct SealedDescriptor {
-  Descriptor descriptor;
-  uint64_t checksum = 0;
-};
+// A descriptor as callers hold it: its fields as words, and a checksum that also covers the backend and the layouts.
+using SealedDescriptor = std::array<int64_t, 17>;
 
 struct PackedMatrix {
-  const Descriptor& descriptor() const { return sealed.descriptor; }
-
   // For each stored column, its input or no_input. Null if every column is its own input.
   const int32_t* column_map() const {
-    return descriptor().mapped ? reinterpret_cast<const int32_t*>(blob + descriptor().map_inputs_offset()) : nullptr;
+    return descriptor.mapped ? reinterpret_cast<const int32_t*>(blob + descriptor.map_inputs_offset()) : nullptr;
   }
 
   std::shared_ptr<const Device> device;
+  Descriptor descriptor;
   SealedDescriptor sealed;
   std::byte* blob = nullptr;
   std::shared_ptr<void> owned_blob = nullptr;  // null if the blob is the caller's

@@ -45,7 +45,7 @@ void gather_span(const View& x, int64_t token, const int32_t* column_map, int64_
   const std::byte* row = x.row(token);
   for (int64_t at = 0; at < count; ++at) {
     const int64_t input = column_map != nullptr ? column_map[first + at] : first + at;
-    activations[at] = input == no_input ? 0 : load(x.dtype, row, input);
+    activations[at] = input == no_input ? 0 : load(x.dtype, row, input) / sum_unit;
   }
 }
 
@@ -61,7 +61,7 @@ void accumulate(const WeightSpan& weights, const ActivationSpan& activations, in
 
 void multiply_band(const View& x, const PackedMatrix& w, const Epilogue& epilogue, int64_t first_tile,
                    int64_t first_token) {
-  const Format& format = w.descriptor().stored;
+  const Format& format = w.descriptor.stored;
   const int64_t first_row = first_tile * tile_rows;
   const int64_t rows = std::min(band_tiles * tile_rows, format.n - first_row);
   const int64_t tokens = std::min(batch_tokens, x.rows - first_token);
@@ -91,7 +91,7 @@ void multiply_band(const View& x, const PackedMatrix& w, const Epilogue& epilogu
 }  // namespace
 
 void portable_matmul(const View& x, const PackedMatrix& w, const Epilogue& epilogue, const Threads& threads) {
-  const Format& format = w.descriptor().stored;
+  const Format& format = w.descriptor.stored;
   const int64_t bands = ceil_div(Layout(format).tiles, band_tiles);
   const int64_t work_per_band = band_tiles * tile_rows * format.k;
   threads.for_each(bands * ceil_div(x.rows, batch_tokens), work_per_band, [&](int64_t task) {
@@ -100,7 +100,7 @@ void portable_matmul(const View& x, const PackedMatrix& w, const Epilogue& epilo
 }
 
 void portable_dequantize(const PackedMatrix& w, const View& weights, const Threads& threads) {
-  const Format& format = w.descriptor().stored;
+  const Format& format = w.descriptor.stored;
   const int32_t* column_map = w.column_map();
   threads.for_each(Layout(format).tiles, tile_rows * format.k, [&](int64_t tile) {
     WeightSpan decoded;

@@ -75,7 +75,11 @@ class Reducer {
       int sources = call_.plan.split * call_.plan.phases;
       const bool exists = pair < pairs_ && output < call_.w.layout.rows;
       if (!exists) sources = 0;
-      received_.wait(0);
+      if (call_.plan.split == 1) {
+        received_.wait(0);
+      } else {
+        received_.wait_for_cluster(0);
+      }
 
       float sums[4] = {};
 #pragma unroll 1

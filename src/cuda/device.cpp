@@ -4,6 +4,7 @@
 
 #include "core/error.hpp"
 #include "core/packed.hpp"
+#include "cuda/current_device.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/plan_text.hpp"
 
@@ -17,25 +18,7 @@ void check(cudaError_t status, const char* doing) {
 
 namespace {
 
-// Makes a device current for one call, and then gives the caller's back.
-class CurrentDevice {
- public:
-  explicit CurrentDevice(int index) : index_(index) {
-    check(cudaGetDevice(&previous_), "asking for the current device");
-    if (previous_ != index_) check(cudaSetDevice(index_), "switching devices");
-  }
-  CurrentDevice(const CurrentDevice&) = delete;
-  CurrentDevice& operator=(const CurrentDevice&) = delete;
-  ~CurrentDevice() {
-    if (previous_ != index_) cudaSetDevice(previous_);
-  }
-
- private:
-  int index_;
-  int previous_ = 0;
-};
-
-Weights weights_of(const PackedMatrix& w) { return {w.blob, w.column_map(), Layout(w.descriptor().stored)}; }
+Weights weights_of(const PackedMatrix& w) { return {w.blob, w.column_map(), Layout(w.descriptor.stored)}; }
 
 Epilogue slice_rows(Epilogue epilogue, int64_t first, int64_t count) {
   epilogue.y = epilogue.y.slice_rows(first, count);
@@ -67,8 +50,13 @@ class CudaDevice final : public Device {
     check(status, fmt::format("allocating {} bytes on {}", bytes, info().name).c_str());
     return memory;
   }
-  // The runtime finds the device from the address.
-  void free(void* memory) const noexcept override { cudaFree(memory); }
+  void free(void* memory) const noexcept override {
+    try {
+      const CurrentDevice current(index_);
+      cudaFree(memory);
+    } catch (const Error&) {  // the device is lost or the process is ending, and the memory has gone with it
+    }
+  }
   void write(void* memory, const void* from, size_t bytes, void* stream) const override {
     copy(memory, from, bytes, cudaMemcpyHostToDevice, static_cast<cudaStream_t>(stream));
   }
@@ -121,7 +109,7 @@ class CudaDevice final : public Device {
   }
 
   size_t scratch_bytes(const PackedMatrix& w, int64_t max_m, const MatmulOptions& /*options*/) const override {
-    return gpu_.best_kernel == Kernel::plain ? 0 : cuda::scratch_bytes(Layout(w.descriptor().stored), max_m);
+    return gpu_.best_kernel == Kernel::plain ? 0 : cuda::scratch_bytes(Layout(w.descriptor.stored), max_m);
   }
 
   std::span<const char* const> kernel_names() const override {
@@ -177,6 +165,17 @@ class CudaDevice final : public Device {
   Gpu gpu_{};
 };
 
+// Only the driver knows whether it can translate code for an older GPU, and asking it takes a context.
+bool kernels_load(int index) {
+  try {
+    const CurrentDevice current(index);
+    load_plain_kernels();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 DeviceInfo describe_device(int index) {
   DeviceInfo info{NYBBLE_CUDA, index, fmt::format("cuda:{}", index), "", ""};
   cudaDeviceProp properties{};
@@ -187,9 +186,9 @@ DeviceInfo describe_device(int index) {
   const int architecture = properties.major * 10 + properties.minor;
   info.description = fmt::format("{}, sm_{}, {} multiprocessors, {} GiB", properties.name, architecture,
                                  properties.multiProcessorCount, properties.totalGlobalMem >> 30);
-  if (architecture < oldest_compiled_architecture()) {
-    info.problem = fmt::format("it is sm_{}, and this build needs sm_{} or later (nybble can be built from sm_75 up)",
-                               architecture, oldest_compiled_architecture());
+  if (!is_compiled_for(architecture) && !kernels_load(index)) {
+    info.problem = fmt::format("this build has no code for sm_{0}; add {0} to CMAKE_CUDA_ARCHITECTURES (75 or later)",
+                               architecture);
   }
   return info;
 }

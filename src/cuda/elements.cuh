@@ -45,7 +45,7 @@ class ResultQuad {
 
   // Writes y from sums that count in units of `unit`. The roundings are spelled out, because the compiler might
   // otherwise fuse them differently in two instantiations whose bits must agree.
-  __device__ void finish(float (&sums)[4], float unit = 1) const {
+  __device__ void finish(float (&sums)[4], float unit) const {
 #pragma unroll
     for (float& sum : sums) sum = __fmul_rn(__fmul_rn(epilogue_.alpha, sum), unit);
     if (__builtin_expect(epilogue_.c.data != nullptr || epilogue_.bias.data != nullptr, 0)) {

@@ -10,6 +10,7 @@
 
 #include <cstdint>
 
+#include "core/operation.hpp"
 #include "cuda/layout.hpp"
 #include "cuda/ptx.cuh"
 
@@ -29,8 +30,8 @@ struct F16 {
 
 struct BF16 {
   using Pair = __nv_bfloat162;
-  // bf16 activations span all of fp32's range. With levels this small, a chunk's unscaled sum cannot overflow.
-  static constexpr float unit = 0x1p11F;
+  static constexpr float unit = sum_unit;
+  static_assert(unit == 0x1p11F);
   static constexpr uint32_t magnifier = 0x7c80;  // 2^122
   static constexpr uint32_t high_magnifier = 0x7a80;
 

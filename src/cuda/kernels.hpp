@@ -11,12 +11,11 @@ namespace nybble::impl::cuda {
 // Throws if the runtime reported a failure. `doing` completes "CUDA failed while ...".
 void check(cudaError_t status, const char* doing);
 
-// The oldest architecture that this build has code for, as in 75 for sm_75.
-int oldest_compiled_architecture();
+// Whether this build has code of the same generation as an architecture, such as 86 for sm_86, and not newer.
+bool is_compiled_for(int architecture);
 
 // The runtime loads kernels lazily, which may synchronize. These do it ahead of the first call.
-// The first returns the architecture that the device's code was compiled for.
-int load_plain_kernels();
+int load_plain_kernels();  // returns the architecture that the device's code was compiled for
 void load_prepare_kernels();
 void load_decode_kernels(int max_shared_bytes);
 

@@ -1,5 +1,6 @@
 // Kernels without tensor cores or asynchronous copies: the product on Turing, and dequantizing on every GPU.
 #include <algorithm>
+#include <array>
 
 #include "core/column_map.hpp"
 #include "cuda/elements.cuh"
@@ -72,7 +73,8 @@ __global__ void __launch_bounds__(block_threads, 2) plain_kernel(View x, Weights
     for (int column = 0; column < chunk_columns; column += warp_lanes) {
       const int input = input_of(w, chunk * chunk_columns + column + lane);
       for (int token = 0; token < tokens; ++token) {
-        warp_x[warp][token][column + lane] = input == no_input ? 0 : load_element(x, first_token + token, input);
+        warp_x[warp][token][column + lane] =
+            input == no_input ? 0 : load_element(x, first_token + token, input) / sum_unit;
       }
     }
     __syncwarp();
@@ -112,7 +114,7 @@ __global__ void __launch_bounds__(block_threads, 2) plain_kernel(View x, Weights
     for (int i = 0; i < 4; ++i) totals[i] += of_warp[token + i % 2][quad + i / 2 * tile_quads];
   }
   ResultQuad(epilogue, first_token + token, output, token + 1 < tokens, output + tile_quads < w.layout.rows)
-      .finish(totals);
+      .finish(totals, sum_unit);
 }
 
 // A block takes one tile, and its warps the chunks in turn.
@@ -134,7 +136,11 @@ __global__ void __launch_bounds__(block_threads, 2) dequantize_kernel(Weights w,
 
 }  // namespace
 
-int oldest_compiled_architecture() { return std::min({__CUDA_ARCH_LIST__}) / 10; }
+bool is_compiled_for(int architecture) {
+  return std::ranges::any_of(std::array{__CUDA_ARCH_LIST__}, [=](int compiled) {
+    return compiled / 100 == architecture / 10 && compiled / 10 <= architecture;
+  });
+}
 
 int load_plain_kernels() {
   cudaFuncAttributes attributes;

@@ -15,6 +15,13 @@ inline constexpr bool has_hopper_features = false;
 #define NYBBLE_HOPPER_ASM(...)
 #endif
 
+// The newer name for the block's own shared memory spares sm_120 a call into the driver for every bulk copy.
+#if __CUDA_ARCH__ >= 1000
+#define NYBBLE_OWN_SHARED "shared::cta"
+#else
+#define NYBBLE_OWN_SHARED "shared::cluster"
+#endif
+
 // Shared memory is addressed in 32 bits, which halves the registers and arithmetic that pointers cost.
 using SharedAddress = uint32_t;
 
@@ -141,6 +148,14 @@ struct Barrier {
       if constexpr (!has_hopper_features) __nanosleep(20);
     }
   }
+  // sm_90: the same, where other blocks of the cluster have written what is waited for.
+  __device__ void wait_for_cluster(int parity) const {
+    NYBBLE_HOPPER_ASM(
+        "{ .reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%0], %1; @!p bra again; }"
+        :
+        : "r"(address), "r"(parity)
+        : "memory");
+  }
 };
 
 // Copies 16 bytes to shared memory. It takes no cache policy, because ptxas 13.0 can turn that form into an illegal
@@ -165,7 +180,8 @@ __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" :::
 __device__ inline void copy_bulk(SharedAddress to, const void* from, int bytes, Barrier done) {
   NYBBLE_HOPPER_ASM(
       "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-      "  cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
+      "  cp.async.bulk." NYBBLE_OWN_SHARED
+      ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
       "policy; }"
       :
       : "r"(to), "l"(from), "r"(bytes), "r"(done.address)
@@ -197,5 +213,6 @@ __device__ inline void send(int rank, SharedAddress to, const float (&values)[4]
 }
 
 #undef NYBBLE_HOPPER_ASM
+#undef NYBBLE_OWN_SHARED
 
 }  // namespace nybble::impl::cuda::ptx

@@ -175,6 +175,27 @@ TEST_F(Matmul, AFailedWriteLeavesTheEarlierOutputAndNothingElse) {
   EXPECT_EQ(files_in_folder(), 3);
 }
 
+TEST_F(Matmul, RefusesToReplaceTheModel) {
+  folder().write("x.npy", npy_file(gaussian(DType::f32, 1, k, 1)));
+  for (const std::string file : {"model/model.safetensors", "model/config.json"}) {
+    const Result result = run("matmul model --layer proj --input x.npy --device cpu --output " + file);
+    EXPECT_TRUE(failed_with(result, 2, "would replace a model's file"));
+  }
+  const HostArray x = gaussian(DType::f32, 1, k, 1);
+  EXPECT_LE(harness::relative_error(product(npy_file(x), DType::f32, 1), exact(x)), 1e-4);
+}
+
+TEST_F(Matmul, KeepsADanglingLinkAndTheEarlierOutputsMode) {
+  fs::create_symlink("target.npy", output());
+  const std::string input = npy_file(gaussian(DType::f32, 1, k, 1));
+  product(input, DType::f32, 1);
+  EXPECT_TRUE(fs::is_symlink(output()));
+  constexpr fs::perms only_mine = fs::perms::owner_read | fs::perms::owner_write;
+  fs::permissions(output(), only_mine);
+  product(input, DType::f32, 1);
+  EXPECT_EQ(fs::status(output()).permissions(), only_mine);
+}
+
 TEST_F(Matmul, WritesThroughALink) {
   fs::create_symlink(folder().write("elsewhere/target.npy", "earlier"), output());
   const HostArray x = gaussian(DType::f32, 1, k, 1);

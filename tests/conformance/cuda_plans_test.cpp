@@ -67,7 +67,7 @@ TEST_P(CudaPlans, PrepareXInWhateverScratchThereIs) {
       const size_t bytes = scratch_bytes(packed, rows);
       const Buffer memory = poisoned_buffer(device(), 3 + bytes + guard);
       const DeviceArray y(device(), type, x.rows(), matrix.n());
-      const MatmulOptions options{.scratch = {static_cast<std::byte*>(memory.data()) + 3, bytes}};
+      const MatmulOptions options{.scratch = {memory.data(), bytes, 3}};
       EXPECT_EQ(unstable::plan(on_device.view(), packed, y.view(), options).ends_with("prepare_x=1"), rows > 1);
       matmul(on_device.view(), packed, y.view(), options);
       EXPECT_TRUE(expected.matches(y.read()));

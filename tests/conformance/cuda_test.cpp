@@ -1,4 +1,5 @@
 // What only CUDA has: streams, graphs, overlapping launches and a current device.
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
@@ -249,6 +250,17 @@ TEST_P(Cuda, RefusesHostMemory) {
   EXPECT_TRUE(test::refuses([&] { matmul(x.view(), packed, y.view(), {.bias = host_y.view()}); }, "bias"));
   EXPECT_TRUE(same_bits(y.read(), before));
   EXPECT_TRUE(computes(matrix, packed, {}));
+}
+
+TEST_P(Cuda, LeavesAThreadWithoutAContextSo) {
+  void* get_context = nullptr;
+  check(cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", &get_context, 12000, cudaEnableDefault));
+  std::async(std::launch::async, [&] {
+    EXPECT_TRUE(computes(target(), {24, 256}, {}));
+    CUcontext context = nullptr;
+    EXPECT_EQ(reinterpret_cast<decltype(&cuCtxGetCurrent)>(get_context)(&context), CUDA_SUCCESS);
+    EXPECT_EQ(context, nullptr);
+  }).get();
 }
 
 TEST_P(Cuda, KeepsTheCurrentDevice) {

@@ -146,6 +146,8 @@ TEST_P(HardCases, NoOverflowOfF16OnTheWay) {
 TEST_P(HardCases, NoOverflowOfF32OnTheWay) {
   for (const DType type : {DType::bf16, DType::f32}) {
     expect_constant(target(), constant_matrix({4, 512, 128, DType::f32}, 15, 0, 0x1p-100), type, 0x1p120, 15 * 0x1p29);
+    // Only alpha brings this sum of 2^134 back into range.
+    expect_constant(target(), constant_matrix({4, 64, 32}, 10, 8, 1), type, 0x1p127, 0x1p124, {.alpha = 0x1p-10F});
   }
 }
 
@@ -257,13 +259,14 @@ TEST_P(HardCases, MovedWeights) {
     std::optional original = target().pack(matrix, {.blob = {first_home.data(), blob.size()}});
     const HostArray y = multiply(x, *original, DType::f32);
     const std::vector descriptor(original->descriptor().begin(), original->descriptor().end());
+    EXPECT_TRUE(std::ranges::equal(descriptor, pack(matrix, device()).descriptor()));
     first_home.read(blob.data(), blob.size());
     original.reset();
     first_home.write(std::vector(blob.size(), poison).data(), blob.size());
 
     Buffer second_home(device(), NYBBLE_BLOB_ALIGNMENT + blob.size());
     second_home.write(blob.data(), blob.size(), NYBBLE_BLOB_ALIGNMENT);
-    const Memory copy{static_cast<std::byte*>(second_home.data()) + NYBBLE_BLOB_ALIGNMENT, blob.size()};
+    const Memory copy{second_home.data(), blob.size(), NYBBLE_BLOB_ALIGNMENT};
     const PackedMatrix moved = target().adopt(attach(device(), descriptor, copy));
     EXPECT_TRUE(same_bits(multiply(x, moved, DType::f32), y));
     EXPECT_TRUE(passes(check_lossless(matrix, moved)));

@@ -76,7 +76,7 @@ TEST_P(Refusals, OfABadBlobOrDescriptor) {
 
   using BadBlob = std::pair<const char*, Memory>;
   for (const BadBlob& bad : {BadBlob{"this matrix needs", {start, bytes - 1}},
-                             {"must be aligned to 16 bytes", {start + 8, bytes}},
+                             {"must be aligned to 16 bytes", {start, bytes, 8}},
                              {"the blob is null", {nullptr, bytes}}}) {
     EXPECT_TRUE(refuses([&] { pack(matrix, device(), {.blob = bad.second}); }, bad.first));
     EXPECT_TRUE(refuses([&] { attach(device(), packed.descriptor(), bad.second); }, bad.first));

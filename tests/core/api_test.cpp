@@ -56,7 +56,7 @@ TEST(CApi, NamesANullArgument) {
   EXPECT_TRUE(invalid(nybble_packed_bytes(matrix.handle(), nullptr, &size), "the device is null"));
   EXPECT_TRUE(invalid(nybble_pack(nullptr, cpu.handle(), nullptr, &new_packed), "the matrix is null"));
   EXPECT_TRUE(invalid(nybble_packed_describe(packed.handle(), nullptr), "info is null"));
-  EXPECT_TRUE(invalid(nybble_attach(cpu.handle(), nullptr, 0, nullptr, 0, &new_packed), "the descriptor is null"));
+  EXPECT_TRUE(invalid(nybble_attach(cpu.handle(), nullptr, 0, nullptr, 0, 0, &new_packed), "the descriptor is null"));
   EXPECT_TRUE(invalid(nybble_unpack(nullptr, nullptr, nullptr, &new_matrix), "the packed matrix is null"));
   EXPECT_TRUE(invalid(nybble_packed_dequantize(packed.handle(), nullptr, nullptr, nullptr), "view is null"));
   EXPECT_TRUE(invalid(nybble_matmul(nullptr, packed.handle(), &view, nullptr), "x is null"));

@@ -55,4 +55,12 @@ program_finds_its_library() {
   "$prefix/$BINDIR/nybble" devices
 }
 
+# An empty entry in a search path would load libraries from whatever folder the program is run in.
+searches_no_current_folder() {
+  local paths
+  paths=$(readelf --dynamic "$BUILD/nybble" "$prefix/$BINDIR/nybble" "$BUILD/libnybble.so" | grep -E 'R(UN)?PATH')
+  echo "$paths"
+  [[ $paths != *'[:'* && $paths != *::* && $paths != *':]'* ]]
+}
+
 "$1"
