@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __gr
     if (call.plan.admits_next_early) admit_next_kernel();
     float totals[strip_tiles][XTiles][4] = {};
     if (const WarpWork part(call, warp); part.strip < work.strips) {
-      Multiplier<Operand, XTiles, SumSteps>(call, ptx::pinned_lane()).run(work, part, Ring(call, shared), totals);
+      Multiplier<Operand, XTiles, SumSteps>(call, ptx::pinned_lane()).run(work, part, ring_of(call, shared), totals);
     }
     // Worked out again, because the loop has no registers to spare for keeping it.
     reducer().push(WarpWork(call, threadIdx.x / warp_lanes), totals);
@@ -53,11 +53,11 @@ __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __gr
     if (warp == 0) {
       copy_weights(call, work, shared, lane);
     } else if (!call.plan.gather_x) {
-      copy_activations(call, work, Ring(call, shared), (warp - 1) * warp_lanes + lane);
+      copy_activations(call, work, ring_of(call, shared), (warp - 1) * warp_lanes + lane);
     } else if (std::is_same_v<Operand, BF16> && call.x.dtype == DType::f32) {
-      gather_activations<float>(call, work, Ring(call, shared), warp - 1, lane);
+      gather_activations<float>(call, work, ring_of(call, shared), warp - 1, lane);
     } else {
-      gather_activations<uint16_t>(call, work, Ring(call, shared), warp - 1, lane);
+      gather_activations<uint16_t>(call, work, ring_of(call, shared), warp - 1, lane);
     }
     // As this kernel's last copies go out, so that the next one's first keep the memory busy while this one ends.
     admit_next_kernel();

@@ -4,64 +4,23 @@
 // A lone warp runs at about eight cycles an instruction, so these loops only add to what they worked out beforehand.
 #pragma once
 
-#include <type_traits>
-
 #include "cuda/decode_block.cuh"
 #include "cuda/gather.cuh"
 
 namespace nybble::impl::cuda {
 
-__device__ inline const std::byte* chunk_address(const DecodeCall& call, int strip, int chunk) {
-  return call.w.blob + static_cast<unsigned>(strip) * call.geometry.strip_bytes +
-         int64_t{chunk} * call.w.layout.chunk_bytes;
-}
-
-// Starts to copy `bytes` of each of a band's strips into a stage: with Bulk for one thread, or else for a warp.
-template <bool Bulk>
-__device__ void copy_strips(const DecodeCall& call, const std::byte* from, int strips, int bytes, const Ring& ring,
-                            int lane) {
-  ptx::SharedAddress to = ring.stage();
-  if constexpr (Bulk) ring.weights_landed().arrive_expecting(strips * bytes);
-#pragma unroll 1
-  do {
-    if constexpr (Bulk) {
-      ptx::copy_bulk(to, from, bytes, ring.weights_landed());
-    } else {
-      constexpr int warp_bytes = warp_lanes * copy_bytes;
-      constexpr int batch = 5;  // enough for a chunk with its scales
-#pragma unroll 1
-      for (int at = lane * copy_bytes; at < bytes; at += batch * warp_bytes) {
-#pragma unroll
-        for (int i = 0; i < batch; ++i) {
-          if (at + i * warp_bytes < bytes) ptx::copy_async(to + at + i * warp_bytes, from + at + i * warp_bytes);
-        }
-      }
-    }
-    to += call.geometry.strip_pitch;
-    from += call.geometry.strip_bytes;
-  } while (--strips > 0);
-  if constexpr (!Bulk) ring.weights_landed().arrive_after_copies();
-}
-
-// Calls copy(std::true_type) in one lane if weights go by bulk copies, and copy(std::false_type) in all if not.
-template <class Copy>
-__device__ void with_copy_method(const DecodeCall& call, const Copy& copy) {
-  if (ptx::has_hopper_features && __builtin_expect(call.bulk_copies, 1)) {
-    if (ptx::elect_one()) copy(std::true_type{});
-    __syncwarp();
-  } else {
-    copy(std::false_type{});
-  }
+__device__ inline Strips strips_of(const DecodeCall& call, const BlockWork& work, int first_chunk) {
+  return {call.w, call.geometry.strip_bytes, work.first_strip, work.strips, work.first_chunk + first_chunk};
 }
 
 // Makes the ring's barriers and starts the first window of weights, which cannot depend on the previous kernel.
 // Nothing happens until these copies are under way, so each warp takes a stage and waits for no other.
 __device__ inline void start_ring(const DecodeCall& call, const BlockWork& work, ptx::SharedAddress shared, int warp,
                                   int lane) {
-  with_copy_method(call, [&](auto bulk) {
+  with_copy_method(call.bulk_copies, [&](auto bulk) {
 #pragma unroll 1
     for (int stage = warp; stage < call.plan.stages; stage += call.geometry.warps) {
-      const Ring ring(call, shared, stage);
+      const Ring ring = ring_of(call, shared, stage);
       if (bulk || lane == 0) {
         ring.weights_landed().init(bulk ? 1 : warp_lanes);
         ring.x_landed().init(call.plan.x_warps * warp_lanes);
@@ -75,8 +34,8 @@ __device__ inline void start_ring(const DecodeCall& call, const BlockWork& work,
       const int first = stage * call.plan.stage_chunks;
       const int chunks = min(call.plan.stage_chunks, work.chunks - first);
       if (stage < call.plan.window && chunks > 0) {
-        copy_strips<bulk>(call, chunk_address(call, work.first_strip, work.first_chunk + first), work.strips,
-                          chunks * call.w.layout.chunk_bytes, ring, lane);
+        strips_of(call, work, first)
+            .copy_next<bulk>(chunks * call.w.layout.chunk_bytes, ring, call.geometry.strip_pitch, lane);
       }
     }
   });
@@ -86,19 +45,18 @@ __device__ inline void start_ring(const DecodeCall& call, const BlockWork& work,
 __device__ inline void copy_weights(const DecodeCall& call, const BlockWork& work, ptx::SharedAddress shared,
                                     int lane) {
   const int started = call.plan.window * call.plan.stage_chunks;
-  const std::byte* from = chunk_address(call, work.first_strip, work.first_chunk + started);
-  Ring oldest_in_flight(call, shared);
-  Ring ring(call, shared, call.plan.window - 1);
-  with_copy_method(call, [&](auto bulk) {
+  Strips strips = strips_of(call, work, started);
+  Ring oldest_in_flight = ring_of(call, shared);
+  Ring ring = ring_of(call, shared, call.plan.window - 1);
+  with_copy_method(call.bulk_copies, [&](auto bulk) {
 #pragma unroll 1
-    for (int left = work.chunks - started; left > 0;
-         left -= call.plan.stage_chunks, from += call.geometry.strip_pitch) {
+    for (int left = work.chunks - started; left > 0; left -= call.plan.stage_chunks) {
       ring.advance();
       ring.wait_until_emptied();
       oldest_in_flight.weights_landed().wait(oldest_in_flight.parity());
       oldest_in_flight.advance();
-      copy_strips<bulk>(call, from, work.strips, min(left, call.plan.stage_chunks) * call.w.layout.chunk_bytes, ring,
-                        lane);
+      strips.copy_next<bulk>(min(left, call.plan.stage_chunks) * call.w.layout.chunk_bytes, ring,
+                             call.geometry.strip_pitch, lane);
     }
   });
 }

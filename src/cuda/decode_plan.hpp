@@ -12,19 +12,14 @@
 
 #include <bit>
 
+#include "cuda/block_limits.hpp"
 #include "cuda/layout.hpp"
 
 namespace nybble::impl::cuda {
 
 inline constexpr int max_multiply_warps = 8;
 inline constexpr int max_block_warps = 10;  // which leaves two blocks 96 registers a thread
-inline constexpr int max_split = 8;         // the largest portable cluster
-inline constexpr int max_stages = 12;
-
-// Tensor cores take activations eight rows at a time. An f32 token takes two such rows: see gather.cuh.
-inline constexpr int operand_rows = 8;
 inline constexpr int max_x_rows = 2 * operand_rows;
-constexpr int x_rows_per_token(DType x_type) { return x_type == DType::f32 ? 2 : 1; }
 
 struct DecodePlan {
   int tokens = 0;  // in one pass over the weights; a larger M takes more passes
@@ -46,7 +41,6 @@ struct DecodePlan {
 //   weights   [strip of the band][chunk]
 //   x         [row][column]               rows 16 bytes longer than their data, so that ldmatrix meets no bank twice
 struct DecodeGeometry {
-  static constexpr int barrier_bytes = 384;  // three a stage and one for the sums
   static constexpr int x_chunk_bytes = chunk_columns * 2;
   static constexpr int pair_sums_bytes = tile_rows * 2 * sizeof(float);
 

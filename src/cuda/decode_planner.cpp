@@ -11,9 +11,6 @@
 namespace nybble::impl::cuda {
 namespace {
 
-// The hardware keeps this much shared memory for itself, with every block.
-constexpr int reserved_shared_bytes = 1024;
-
 // Up to this M, a row's bits do not depend on M.
 constexpr int invariant_rows = 8;
 

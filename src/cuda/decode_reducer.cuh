@@ -3,7 +3,7 @@
 // Tile t is finished by the cluster's block t % split. Every warp that worked on the tile is a source, and pushes its
 // sums into that block's shared memory, so nobody has to stay alive to be read from:
 //
-//   [source][tile of this block][pair of x rows][quad]   four floats: rows quad and quad + 8, by the pair
+//   [source][tile of this block][pair of x rows][quad]   four floats: the quad's two rows, by the pair
 #pragma once
 
 #include "cuda/decode_block.cuh"
@@ -21,7 +21,7 @@ class Reducer {
         lane_(lane),
         pairs_((work.x_rows + 1) >> 1),
         own_tiles_((work.strips * strip_tiles - work.rank + call.plan.split - 1) >> call.geometry.split_bits),
-        lane_sums_(shared + DecodeGeometry::barrier_bytes + (lane & 3) * pair_bytes + (lane >> 2) * 16) {}
+        lane_sums_(shared + barrier_bytes + (lane & 3) * pair_bytes + (lane >> 2) * 16) {}
 
   // For one thread. Sums from the block itself are counted by the thread, and sums from a cluster by the byte.
   __device__ void init_barrier() const {
@@ -66,11 +66,11 @@ class Reducer {
     for (int piece = warp; piece < own_tiles_ * XTiles; piece += geometry.warps) {
       const int own_tile = piece / XTiles;
       const int pair = pair_of(piece % XTiles);
-      const int output =
-          work_.first_strip * strip_rows + ((own_tile << geometry.split_bits) + work_.rank) * tile_rows + (lane_ >> 2);
+      const int output = work_.first_strip * strip_rows + ((own_tile << geometry.split_bits) + work_.rank) * tile_rows +
+                         (lane_ >> 2) * 2;
       // A pair of x rows is two tokens, or the two parts of one f32 token.
       const ResultQuad results(call_.epilogue, work_.first_token + (f32_x ? pair : 2 * pair), output,
-                               !f32_x && 2 * pair + 1 < work_.tokens, output + tile_quads < call_.w.layout.rows);
+                               !f32_x && 2 * pair + 1 < work_.tokens, output + 1 < call_.w.layout.rows);
       ptx::SharedAddress from = lane_sums_ + own_tile * geometry.tile_sums_bytes + piece % XTiles * x_tile_bytes;
       int sources = call_.plan.split * call_.plan.phases;
       const bool exists = pair < pairs_ && output < call_.w.layout.rows;
@@ -99,7 +99,7 @@ class Reducer {
         sums[0] += sums[1];
         sums[2] += sums[3];
       }
-      if (exists) results.finish(sums, unit);
+      if (exists) results.finish(sums, {unit, unit});
     }
   }
 

@@ -32,7 +32,13 @@ __device__ inline void store_element(const View& view, int64_t row, int64_t colu
   }
 }
 
-// A lane's share of 16 x 8 results: outputs `output` and `output` + 8 of tokens `token` and `token` + 1, the token
+// The roundings of the epilogue are spelled out, because the compiler might otherwise fuse them differently in two
+// instantiations whose bits must agree.
+__device__ inline float weigh(const Epilogue& epilogue, float sum, float unit) {
+  return __fmul_rn(__fmul_rn(epilogue.alpha, sum), unit);
+}
+
+// A lane's share of 16 x 8 results: outputs `output` and `output` + 1 of tokens `token` and `token` + 1, the token
 // changing first. The second of either may not exist.
 class ResultQuad {
  public:
@@ -43,11 +49,10 @@ class ResultQuad {
     y_rows_[1] = y_rows_[0] + y.row_stride * size_of(y.dtype);
   }
 
-  // Writes y from sums that count in units of `unit`. The roundings are spelled out, because the compiler might
-  // otherwise fuse them differently in two instantiations whose bits must agree.
-  __device__ void finish(float (&sums)[4], float unit) const {
+  // Writes y from sums that count in a unit for each output.
+  __device__ void finish(float (&sums)[4], float2 units) const {
 #pragma unroll
-    for (float& sum : sums) sum = __fmul_rn(__fmul_rn(epilogue_.alpha, sum), unit);
+    for (int i = 0; i < 4; ++i) sums[i] = weigh(epilogue_, sums[i], i < 2 ? units.x : units.y);
     if (__builtin_expect(epilogue_.c.data != nullptr || epilogue_.bias.data != nullptr, 0)) {
       if (epilogue_.c.data != nullptr) add(epilogue_.c, epilogue_.beta, sums);
       if (epilogue_.bias.data != nullptr) add(epilogue_.bias, 1, sums);
@@ -67,7 +72,7 @@ class ResultQuad {
     float terms[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      terms[i] = load_element(view, token_ + (two_tokens_ ? i % 2 : 0), output_ + (two_outputs_ ? i / 2 * 8 : 0));
+      terms[i] = load_element(view, token_ + (two_tokens_ ? i % 2 : 0), output_ + (two_outputs_ ? i / 2 : 0));
 #pragma unroll
     for (int i = 0; i < 4; ++i) values[i] = __fmaf_rn(factor, terms[i], values[i]);
   }
@@ -77,7 +82,7 @@ class ResultQuad {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const Element element = convert(values[i]);
-      if (exists(i)) reinterpret_cast<Element*>(y_rows_[i % 2])[i / 2 * 8] = element;
+      if (exists(i)) reinterpret_cast<Element*>(y_rows_[i % 2])[i / 2] = element;
     }
   }
 

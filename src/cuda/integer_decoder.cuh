@@ -40,7 +40,7 @@ struct BF16 {
   }
 };
 
-// One group at a time of a lane's four rows: quad and quad + 8 of both tiles of a strip.
+// One group at a time of a lane's four rows: two in each tile of a strip.
 template <class Operand>
 class IntegerDecoder {
  public:
@@ -49,8 +49,9 @@ class IntegerDecoder {
         f16_scales_(layout.scale_type == DType::f16),
         has_zeros_(layout.has_zeros),
         slot_scale_bytes_(strip_rows * size_of(layout.scale_type)),
-        scales_offset_(chunk_code_bytes + Layout::group_index(0, lane / 4) * size_of(layout.scale_type)),
-        zeros_offset_(layout.zeros_offset + Layout::group_index(0, lane / 4) / 2) {}
+        scales_offset_(chunk_code_bytes +
+                       Layout::group_index(0, Layout::nibble_row(lane, 0)) * size_of(layout.scale_type)),
+        zeros_offset_(layout.zeros_offset + Layout::group_index(0, Layout::nibble_row(lane, 0)) / 2) {}
 
   // A group's zeros are needed from its first step, and its scales only after its last.
   __device__ void load_scales(ptx::SharedAddress chunk, int slot) {
@@ -98,7 +99,7 @@ class IntegerDecoder {
   int zeros_offset_;
 
   float scales_[4];
-  Pair minus_zeros_[2];  // of row quad and of row quad + 8, each for both tiles
+  Pair minus_zeros_[2];  // of the first and of the second row, each for both tiles
 };
 
 }  // namespace nybble::impl::cuda

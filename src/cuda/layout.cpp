@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <cmath>
 #include <cstring>
 
 namespace nybble::impl::cuda {
@@ -17,13 +19,13 @@ void swap_nibbles(uint64_t& a, uint64_t& b) {
   b ^= difference;
 }
 
-// Calls move(byte of a word, byte of the swapped rows) for one step of a row and the row 8 below it. After
+// Calls move(byte of a word, byte of the swapped rows) for one step of a row and the next. After
 // swap_nibbles, byte i of the first row holds column 2i of both rows, and byte i of the second holds column 2i + 1.
 template <class Byte, class Move>
 void for_each_byte(Byte* chunk, int row, int step, std::array<uint64_t, 2>& rows, const Move& move) {
   auto* bytes = reinterpret_cast<uint8_t*>(rows.data());
   for (int lane = 0; lane < 4; ++lane) {
-    Byte* word = chunk + ptrdiff_t{4} * Layout::word_index(row / tile_rows, step, row % tile_rows * 4 + lane);
+    Byte* word = chunk + ptrdiff_t{4} * Layout::word_index(row / tile_rows, step, row % tile_rows / 2 * 4 + lane);
     for (int i = 0; i < 4; ++i) move(word[i], bytes[lane + 4 * i]);
   }
 }
@@ -40,11 +42,10 @@ void write_codes(const QuantizedMatrix& stored, int strip, int chunk, uint8_t* o
     std::copy_n(stored.code_row(strip * strip_rows + row) + int64_t{chunk} * chunk_row_bytes,
                 bytes_in_chunk(format, chunk), rows[row].data());
   }
-  for (int row = 0; row < strip_rows; ++row) {
-    if (row % tile_rows >= tile_quads) continue;
+  for (int row = 0; row < strip_rows; row += 2) {
     for (int step = 0; step < chunk_steps; ++step) {
       std::array pair{load_unaligned<uint64_t>(rows[row].data(), step) ^ flip_all,
-                      load_unaligned<uint64_t>(rows[row + tile_quads].data(), step) ^ flip_all};
+                      load_unaligned<uint64_t>(rows[row + 1].data(), step) ^ flip_all};
       swap_nibbles(pair[0], pair[1]);
       for_each_byte(out, row, step, pair, [](uint8_t& packed, uint8_t plain) { packed = plain; });
     }
@@ -55,14 +56,13 @@ void read_codes(const uint8_t* in, int strip, int chunk, QuantizedMatrix& stored
   const Format& format = stored.format;
   const uint64_t flip_all = format.sign_flip() * 0x1111111111111111U;
   std::array<ChunkRow, strip_rows> rows{};
-  for (int row = 0; row < strip_rows; ++row) {
-    if (row % tile_rows >= tile_quads) continue;
+  for (int row = 0; row < strip_rows; row += 2) {
     for (int step = 0; step < chunk_steps; ++step) {
       std::array<uint64_t, 2> pair{};
       for_each_byte(in, row, step, pair, [](uint8_t packed, uint8_t& plain) { plain = packed; });
       swap_nibbles(pair[0], pair[1]);
       store_unaligned(rows[row].data(), step, pair[0] ^ flip_all);
-      store_unaligned(rows[row + tile_quads].data(), step, pair[1] ^ flip_all);
+      store_unaligned(rows[row + 1].data(), step, pair[1] ^ flip_all);
     }
   }
   for (int row = 0; row < strip_rows && strip * strip_rows + row < format.n; ++row) {
@@ -82,6 +82,15 @@ void for_each_group(const Format& format, const Layout& layout, int strip, int c
   }
 }
 
+std::byte largest_exponent(const QuantizedMatrix& stored, int64_t row) {
+  float largest = 0;
+  for (int64_t group = 0; row < stored.format.n && group < stored.format.groups; ++group) {
+    if (const float scale = stored.scale(row, group); std::isfinite(scale))
+      largest = std::max(largest, std::abs(scale));
+  }
+  return static_cast<std::byte>(std::bit_cast<uint32_t>(largest) >> 23);
+}
+
 }  // namespace
 
 void lay_out(const QuantizedMatrix& stored, std::byte* blob, const Threads& threads) {
@@ -98,6 +107,9 @@ void lay_out(const QuantizedMatrix& stored, std::byte* blob, const Threads& thre
         std::memcpy(out + chunk_code_bytes + at * scale_size, stored.scale_row(row) + group * scale_size, scale_size);
         if (format.has_zeros) set_nibble(out + layout.zeros_offset, at, stored.zero(row, group));
       });
+    }
+    for (int64_t row = index * strip_rows; row < (index + 1) * strip_rows; ++row) {
+      blob[layout.exponents_offset() + row] = largest_exponent(stored, row);
     }
   });
 }

@@ -5,17 +5,22 @@
 // are padding.
 //
 //   chunk   codes    [tile][half][lane][step]   32-bit words; a step is 16 columns, and a half is four steps
-//           scales   [slot][quad][4]            of rows quad, quad + 8, + 16, + 24; a slot for each group in the chunk
-//           zeros    [slot][quad][4]            nibbles, only if the matrix has them
+//           scales   [slot][quad][tile][2]      of rows r and r + 1; a slot for each group in the chunk
+//           zeros    [slot][quad][tile][2]      nibbles, only if the matrix has them
 //
 // A word is one lane's share of a 16 x 16 operand, as both mma.sync and wgmma want it in four registers. With
-// quad = lane / 4 and c = 2 * (lane % 4), its nibbles are
+// quad = lane / 4, r = 2 * quad and c = 2 * (lane % 4), its nibbles are
 //
-//   nibble   0       1       2       3       4       5       6       7
-//   row      quad    quad+8  quad    quad+8  quad    quad+8  quad    quad+8
-//   column   c       c       c+8     c+8     c+1     c+1     c+9     c+9
+//   nibble   0     1     2     3     4     5     6     7
+//   row      r     r+1   r     r+1   r     r+1   r     r+1
+//   column   c     c     c+8   c+8   c+1   c+1   c+9   c+9
 //
-// so register i is nibbles i and i + 4, one shift and one mask away. Codes and zeros are unsigned, whatever they were.
+// so register i is nibbles i and i + 4, one shift and one mask away. The tensor cores take the two rows for quad and
+// quad + 8; putting neighbours there leaves each lane with adjacent outputs, which it can store without a transpose.
+// Codes and zeros are unsigned, whatever they were.
+//
+// After the strips comes a byte for each row: the f32 exponent field of its largest finite scale. With it, a kernel
+// that rounds weights to 16 bits first brings them into that type's range.
 #pragma once
 
 #include <cstddef>
@@ -28,7 +33,6 @@ namespace nybble::impl::cuda {
 
 inline constexpr int warp_lanes = 32;
 inline constexpr int tile_rows = 16;
-inline constexpr int tile_quads = 8;
 inline constexpr int strip_tiles = 2;
 inline constexpr int strip_rows = strip_tiles * tile_rows;
 inline constexpr int step_columns = 16;
@@ -57,7 +61,8 @@ struct Layout {
   constexpr int64_t chunk_offset(int strip, int chunk) const {
     return strip * strip_bytes() + int64_t{chunk} * chunk_bytes;
   }
-  constexpr size_t bytes() const { return strips * strip_bytes(); }
+  constexpr int64_t exponents_offset() const { return strips * strip_bytes(); }
+  constexpr size_t bytes() const { return exponents_offset() + int64_t{strips} * strip_rows; }
 
   constexpr int first_group(int chunk) const { return chunk * chunk_steps / group_steps; }
 
@@ -66,11 +71,11 @@ struct Layout {
     return ((tile * 2 + step / 4) * warp_lanes + lane) * 4 + step % 4;
   }
   static constexpr int group_index(int slot, int row) {
-    return slot * strip_rows + row % tile_quads * 4 + row / tile_quads;
+    return slot * strip_rows + row % tile_rows / 2 * 4 + row / tile_rows * 2 + row % 2;
   }
 
   // Where in its 16 x 16 operand a nibble of a lane's word belongs.
-  static constexpr int nibble_row(int lane, int nibble) { return lane / 4 + nibble % 2 * tile_quads; }
+  static constexpr int nibble_row(int lane, int nibble) { return lane / 4 * 2 + nibble % 2; }
   static constexpr int nibble_column(int lane, int nibble) { return lane % 4 * 2 + nibble / 2 % 2 * 8 + nibble / 4; }
 
   bool operator==(const Layout&) const = default;

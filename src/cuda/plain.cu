@@ -105,16 +105,15 @@ __global__ void __launch_bounds__(block_threads, 2) plain_kernel(View x, Weights
   __syncthreads();
 
   const int token = lane % 4 * 2;
-  const int quad = lane / 4;
-  const int output = tile * tile_rows + quad;
+  const int output = tile * tile_rows + Layout::nibble_row(lane, 0);
   if (warp > 0 || token >= tokens || output >= w.layout.rows) return;
   float totals[4] = {};
   for (const auto& of_warp : warp_sums) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) totals[i] += of_warp[token + i % 2][quad + i / 2 * tile_quads];
+    for (int i = 0; i < 4; ++i) totals[i] += of_warp[token + i % 2][Layout::nibble_row(lane, i / 2)];
   }
-  ResultQuad(epilogue, first_token + token, output, token + 1 < tokens, output + tile_quads < w.layout.rows)
-      .finish(totals, sum_unit);
+  ResultQuad(epilogue, first_token + token, output, token + 1 < tokens, output + 1 < w.layout.rows)
+      .finish(totals, {sum_unit, sum_unit});
 }
 
 // A block takes one tile, and its warps the chunks in turn.

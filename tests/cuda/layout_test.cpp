@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <cmath>
+#include <cstring>
 #include <random>
 
 namespace nybble::impl::cuda {
@@ -39,7 +41,8 @@ TEST(CudaLayout, WordsAreTensorCoreOperands) {
       for (int lane = 0; lane < 32; ++lane) {
         const auto word = load_unaligned<uint32_t>(chunk, Layout::word_index(tile % 2, step % 8, lane));
         for (int i = 0; i < 8; ++i) {
-          const int row = lane / 4 + (i == 2 || i == 3 || i >= 6 ? 8 : 0);
+          const int operand_row = lane / 4 + (i == 2 || i == 3 || i >= 6 ? 8 : 0);
+          const int row = operand_row % 8 * 2 + operand_row / 8;
           const int column = lane % 4 * 2 + i % 2 + (i >= 4 ? 8 : 0);
           const int code = static_cast<int>(word >> (i / 2 * 4 + i % 2 * 16) & 15);
           ASSERT_EQ(code, matrix.code(tile * 16 + row, step * 16 + column));
@@ -68,6 +71,17 @@ TEST(CudaLayout, GivesTheArraysBack) {
       EXPECT_EQ(back.zeros, matrix.zeros);
     }
   }
+}
+
+TEST(CudaLayout, NotesTheExponentOfEachRowsLargestFiniteScale) {
+  QuantizedMatrix matrix(format_of(3, 48, 16, DType::f32, false));
+  const float scales[] = {0.3F, -5, 1, 0, 0, 0, HUGE_VALF, 0x1p-100F, NAN};
+  std::memcpy(matrix.scales.data(), scales, sizeof scales);
+  const std::vector<std::byte> blob = blob_of(matrix);
+  const std::byte* exponents = blob.data() + Layout(matrix.format).exponents_offset();
+  EXPECT_EQ(exponents[0], std::byte{127 + 2});
+  EXPECT_EQ(exponents[1], std::byte{0});
+  EXPECT_EQ(exponents[2], std::byte{127 - 100});
 }
 
 TEST(CudaLayout, HasAsManySlotsAsAnyChunkNeeds) {

@@ -1,0 +1,19 @@
+// What the plans of both tensor-core kernels are bound by.
+#pragma once
+
+#include "core/dtype.hpp"
+
+namespace nybble::impl::cuda {
+
+inline constexpr int max_split = 8;  // the largest portable cluster
+inline constexpr int max_stages = 12;
+inline constexpr int barrier_bytes = 384;  // three a stage and one for the sums
+
+// The hardware keeps this much shared memory for itself, with every block.
+inline constexpr int reserved_shared_bytes = 1024;
+
+// Tensor cores take activations eight rows at a time. An f32 token takes two such rows: see gather.cuh.
+inline constexpr int operand_rows = 8;
+constexpr int x_rows_per_token(DType x_type) { return x_type == DType::f32 ? 2 : 1; }
+
+}  // namespace nybble::impl::cuda
