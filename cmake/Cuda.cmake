@@ -6,8 +6,9 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   list(TRANSFORM capabilities REPLACE "[.\n]" "")
   list(REMOVE_DUPLICATES capabilities)
   list(FILTER capabilities INCLUDE REGEX "^(75|[89].|1..)$")
+  list(TRANSFORM capabilities REPLACE "^90$" "90a-real")  # for wgmma
   if(NOT capabilities)
-    set(capabilities 75 80 90)
+    set(capabilities 75-real 80-real 90a-real 90-virtual)  # later GPUs translate the last
   endif()
   set(CMAKE_CUDA_ARCHITECTURES ${capabilities} CACHE STRING "CUDA architectures")
 endif()

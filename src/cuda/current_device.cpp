@@ -2,32 +2,10 @@
 // on a GPU that the caller never named. So the context is saved and restored through the driver.
 #include "cuda/current_device.hpp"
 
-#include "core/error.hpp"
+#include "cuda/driver.hpp"
 #include "cuda/kernels.hpp"
 
 namespace nybble::impl::cuda {
-namespace {
-
-// Looked up at run time, since the library must load where there is no driver to link.
-template <class Function>
-Function* driver_function(const char* name) {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), "looking for the driver");
-  if (function == nullptr) fail(NYBBLE_DEVICE_ERROR, "the NVIDIA driver lacks {}", name);
-  return reinterpret_cast<Function*>(function);
-}
-
-struct Driver {
-  decltype(cuCtxGetCurrent)* get_context = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
-  decltype(cuCtxSetCurrent)* set_context = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
-};
-
-const Driver& driver() {
-  static const Driver functions;
-  return functions;
-}
-
-}  // namespace
 
 CurrentDevice::CurrentDevice(int index) {
   int current = -1;

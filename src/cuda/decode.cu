@@ -86,10 +86,7 @@ DecodeKernel choose_kernel(const DecodeCall& call) {
 
 void load_decode_kernels(int max_shared_bytes) {
   for (const auto& row : kernels) {
-    for (const DecodeKernel kernel : row) {
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, max_shared_bytes),
-            "loading nybble's kernels");
-    }
+    for (const DecodeKernel kernel : row) allow_shared_bytes(kernel, max_shared_bytes);
   }
 }
 
@@ -99,25 +96,17 @@ void launch_decode(const View& x, const Weights& w, const Epilogue& epilogue, co
   const DecodeCall call{.w = w,
                         .plan = decode,
                         .geometry = DecodeGeometry(w.layout, x.dtype, decode),
-                        .bulk_copies = plan.kernel == Kernel::hopper,
+                        .bulk_copies = has_clusters(plan.kernel),
                         .x = x,
                         .epilogue = epilogue};
-
-  std::array<cudaLaunchAttribute, 2> attributes{};
-  unsigned count = 0;
-  if (overlap) attributes[count++] = overlap_attribute();
-  if (decode.split > 1) {
-    attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {static_cast<unsigned>(decode.split), 1, 1};
-  }
-  const cudaLaunchConfig_t config{
-      .gridDim = dim3(call.geometry.bands * decode.split, ceil_div<int64_t>(x.rows, decode.tokens)),
-      .blockDim = dim3(call.geometry.warps * warp_lanes),
-      .dynamicSmemBytes = static_cast<size_t>(decode.shared_bytes),
-      .stream = stream,
-      .attrs = attributes.data(),
-      .numAttrs = count};
-  check(cudaLaunchKernelEx(&config, choose_kernel(call), call), "launching a matmul");
+  launch(choose_kernel(call),
+         {.grid = dim3(call.geometry.bands * decode.split, ceil_div<int64_t>(x.rows, decode.tokens)),
+          .cluster = dim3(decode.split),
+          .threads = call.geometry.warps * warp_lanes,
+          .shared_bytes = decode.shared_bytes,
+          .overlap = overlap,
+          .stream = stream},
+         call);
 }
 
 }  // namespace nybble::impl::cuda

@@ -4,6 +4,8 @@
 // A lone warp runs at about eight cycles an instruction, so these loops only add to what they worked out beforehand.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/decode_block.cuh"
 #include "cuda/gather.cuh"
 
@@ -11,6 +13,17 @@ namespace nybble::impl::cuda {
 
 __device__ inline Strips strips_of(const DecodeCall& call, const BlockWork& work, int first_chunk) {
   return {call.w, call.geometry.strip_bytes, work.first_strip, work.strips, work.first_chunk + first_chunk};
+}
+
+// Calls copy(std::true_type) in one lane if weights go by bulk copies, and copy(std::false_type) in all if not.
+template <class Copy>
+__device__ void with_copy_method(bool bulk_copies, const Copy& copy) {
+  if (ptx::has_hopper_features && __builtin_expect(bulk_copies, 1)) {
+    if (ptx::elect_one()) copy(std::true_type{});
+    __syncwarp();
+  } else {
+    copy(std::false_type{});
+  }
 }
 
 // Makes the ring's barriers and starts the first window of weights, which cannot depend on the previous kernel.
@@ -35,7 +48,7 @@ __device__ inline void start_ring(const DecodeCall& call, const BlockWork& work,
       const int chunks = min(call.plan.stage_chunks, work.chunks - first);
       if (stage < call.plan.window && chunks > 0) {
         strips_of(call, work, first)
-            .copy_next<bulk>(chunks * call.w.layout.chunk_bytes, ring, call.geometry.strip_pitch, lane);
+            .copy_next<bulk>(chunks * call.w.layout.chunk_bytes, ring, 0, call.geometry.strip_pitch, lane);
       }
     }
   });
@@ -55,7 +68,7 @@ __device__ inline void copy_weights(const DecodeCall& call, const BlockWork& wor
       ring.wait_until_emptied();
       oldest_in_flight.weights_landed().wait(oldest_in_flight.parity());
       oldest_in_flight.advance();
-      strips.copy_next<bulk>(min(left, call.plan.stage_chunks) * call.w.layout.chunk_bytes, ring,
+      strips.copy_next<bulk>(min(left, call.plan.stage_chunks) * call.w.layout.chunk_bytes, ring, 0,
                              call.geometry.strip_pitch, lane);
     }
   });

@@ -4,7 +4,8 @@
 #include "cuda/decode_model.hpp"
 
 #include <algorithm>
-#include <cmath>
+
+#include "cuda/model.hpp"
 
 namespace nybble::impl::cuda {
 namespace {
@@ -28,25 +29,17 @@ constexpr std::array<float, 2> multiply_clocks{255, 330};
 constexpr std::array<float, 2> clocks_per_group{25, 40};
 constexpr float lone_warp_slowdown = 1.1F;
 
-constexpr float x_copy_clocks = 46;       // one warp, two rows of a chunk
-constexpr float x_gather_clocks = 1500;   // one warp, four tokens of a chunk: a round trip to L2
-constexpr float preparing_clocks = 3000;  // one more kernel in the chain
+constexpr float x_copy_clocks = 46;      // one warp, two rows of a chunk
+constexpr float x_gather_clocks = 1500;  // one warp, four tokens of a chunk: a round trip to L2
+
+// Several passes over the weights, as measured against the GEMM kernel at M = 20 to 48.
+constexpr float passes_slowdown = 1.17F;
+constexpr float passes_slowdown_without_overlap = 1.27F;
 
 // Starting and ending a block, and for each eight rows of x, adding up a warp's sums and doubling the split.
 constexpr float block_clocks = 3250;
 constexpr float source_clocks = 24;
 constexpr float split_clocks = 260;
-
-// Activities that overlap take about as long as the slowest, and somewhat longer where two are close.
-template <class... Clocks>
-float overlapped(Clocks... clocks) {
-  return static_cast<float>(std::sqrt(std::sqrt((std::pow(double{clocks}, 4) + ...))));
-}
-
-template <class Number>
-float real(Number value) {
-  return static_cast<float>(value);
-}
 
 float x_clocks_per_chunk(const DecodePlan& plan, const DecodeGeometry& geometry, int blocks_at_once) {
   if (!plan.gather_x) return real(ceil_div(geometry.x_rows, 2 * plan.x_warps)) * x_copy_clocks;
@@ -61,8 +54,7 @@ float estimate_clocks(const DecodePlan& plan, const Problem& problem, const Gpu&
   const DecodeGeometry geometry(layout, problem.x_type, plan);
   const int64_t passes = ceil_div<int64_t>(problem.m, plan.tokens);
 
-  // A cluster lies within one group of multiprocessors, and those groups are even in size but no more.
-  const int multiprocessors = plan.split > 2 ? std::max(1, gpu.multiprocessors * 10 / 11) : gpu.multiprocessors;
+  const int multiprocessors = clusters_at_once(gpu, plan.split) * plan.split;
   const auto blocks = ceil_div<int64_t>(passes * geometry.bands * plan.split, multiprocessors);  // on the busiest
   const int at_once = blocks > 1 && plan.shared_bytes <= gpu.shared_bytes / 2 ? 2 : 1;
   const float waves = real(ceil_div<int64_t>(blocks, at_once));
@@ -87,7 +79,10 @@ float estimate_clocks(const DecodePlan& plan, const Problem& problem, const Gpu&
                           real(geometry.x_rows) / operand_rows;
   const float wave =
       overlapped(copying, multiplying, chunks * x_clocks_per_chunk(plan, geometry, at_once)) + block_clocks + adding_up;
-  return overlapped(memory, waves * wave) + (plan.prepare_x != 0 ? preparing_clocks : 0);
+  const float looping = passes == 1                     ? 1
+                        : has_clusters(gpu.best_kernel) ? passes_slowdown
+                                                        : passes_slowdown_without_overlap;
+  return looping * overlapped(memory, waves * wave) + (plan.prepare_x != 0 ? preparing_clocks : 0);
 }
 
 }  // namespace nybble::impl::cuda

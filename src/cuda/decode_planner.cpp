@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <limits>
 
-#include "core/error.hpp"
 #include "cuda/decode_model.hpp"
+#include "cuda/model.hpp"
 
 namespace nybble::impl::cuda {
 namespace {
@@ -74,14 +73,7 @@ bool can_run(const DecodePlan& plan, const Gpu& gpu) {
          1 + plan.x_warps + plan.band_strips * plan.phases <= max_block_warps;
 }
 
-struct Choice {
-  DecodePlan plan = {};
-  float clocks = std::numeric_limits<float>::infinity();
-
-  void keep_faster(const Choice& other) {
-    if (other.clocks < clocks) *this = other;
-  }
-};
+using Choice = Fastest<DecodePlan>;
 
 // The best band, and way to get x, for a given order of sums.
 Choice fastest_band(DecodePlan plan, const Problem& problem, const Gpu& gpu) {
@@ -103,8 +95,9 @@ Choice fastest_band(DecodePlan plan, const Problem& problem, const Gpu& gpu) {
 // Calls visit(plan) with each order of sums, a `split` and `phases`, that agrees with the settings in `fixed`.
 template <class Visit>
 void for_each_order(const DecodePlan& fixed, const Problem& problem, const Gpu& gpu, const Visit& visit) {
+  if (fixed.split != 0 && !std::has_single_bit<unsigned>(fixed.split)) return;
   // No block of a cluster is left without a chunk, even where a larger split is forced.
-  const int wanted_split = or_else(fixed.split, gpu.best_kernel == Kernel::hopper ? max_split : 1);
+  const int wanted_split = or_else(fixed.split, has_clusters(gpu.best_kernel) ? max_split : 1);
   const auto most_split = static_cast<int>(std::bit_floor<unsigned>(std::min(wanted_split, problem.layout.chunks)));
   DecodePlan plan = fixed;
   for (plan.split = fixed.split != 0 ? most_split : 1; plan.split <= most_split; plan.split *= 2) {
@@ -127,18 +120,16 @@ DecodePlan invariant_order(const DecodePlan& fixed, Problem problem, const Gpu& 
     };
     if (std::isfinite(clocks_at(max_x_rows))) best.keep_faster({order, clocks_at(1) + clocks_at(invariant_rows)});
   });
-  return std::isfinite(best.clocks) ? best.plan : fixed;
+  return best.plan.value_or(fixed);
 }
 
 }  // namespace
 
-DecodePlan plan_decode(DecodePlan fixed, const Problem& problem, const Gpu& gpu) {
+std::optional<DecodePlan> plan_decode(DecodePlan fixed, const Problem& problem, const Gpu& gpu) {
   if (problem.m <= invariant_rows || problem.batch_invariant) fixed = invariant_order(fixed, problem, gpu);
   Choice best;
   for_each_order(fixed, problem, gpu,
                  [&](const DecodePlan& order) { best.keep_faster(fastest_band(order, problem, gpu)); });
-  require(std::isfinite(best.clocks),
-          "the plan's settings contradict each other, or need more warps or shared memory than a block has");
   return best.plan;
 }
 

@@ -31,16 +31,15 @@ class CudaDevice final : public Device {
   explicit CudaDevice(const DeviceInfo& info) : Device(info), index_(info.index) {
     const CurrentDevice current(index_);
     // What counts is the code that runs: a build for sm_80 alone has no Hopper instructions, even on a Hopper.
-    const int architecture = load_plain_kernels();
-    gpu_ = {.best_kernel = architecture >= 90   ? Kernel::hopper
-                           : architecture >= 80 ? Kernel::ampere
-                                                : Kernel::plain,
+    gpu_ = {.best_kernel = load_plain_kernels(),
             .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
             .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
             .memory_bytes_per_clock = memory_bytes_per_clock()};
     if (gpu_.best_kernel == Kernel::plain) return;
     load_prepare_kernels();
-    load_decode_kernels(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
+    const int max_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+    load_decode_kernels(max_shared_bytes);
+    load_gemm_kernels(max_shared_bytes, gpu_.best_kernel == Kernel::hopper);
   }
 
   void* allocate(size_t bytes) const override {
@@ -89,22 +88,21 @@ class CudaDevice final : public Device {
     require_on_device("the bias", epilogue.bias.data, options.stream);
 
     const Plan plan = plan_for(x, w, options);
-    const bool prepare_x = plan.decode.prepare_x != 0;
-    if (prepare_x) require_on_device("the scratch", options.scratch, options.stream);
+    if (plan.prepares_x()) require_on_device("the scratch", options.scratch, options.stream);
     const Weights weights = weights_of(w);
     auto* stream = static_cast<cudaStream_t>(options.stream);
-    const bool overlap = options.overlap_launches && plan.kernel == Kernel::hopper;
+    const bool overlap = options.overlap_launches && has_clusters(plan.kernel);
     for (int64_t first = 0; first < x.rows; first += plan.launch_tokens) {
       const int64_t count = std::min(plan.launch_tokens, x.rows - first);
       View rows = x.slice_rows(first, count);
-      if (plan.kernel == Kernel::plain) {
-        launch_plain(rows, weights, slice_rows(epilogue, first, count), stream);
-        continue;
-      }
-      if (prepare_x) {
+      const Epilogue ending = slice_rows(epilogue, first, count);
+      if (plan.prepares_x())
         rows = launch_prepare(rows, weights, options.scratch, gpu_.multiprocessors, overlap, stream);
+      switch (plan.method) {
+        case Method::none: launch_plain(rows, weights, ending, stream); break;
+        case Method::decode: launch_decode(rows, weights, ending, plan, overlap, stream); break;
+        case Method::gemm: launch_gemm(rows, weights, ending, plan, gpu_.multiprocessors, overlap, stream); break;
       }
-      launch_decode(rows, weights, slice_rows(epilogue, first, count), plan, overlap, stream);
     }
   }
 

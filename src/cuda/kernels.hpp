@@ -3,6 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <array>
+
 #include "core/operation.hpp"
 #include "cuda/plan.hpp"
 
@@ -15,16 +17,42 @@ void check(cudaError_t status, const char* doing);
 bool is_compiled_for(int architecture);
 
 // The runtime loads kernels lazily, which may synchronize. These do it ahead of the first call.
-int load_plain_kernels();  // returns the architecture that the device's code was compiled for
+Kernel load_plain_kernels();  // returns the best that the device's code was compiled for
 void load_prepare_kernels();
 void load_decode_kernels(int max_shared_bytes);
+void load_gemm_kernels(int max_shared_bytes, bool with_wgmma);
 
-// Lets a kernel start before the previous one on its stream has ended. For sm_90 and later.
-inline cudaLaunchAttribute overlap_attribute() {
-  cudaLaunchAttribute attribute{};
-  attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attribute.val.programmaticStreamSerializationAllowed = 1;
-  return attribute;
+template <class Function>
+void allow_shared_bytes(Function* kernel, int bytes) {
+  check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel), cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "loading nybble's kernels");
+}
+
+struct Launch {
+  dim3 grid;
+  dim3 cluster = {};  // this and overlap need sm_90
+  int threads;
+  int shared_bytes = 0;
+  bool overlap = false;  // may start before the previous kernel on the stream has ended
+  cudaStream_t stream;
+};
+
+template <class... Parameters>
+void launch(void (*kernel)(Parameters...), const Launch& how, const Parameters&... arguments) {
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (how.overlap) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (how.cluster.x * how.cluster.y > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {how.cluster.x, how.cluster.y, 1};
+  }
+  const cudaLaunchConfig_t config{how.grid,   dim3(how.threads), static_cast<size_t>(how.shared_bytes),
+                                  how.stream, attributes.data(), count};
+  std::array<void*, sizeof...(Parameters)> pointers{const_cast<Parameters*>(&arguments)...};
+  check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), pointers.data()), "launching a kernel");
 }
 
 // Returns x as it will lie in the scratch: padded, in the stored order, and with each f32 row as two bf16 ones.
@@ -32,6 +60,8 @@ View launch_prepare(const View& x, const Weights& w, void* scratch, int multipro
                     cudaStream_t stream);
 void launch_decode(const View& x, const Weights& w, const Epilogue& epilogue, const Plan& plan, bool overlap,
                    cudaStream_t stream);
+void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, const Plan& plan, int multiprocessors,
+                 bool overlap, cudaStream_t stream);
 void launch_plain(const View& x, const Weights& w, const Epilogue& epilogue, cudaStream_t stream);
 void launch_dequantize(const Weights& w, const View& weights, cudaStream_t stream);
 

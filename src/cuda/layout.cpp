@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -82,13 +81,13 @@ void for_each_group(const Format& format, const Layout& layout, int strip, int c
   }
 }
 
-std::byte largest_exponent(const QuantizedMatrix& stored, int64_t row) {
+float largest_scale(const QuantizedMatrix& stored, int64_t row) {
   float largest = 0;
   for (int64_t group = 0; row < stored.format.n && group < stored.format.groups; ++group) {
     if (const float scale = stored.scale(row, group); std::isfinite(scale))
       largest = std::max(largest, std::abs(scale));
   }
-  return static_cast<std::byte>(std::bit_cast<uint32_t>(largest) >> 23);
+  return largest;
 }
 
 }  // namespace
@@ -109,7 +108,7 @@ void lay_out(const QuantizedMatrix& stored, std::byte* blob, const Threads& thre
       });
     }
     for (int64_t row = index * strip_rows; row < (index + 1) * strip_rows; ++row) {
-      blob[layout.exponents_offset() + row] = largest_exponent(stored, row);
+      store_unaligned(blob + layout.largest_scales_offset(), row, largest_scale(stored, row));
     }
   });
 }

@@ -19,8 +19,8 @@
 // quad + 8; putting neighbours there leaves each lane with adjacent outputs, which it can store without a transpose.
 // Codes and zeros are unsigned, whatever they were.
 //
-// After the strips comes a byte for each row: the f32 exponent field of its largest finite scale. With it, a kernel
-// that rounds weights to 16 bits first brings them into that type's range.
+// After the strips comes an f32 for each row: the magnitude of its largest finite scale. With it, a kernel that rounds
+// weights to 16 bits first brings them into that type's range.
 #pragma once
 
 #include <cstddef>
@@ -39,6 +39,7 @@ inline constexpr int step_columns = 16;
 inline constexpr int chunk_steps = 8;
 inline constexpr int chunk_columns = chunk_steps * step_columns;
 inline constexpr int chunk_code_bytes = strip_rows * chunk_columns / 2;
+inline constexpr int max_chunk_bytes = chunk_code_bytes + chunk_steps * (strip_rows * 4 + strip_rows / 2);
 
 // The unit of asynchronous copies, and so the alignment of every chunk.
 inline constexpr int copy_bytes = 16;
@@ -61,8 +62,8 @@ struct Layout {
   constexpr int64_t chunk_offset(int strip, int chunk) const {
     return strip * strip_bytes() + int64_t{chunk} * chunk_bytes;
   }
-  constexpr int64_t exponents_offset() const { return strips * strip_bytes(); }
-  constexpr size_t bytes() const { return exponents_offset() + int64_t{strips} * strip_rows; }
+  constexpr int64_t largest_scales_offset() const { return strips * strip_bytes(); }
+  constexpr size_t bytes() const { return largest_scales_offset() + sizeof(float) * strips * strip_rows; }
 
   constexpr int first_group(int chunk) const { return chunk * chunk_steps / group_steps; }
 

@@ -133,6 +133,13 @@ __global__ void __launch_bounds__(block_threads, 2) dequantize_kernel(Weights w,
   }
 }
 
+// The runtime reports code for sm_90 and for sm_90a alike, so this tells them apart by its bounds. It is never run.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__global__ void __launch_bounds__(2 * warp_lanes) wgmma_witness() {}
+#else
+__global__ void __launch_bounds__(warp_lanes) wgmma_witness() {}
+#endif
+
 }  // namespace
 
 bool is_compiled_for(int architecture) {
@@ -141,25 +148,24 @@ bool is_compiled_for(int architecture) {
   });
 }
 
-int load_plain_kernels() {
+Kernel load_plain_kernels() {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, dequantize_kernel), "loading nybble's kernels");
   check(cudaFuncGetAttributes(&attributes, plain_kernel), "loading nybble's kernels");
-  return attributes.ptxVersion;
+  const int architecture = attributes.ptxVersion;
+  if (architecture < 90) return architecture < 80 ? Kernel::plain : Kernel::ampere;
+  check(cudaFuncGetAttributes(&attributes, wgmma_witness), "loading nybble's kernels");
+  return attributes.maxThreadsPerBlock == 2 * warp_lanes ? Kernel::hopper : Kernel::blackwell;
 }
 
 void launch_plain(const View& x, const Weights& w, const Epilogue& epilogue, cudaStream_t stream) {
-  const cudaLaunchConfig_t config{
-      .gridDim = dim3(ceil_div(w.layout.rows, tile_rows), ceil_div<int64_t>(x.rows, plain_pass_tokens)),
-      .blockDim = dim3(block_threads),
-      .stream = stream};
-  check(cudaLaunchKernelEx(&config, plain_kernel, x, w, epilogue), "launching a matmul");
+  const dim3 grid(ceil_div(w.layout.rows, tile_rows), ceil_div<int64_t>(x.rows, plain_pass_tokens));
+  launch(plain_kernel, {.grid = grid, .threads = block_threads, .stream = stream}, x, w, epilogue);
 }
 
 void launch_dequantize(const Weights& w, const View& weights, cudaStream_t stream) {
-  const cudaLaunchConfig_t config{
-      .gridDim = dim3(ceil_div(w.layout.rows, tile_rows)), .blockDim = dim3(block_threads), .stream = stream};
-  check(cudaLaunchKernelEx(&config, dequantize_kernel, w, weights), "launching a dequantization");
+  const dim3 grid(ceil_div(w.layout.rows, tile_rows));
+  launch(dequantize_kernel, {.grid = grid, .threads = block_threads, .stream = stream}, w, weights);
 }
 
 }  // namespace nybble::impl::cuda

@@ -3,7 +3,11 @@
 #include <algorithm>
 #include <optional>
 
+#include "core/error.hpp"
+#include "cuda/decode_model.hpp"
 #include "cuda/decode_planner.hpp"
+#include "cuda/gemm_model.hpp"
+#include "cuda/gemm_planner.hpp"
 
 namespace nybble::impl::cuda {
 namespace {
@@ -11,34 +15,63 @@ namespace {
 // The limit of a grid's second dimension.
 constexpr int64_t max_passes = 65535;
 
-// Enough to fill a GPU. More rows of x are prepared in turns, so that the scratch stays small.
-constexpr int64_t max_prepared_tokens = 256;
+// Enough to fill a GPU, and twice as many for 16-bit x. More rows are prepared in turns, so that the scratch stays
+// small.
+constexpr int64_t max_prepared_f32_tokens = 512;
+
+// Tensor cores truncate as they add. Over a K beyond this, one running sum would drift by as much as f16 rounds.
+constexpr int max_gemm_columns = 1 << 17;
+
+// Bulk copies take rows that are aligned, in order and apart.
+bool can_copy(const View& x) {
+  constexpr int64_t max_stride = int64_t{1} << 38;
+  return reinterpret_cast<intptr_t>(x.data) % copy_bytes == 0 &&
+         (x.rows == 1 ||
+          (x.row_stride * 2 % copy_bytes == 0 && x.row_stride >= x.columns && x.row_stride < max_stride));
+}
+
+// The method that the promises call for, if they leave no choice. The GEMM rounds weights, which is allowed only beyond
+// one pass of the decode kernel.
+Method promised_method(const Problem& problem) {
+  if (problem.layout.columns > max_gemm_columns) return Method::decode;
+  if (problem.batch_invariant) return Method::gemm;
+  return problem.m * x_rows_per_token(problem.x_type) <= max_x_rows ? Method::decode : Method::none;
+}
 
 }  // namespace
 
 size_t scratch_bytes(const Layout& layout, int64_t max_m) {
-  return max_m == 0 ? 0 : std::min(max_m, max_prepared_tokens) * prepared_columns(layout) * sizeof(float) + copy_bytes;
+  if (max_m == 0) return 0;
+  return std::min(max_m, max_prepared_f32_tokens) * prepared_columns(layout) * sizeof(float) + copy_bytes;
 }
 
 Problem make_problem(const View& x, const Weights& w, const MatmulOptions& options) {
-  const auto aligned = [](int64_t bytes) { return bytes % copy_bytes == 0; };
-  XAccess access = XAccess::copied;
-  if (!aligned(reinterpret_cast<intptr_t>(x.data)) || !aligned(x.row_stride * 2)) access = XAccess::gathered_as_it_lies;
-  if (x.dtype == DType::f32 || w.column_map != nullptr || !aligned(x.columns * 2)) access = XAccess::gathered;
-  const size_t aligned_scratch = options.scratch_bytes - std::min<size_t>(options.scratch_bytes, copy_bytes);
-  const size_t tokens = std::min<size_t>(aligned_scratch / (prepared_columns(w.layout) * size_of(x.dtype)),
-                                         std::min(x.rows, max_prepared_tokens));
+  XAccess access = can_copy(x) ? XAccess::copied : XAccess::gathered_as_it_lies;
+  if (x.dtype == DType::f32 || w.column_map != nullptr || x.columns * 2 % copy_bytes != 0) access = XAccess::gathered;
+  const size_t usable = std::min(options.scratch_bytes, scratch_bytes(w.layout, x.rows));
+  const size_t aligned = usable - std::min<size_t>(usable, copy_bytes);
+  const size_t tokens = std::min<size_t>(aligned / (prepared_columns(w.layout) * size_of(x.dtype)), x.rows);
   return {w.layout, x.rows, x.dtype, access, options.batch_invariant, static_cast<int>(tokens)};
 }
 
 Plan make_plan(const Problem& problem, Gpu gpu, const Plan& fixed) {
-  if (fixed.kernel == Kernel::plain) return {Kernel::plain, max_passes * plain_pass_tokens, {}};
+  if (fixed.kernel == Kernel::plain) return {Kernel::plain, max_passes * plain_pass_tokens};
   gpu.best_kernel = fixed.kernel;
-  const DecodePlan decode = plan_decode(fixed.decode, problem, gpu);
-  return {fixed.kernel, decode.prepare_x != 0 ? problem.scratch_tokens : max_passes * decode.tokens, decode};
+  const Method method = fixed.method != Method::none ? fixed.method : promised_method(problem);
+  const auto decode = method != Method::gemm ? plan_decode(fixed.decode, problem, gpu) : std::nullopt;
+  const auto gemm = method != Method::decode ? plan_gemm(fixed.gemm, problem, gpu) : std::nullopt;
+  if (gemm && (!decode || estimate_clocks(*gemm, problem, gpu) < estimate_clocks(*decode, problem, gpu))) {
+    return {fixed.kernel, launch_tokens(*gemm, problem), Method::gemm, {}, *gemm};
+  }
+  if (!decode) {
+    fail(NYBBLE_INVALID_ARGUMENT,
+         "the plan's settings contradict each other, or need more warps or shared memory than a block has");
+  }
+  const int64_t tokens = decode->prepare_x != 0 ? problem.scratch_tokens : max_passes * decode->tokens;
+  return {fixed.kernel, tokens, Method::decode, *decode};
 }
 
-Plan make_plan(const Problem& problem, const Gpu& gpu) { return make_plan(problem, gpu, {gpu.best_kernel, 0, {}}); }
+Plan make_plan(const Problem& problem, const Gpu& gpu) { return make_plan(problem, gpu, {gpu.best_kernel, 0}); }
 
 Plan recall_plan(const Problem& problem, const Gpu& gpu) {
   struct Entry {

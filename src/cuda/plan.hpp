@@ -6,14 +6,21 @@
 
 #include "core/operation.hpp"
 #include "cuda/decode_plan.hpp"
+#include "cuda/gemm_plan.hpp"
 #include "cuda/layout.hpp"
 
 namespace nybble::impl::cuda {
 
-// Newest first. A GPU runs its own and all that follow it. The first two are the decode kernel, with and without bulk
-// copies, clusters and overlap of launches.
-enum class Kernel { hopper, ampere, plain };
-inline constexpr std::array<const char*, 3> kernel_names{"hopper", "ampere", "plain"};
+// What the kernels may use. A GPU runs its own and all that follow it.
+enum class Kernel {
+  hopper,     // wgmma, and all of the next
+  blackwell,  // bulk copies, clusters and overlap of launches
+  ampere,     // mma.sync and cp.async
+  plain
+};
+inline constexpr std::array<const char*, 4> kernel_names{"hopper", "blackwell", "ampere", "plain"};
+
+constexpr bool has_clusters(Kernel kernel) { return kernel <= Kernel::blackwell; }
 
 struct Gpu {
   Kernel best_kernel;
@@ -42,10 +49,17 @@ struct Problem {
   bool operator==(const Problem&) const = default;
 };
 
+// Which of the two tensor-core kernels. `plain` has none.
+enum class Method { none, decode, gemm };
+
 struct Plan {
   Kernel kernel;
   int64_t launch_tokens;  // a larger M takes several launches
-  DecodePlan decode;      // unless the kernel is `plain`
+  Method method = Method::none;
+  DecodePlan decode = {};
+  GemmPlan gemm = {};
+
+  bool prepares_x() const { return (method == Method::gemm ? gemm.prepare_x : decode.prepare_x) != 0; }
 };
 
 inline constexpr int plain_pass_tokens = 8;
@@ -59,7 +73,7 @@ Problem make_problem(const View& x, const Weights& w, const MatmulOptions& optio
 
 Plan make_plan(const Problem& problem, const Gpu& gpu);
 
-// Keeps the kernel of `fixed`, and its settings that are not 0.
+// Keeps the kernel of `fixed`, its method if it has one, and its settings that are not 0.
 Plan make_plan(const Problem& problem, Gpu gpu, const Plan& fixed);
 
 // The same as make_plan, which takes longer than a launch, but from the plans that this thread has made lately.

@@ -1,5 +1,5 @@
-// Gathers x once into the caller's scratch, as rows that the decode kernel can copy. Without this, every one of its
-// blocks gathers the same x for itself.
+// Gathers x once into the caller's scratch, as rows that the tensor-core kernels can copy. Without this, every one of
+// their blocks gathers the same x for itself.
 #include <algorithm>
 
 #include "cuda/gather.cuh"
@@ -46,16 +46,14 @@ View launch_prepare(const View& x, const Weights& w, void* scratch, int multipro
   const View prepared{reinterpret_cast<std::byte*>(first_byte), x.dtype, x.rows, columns, columns};
 
   const int64_t row_blocks = ceil_div<int64_t>(columns, block_threads * 4);
-  cudaLaunchAttribute attribute = overlap_attribute();
-  const cudaLaunchConfig_t config{
-      .gridDim = dim3(row_blocks, std::clamp<int64_t>(multiprocessors / row_blocks, 1, x.rows)),
-      .blockDim = dim3(block_threads),
-      .stream = stream,
-      .attrs = &attribute,
-      .numAttrs = overlap ? 1U : 0U};
-  check(cudaLaunchKernelEx(&config, x.dtype == DType::f32 ? prepare_kernel<float> : prepare_kernel<uint16_t>, x, w,
-                           prepared),
-        "launching a matmul");
+  // One wave for a small batch. A large one needs more loads in flight than that has.
+  const int64_t turns = x.rows > max_x_rows ? ceil_div<int64_t>(x.rows, 4) : multiprocessors / row_blocks;
+  launch(x.dtype == DType::f32 ? prepare_kernel<float> : prepare_kernel<uint16_t>,
+         {.grid = dim3(row_blocks, std::clamp<int64_t>(turns, 1, x.rows)),
+          .threads = block_threads,
+          .overlap = overlap,
+          .stream = stream},
+         x, w, prepared);
   return prepared;
 }
 

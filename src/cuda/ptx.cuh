@@ -38,6 +38,12 @@ __device__ Value pinned(Value value) {
 
 __device__ inline int pinned_lane() { return __shfl_xor_sync(~0U, threadIdx.x % 32, 0); }
 
+// Within one unit in the last place, and exact for a power of two. A true division would be a call.
+__device__ inline float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 __device__ inline void load_words(uint32_t (&words)[4], SharedAddress from) {
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -56,13 +62,35 @@ __device__ inline void store_floats(SharedAddress to, const float (&values)[4]) 
                : "memory");
 }
 
-// These two are predicated, where the compiler would branch and so cut an unrolled loop into pieces.
+// These are predicated, where the compiler would branch and so cut an unrolled loop into pieces.
 __device__ inline uint32_t load_half_word_or(bool load, SharedAddress from, uint32_t otherwise) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.shared.u16 %0, [%1]; }"
                : "+r"(otherwise)
                : "r"(from), "r"(static_cast<int>(load))
                : "memory");
   return otherwise;
+}
+
+__device__ inline uint32_t load_byte_or(bool load, SharedAddress from, uint32_t otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.shared.u8 %0, [%1]; }"
+               : "+r"(otherwise)
+               : "r"(from), "r"(static_cast<int>(load))
+               : "memory");
+  return otherwise;
+}
+
+// Two f32, f16 or bf16 numbers, as floats.
+__device__ inline float2 load_two_floats(SharedAddress from, bool f32, bool f16) {
+  float2 values;
+  asm volatile(
+      "{ .reg .pred f32, f16; .reg .b32 w; .reg .b16 h0, h1;"
+      "  setp.ne.b32 f32, %3, 0; setp.ne.b32 f16, %4, 0;"
+      "  ld.shared.b32 w, [%2]; mov.b32 {h0, h1}, w; shl.b32 %0, w, 16; and.b32 %1, w, 0xffff0000;"
+      "  @f16 cvt.f32.f16 %0, h0; @f16 cvt.f32.f16 %1, h1; @f32 ld.shared.v2.b32 {%0, %1}, [%2]; }"
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(from), "r"(static_cast<int>(f32)), "r"(static_cast<int>(f16))
+      : "memory");
+  return values;
 }
 
 // Four f32, f16 or bf16 numbers, as floats.
@@ -187,6 +215,23 @@ __device__ inline void copy_bulk(SharedAddress to, const void* from, int bytes, 
       : "r"(to), "l"(from), "r"(bytes), "r"(done.address)
       : "memory");
 }
+
+// sm_90: one thread copies a box of a matrix, from the given column and row, in the same way.
+__device__ inline void copy_tensor(SharedAddress to, const void* tensor_map, int column, int row, Barrier done) {
+  NYBBLE_HOPPER_ASM("cp.async.bulk.tensor.2d." NYBBLE_OWN_SHARED
+                    ".global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                    :
+                    : "r"(to), "l"(tensor_map), "r"(column), "r"(row), "r"(done.address)
+                    : "memory");
+}
+
+// sm_90
+__device__ inline void prefetch_tensor_map(const void* tensor_map) {
+  NYBBLE_HOPPER_ASM("prefetch.tensormap [%0];" ::"l"(tensor_map));
+}
+
+// sm_90: makes this thread's stores to shared memory visible to wgmma.
+__device__ inline void publish_stores() { NYBBLE_HOPPER_ASM("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // sm_90: the next kernel on the stream may start once every block has said so, or ended.
 __device__ inline void let_next_kernel_start() { NYBBLE_HOPPER_ASM("griddepcontrol.launch_dependents;"); }

@@ -1,8 +1,6 @@
 // The ring of stages in shared memory, and the copying of weights into it, as both tensor-core kernels use them.
 #pragma once
 
-#include <type_traits>
-
 #include "cuda/block_limits.hpp"
 #include "cuda/layout.hpp"
 #include "cuda/ptx.cuh"
@@ -63,6 +61,19 @@ class Ring {
   int parity_ = 0;
 };
 
+// Starts to copy a multiple of 16 bytes without the bulk engine.
+__device__ inline void copy_by_warp(ptx::SharedAddress to, const std::byte* from, int bytes, int lane) {
+  constexpr int warp_bytes = warp_lanes * copy_bytes;
+  constexpr int batch = 5;  // enough for a chunk with its scales
+#pragma unroll 1
+  for (int at = lane * copy_bytes; at < bytes; at += batch * warp_bytes) {
+#pragma unroll
+    for (int i = 0; i < batch; ++i) {
+      if (at + i * warp_bytes < bytes) ptx::copy_async(to + at + i * warp_bytes, from + at + i * warp_bytes);
+    }
+  }
+}
+
 // A position along K in some adjacent strips.
 class Strips {
  public:
@@ -71,11 +82,12 @@ class Strips {
         strip_bytes_(strip_bytes),
         count_(count) {}
 
-  // Starts to copy the next `bytes` of each into a stage, `pitch` apart: with Bulk for one thread, or else for a warp.
+  // Starts to copy the next `bytes` of each into a stage, from `offset` on and `pitch` apart: with Bulk for one thread,
+  // or else for a warp.
   template <bool Bulk>
-  __device__ void copy_next(int bytes, const Ring& ring, int pitch, int lane) {
+  __device__ void copy_next(int bytes, const Ring& ring, int offset, int pitch, int lane) {
     const std::byte* from = from_;
-    ptx::SharedAddress to = ring.stage();
+    ptx::SharedAddress to = ring.stage() + offset;
     int left = count_;
     if constexpr (Bulk) ring.weights_landed().arrive_expecting(count_ * bytes);
 #pragma unroll 1
@@ -83,15 +95,7 @@ class Strips {
       if constexpr (Bulk) {
         ptx::copy_bulk(to, from, bytes, ring.weights_landed());
       } else {
-        constexpr int warp_bytes = warp_lanes * copy_bytes;
-        constexpr int batch = 5;  // enough for a chunk with its scales
-#pragma unroll 1
-        for (int at = lane * copy_bytes; at < bytes; at += batch * warp_bytes) {
-#pragma unroll
-          for (int i = 0; i < batch; ++i) {
-            if (at + i * warp_bytes < bytes) ptx::copy_async(to + at + i * warp_bytes, from + at + i * warp_bytes);
-          }
-        }
+        copy_by_warp(to, from, bytes, lane);
       }
       to += pitch;
       from += strip_bytes_;
@@ -105,16 +109,5 @@ class Strips {
   int64_t strip_bytes_;
   int count_;
 };
-
-// Calls copy(std::true_type) in one lane if weights go by bulk copies, and copy(std::false_type) in all if not.
-template <class Copy>
-__device__ void with_copy_method(bool bulk_copies, const Copy& copy) {
-  if (ptx::has_hopper_features && __builtin_expect(bulk_copies, 1)) {
-    if (ptx::elect_one()) copy(std::true_type{});
-    __syncwarp();
-  } else {
-    copy(std::false_type{});
-  }
-}
 
 }  // namespace nybble::impl::cuda

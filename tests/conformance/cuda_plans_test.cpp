@@ -1,4 +1,4 @@
-// The decode kernel under plans that this GPU would not choose, as other GPUs and other shapes will.
+// The tensor-core kernels under plans that this GPU would not choose, as other GPUs and other shapes will.
 #include <fmt/format.h>
 #include <nybble/unstable.hpp>
 
@@ -7,16 +7,19 @@
 namespace nybble::conformance {
 namespace {
 
-std::vector<Target> decode_kernels() {
+std::vector<Target> tensor_core_kernels() {
   std::vector<Target> targets = every_kernel(Backend::cuda);
   std::erase_if(targets, [](const Target& target) { return target.kernel == "plain"; });
   return targets;
 }
 
-CONFORMANCE_SUITE(CudaPlans, decode_kernels());
+CONFORMANCE_SUITE(CudaPlans, tensor_core_kernels());
+CONFORMANCE_SUITE(CudaLargePlans, tensor_core_kernels());
+
+int most_split(const Target& target) { return target.kernel == "ampere" ? 1 : 8; }
 
 // A short ring, so that it goes round many times, and small enough for any GPU.
-std::string draw_plan(Random& random, const std::string& kernel, int split, int phases) {
+std::string draw_decode_plan(Random& random, const std::string& kernel, int split, int phases) {
   const int64_t strips = random.between(1, 8 / phases);
   const int64_t stages = phases == 8 ? 1 : random.between(1, strips > 4 ? 2 : 3);
   const int64_t depth = strips * phases <= 2 ? random.between(1, 2) : 1;
@@ -26,9 +29,9 @@ std::string draw_plan(Random& random, const std::string& kernel, int split, int 
 }
 
 // The order of sums is `split` and `phases`: every other setting must leave the bits alone.
-TEST_P(CudaPlans, AreAllRightAndAgreeWhereTheyAddAlike) {
+TEST_P(CudaPlans, OfDecodeAreAllRightAndAgreeWhereTheyAddAlike) {
   Random random(5);
-  for (int split = 1; split <= (target().kernel == "hopper" ? 8 : 1); split *= 2) {
+  for (int split = 1; split <= most_split(target()); split *= 2) {
     for (int phases = 1; phases <= 8; phases *= 2) {
       for (int i = 0; i < 4; ++i) {
         // With nine chunks, a large cluster has warps with none.
@@ -40,8 +43,8 @@ TEST_P(CudaPlans, AreAllRightAndAgreeWhereTheyAddAlike) {
         const PackedMatrix packed = pack(matrix, device());
         const DType type = random.pick(kernel_types);
         const CallKind kind{random.between(1, 20), type, type};
-        const std::string plans[] = {draw_plan(random, target().kernel, split, phases),
-                                     draw_plan(random, target().kernel, split, phases)};
+        const std::string plans[] = {draw_decode_plan(random, target().kernel, split, phases),
+                                     draw_decode_plan(random, target().kernel, split, phases)};
         const PackedMatrix first = unstable::force(packed, plans[0]);
         ASSERT_TRUE(computes(matrix, first, {.kind = kind, .bias_type = DType::f16}));
 
@@ -54,12 +57,95 @@ TEST_P(CudaPlans, AreAllRightAndAgreeWhereTheyAddAlike) {
   }
 }
 
+struct GemmShape {
+  int slab;
+  int tiles;
+  int most_warpgroups;
+};
+
+std::vector<GemmShape> gemm_shapes(const Target& target, DType x_type) {
+  const bool wgmma = target.kernel == "hopper";
+  if (x_type == DType::f32) return {{wgmma ? 64 : 32, 1, 3}};
+  if (wgmma) return {{32, 1, 4}, {64, 1, 4}, {128, 1, 4}, {192, 1, 3}, {256, 1, 2}};
+  return {{16, 1, 4}, {32, 1, 4}, {64, 1, 3}, {64, 2, 2}};
+}
+
+// With the shortest ring, so that it goes round many times.
+std::string gemm_plan(const Target& target, const GemmShape& shape, int64_t warpgroups, int64_t split) {
+  return fmt::format("{} slab={} tiles={} warpgroups={} split={} stages=2", target.kernel, shape.slab, shape.tiles,
+                     warpgroups, split);
+}
+
+// Every instantiation of a shape, half of them in a cluster. Only `split` may change a bit, whatever the shape.
+void expect_gemm_shape_right(const Target& target, DType type, const GemmShape& shape, Random& random) {
+  for (const auto& [small_groups, zero_points] :
+       {std::pair{false, false}, {false, true}, {true, false}, {true, true}}) {
+    const int64_t split = small_groups == zero_points || most_split(target) == 1 ? 1 : random.pick({2, 3, 4, 5, 8});
+    const MatrixFormat format{.n = random.between(70, 200) * 2 + (zero_points && small_groups ? 1 : 0),
+                              .k = random.between(50, 80) * 8 + (split - 1) * 128,
+                              .group_size = small_groups ? random.pick<int64_t>({16, 32, 48, 144})
+                                                         : random.pick<int64_t>({128, 256, whole_row}),
+                              .scale_type = random.pick(kernel_types),
+                              .zero_points = zero_points,
+                              .act_order = small_groups && random.one_in(3)};
+    const QuantizedMatrix matrix = random_matrix(format, random.bits());
+    const PackedMatrix packed = pack(matrix, target.device);
+    const int64_t warpgroups = small_groups ? random.between(1, shape.most_warpgroups) : shape.most_warpgroups;
+    const PackedMatrix forced = unstable::force(packed, gemm_plan(target, shape, warpgroups, split));
+    const Addend c = random.pick({Addend::none, Addend::y_itself});
+    const Call call{.kind = {random.between(shape.slab / 2 + 1, shape.slab + 30), type, type, true},
+                    .beta = c == Addend::none ? 0 : 0.7F,
+                    .c = c,
+                    .bias_type = random.one_in(2) ? std::optional(type) : std::nullopt,
+                    .scratch = random.one_in(2)};
+    ASSERT_TRUE(computes(matrix, forced, call)) << describe(format);
+
+    const PackedMatrix other = unstable::force(packed, gemm_plan(target, gemm_shapes(target, type).front(), 1, split));
+    const HostArray x = gaussian(type, call.kind.m, format.k, random.bits());
+    ASSERT_TRUE(same_bits(multiply(x, forced, DType::f32), multiply(x, other, DType::f32))) << describe(format);
+  }
+}
+
+void expect_gemm_right(const Target& target, DType type) {
+  Random random(6, static_cast<uint64_t>(type));
+  for (const GemmShape& shape : gemm_shapes(target, type)) expect_gemm_shape_right(target, type, shape, random);
+}
+
+TEST_P(CudaPlans, OfTheGemmAreRightForF16) { expect_gemm_right(target(), DType::f16); }
+TEST_P(CudaPlans, OfTheGemmAreRightForBf16) { expect_gemm_right(target(), DType::bf16); }
+TEST_P(CudaPlans, OfTheGemmAreRightForF32) { expect_gemm_right(target(), DType::f32); }
+
+// Few enough patches for a sanitizer, but more than blocks.
+TEST_P(CudaPlans, OfTheGemmRefillTheRingAcrossPatches) {
+  const QuantizedMatrix matrix = random_matrix({.n = 64 * 200, .k = 264}, 7);
+  const std::string plan = gemm_plan(target(), gemm_shapes(target(), DType::bf16).front(), 1, 1) + " residents=1";
+  EXPECT_TRUE(
+      computes(matrix, unstable::force(pack(matrix, device()), plan), {.kind = {9, DType::bf16, DType::bf16, true}}));
+}
+
+// More patches than blocks, in bands of two sizes and in a short last section.
+TEST_P(CudaLargePlans, OfTheGemmTakePatchAfterPatch) {
+  for (const DType type : {DType::bf16, DType::f32}) {
+    const QuantizedMatrix matrix = random_matrix({.n = 5000, .k = 264, .group_size = 64, .zero_points = true}, 7);
+    const PackedMatrix packed = pack(matrix, device());
+    for (const GemmShape& shape : gemm_shapes(target(), type)) {
+      const int bands = 5000 / (64 * shape.tiles) / shape.most_warpgroups + 4;
+      const std::string plan =
+          fmt::format("{} residents=1 bands={}", gemm_plan(target(), shape, shape.most_warpgroups, 1), bands);
+      EXPECT_TRUE(computes(matrix, unstable::force(packed, plan), {.kind = {1300, type, type}}));
+    }
+  }
+}
+
 // Scratch of any size and alignment is used as far as it goes, and no further.
 TEST_P(CudaPlans, PrepareXInWhateverScratchThereIs) {
   const QuantizedMatrix matrix = random_matrix({.n = 64, .k = 8200, .act_order = true}, 6);
-  const PackedMatrix packed = unstable::force(pack(matrix, device()), target().kernel + " prepare_x=1");
+  const PackedMatrix unforced = pack(matrix, device());
   constexpr size_t guard = 64;
-  for (const DType type : {DType::f16, DType::f32}) {
+  for (const auto& [type, is_gemm] :
+       {std::pair{DType::f16, false}, {DType::f32, false}, {DType::f16, true}, {DType::f32, true}}) {
+    const PackedMatrix packed =
+        unstable::force(unforced, target().kernel + (is_gemm ? " tiles=1" : " strips=1") + " prepare_x=1");
     const HostArray x = gaussian(type, 41, matrix.k(), 7);
     const Expected expected(x, matrix, {x.rows(), type, type});
     const DeviceArray on_device(device(), x);
@@ -68,7 +154,8 @@ TEST_P(CudaPlans, PrepareXInWhateverScratchThereIs) {
       const Buffer memory = poisoned_buffer(device(), 3 + bytes + guard);
       const DeviceArray y(device(), type, x.rows(), matrix.n());
       const MatmulOptions options{.scratch = {memory.data(), bytes, 3}};
-      EXPECT_EQ(unstable::plan(on_device.view(), packed, y.view(), options).ends_with("prepare_x=1"), rows > 1);
+      EXPECT_EQ(unstable::plan(on_device.view(), packed, y.view(), options).ends_with("prepare_x=1"),
+                is_gemm || rows > 1);
       matmul(on_device.view(), packed, y.view(), options);
       EXPECT_TRUE(expected.matches(y.read()));
 

@@ -83,6 +83,7 @@ testing::AssertionResult first_calls_replay(const Target& target) {
   add({100, 1000, 32, DType::f16, true}, 16, DType::f16);
   add({.n = 48, .k = 512, .act_order = true}, 40, DType::f32);
   add({.n = 64, .k = 16384, .act_order = true}, 16, DType::f16);
+  add({200, 2048}, 150, DType::bf16);
 
   const Stream stream = side_stream(target.device);
   const Graph graph = capture(stream, [&] {
@@ -177,13 +178,17 @@ TEST_P(CudaLarge, FirstCallOfAProcessCanBeCaptured) {
   EXPECT_EXIT(exit_with(first_calls_replay(target())), testing::ExitedWithCode(EXIT_SUCCESS), "");
 }
 
-TEST_P(Cuda, DependentCalls) { Chain(target(), 256, 640).expect_overlap_changes_no_bit(3, DType::f16, 2, 1); }
+TEST_P(Cuda, DependentCalls) {
+  const Chain chain(target(), 256, 640);
+  chain.expect_overlap_changes_no_bit(3, DType::f16, 2, 1);
+  chain.expect_overlap_changes_no_bit(200, DType::f16, 1, 1);
+}
 
 TEST_P(CudaLarge, DependentCalls) {
   const Chain chain(target(), 4096, 14336);
-  for (const int64_t m : {1, 8, 16, 27}) chain.expect_overlap_changes_no_bit(m, DType::bf16, 4, 3);
+  for (const int64_t m : {1, 8, 16, 27, 100, 600}) chain.expect_overlap_changes_no_bit(m, DType::bf16, 4, 3);
   chain.expect_overlap_changes_no_bit(2, DType::f16, 4, 3);
-  for (const int64_t m : {2, 8}) chain.expect_overlap_changes_no_bit(m, DType::f32, 4, 3);
+  for (const int64_t m : {2, 8, 40}) chain.expect_overlap_changes_no_bit(m, DType::f32, 4, 3);
 }
 
 TEST_P(CudaLarge, OneMatrixOnTwoStreams) {

@@ -9,8 +9,10 @@
 namespace nybble::conformance {
 namespace {
 
-// One row, a full batch of decode, and the first size past it.
-constexpr std::initializer_list<int64_t> batches = {1, 16, 17};
+// One row, a full batch of decode, the first size past it, and one that no backend may leave to its decode kernel.
+std::vector<CallKind> batches(DType x_type = DType::f16, DType y_type = DType::f16) {
+  return {{1, x_type, y_type}, {16, x_type, y_type}, {17, x_type, y_type}, {41, x_type, y_type, true}};
+}
 
 // Every weight is scale * (code - zero).
 MatrixData constant_matrix(MatrixFormat format, int code, int zero, double scale) {
@@ -30,20 +32,21 @@ HostArray constant(DType dtype, int64_t rows, int64_t columns, double value) {
 
 // With x constant, every output is exactly `y`. The callers' values make every step exact in f32.
 void expect_constant(const Target& target, const MatrixData& data, DType type, double x, double y,
-                     const MatmulOptions& options = {}) {
+                     MatmulOptions options = {}) {
   const PackedMatrix packed = target.pack(data.matrix());
-  for (const int64_t m : batches) {
-    const HostArray result = multiply(constant(type, m, packed.k(), x), packed, type, options);
-    EXPECT_TRUE(same_bits(result, constant(type, m, packed.n(), y)))
+  for (const CallKind& kind : batches(type, type)) {
+    options.batch_invariant = kind.batch_invariant;
+    const HostArray result = multiply(constant(type, kind.m, packed.k(), x), packed, type, options);
+    EXPECT_TRUE(same_bits(result, constant(type, kind.m, packed.n(), y)))
         << "y[0, 0] is " << result.get(0, 0) << ", not " << y << "; " << describe(data.format) << "; "
-        << describe(CallKind{m, type, type});
+        << describe(kind);
   }
 }
 
 void expect_on_own_kernel(const Target& target, const MatrixFormat& format) {
   const QuantizedMatrix matrix = random_matrix(format, 1);
   const PackedMatrix packed = target.pack(matrix);
-  for (const int64_t m : {1, 17}) {
+  for (const int64_t m : {1, 17, 70}) {
     EXPECT_TRUE(computes(matrix, packed, {.kind = {m}})) << describe(format);
     const DeviceArray x(target.device, DType::f16, m, format.k);
     const DeviceArray y(target.device, DType::f16, m, format.n);
@@ -82,8 +85,8 @@ TEST_P(LargeHardCases, KIsNoMultipleOfTheTile) { expect_on_own_kernel(target(), 
 
 TEST_P(HardCases, NarrowOrOddN) {
   for (const int64_t n : {1, 16, 96, 513}) {
-    for (const int64_t m : batches) {
-      EXPECT_TRUE(computes(target(), {n, 512}, {.kind = {m}, .y_place = {.row_stride = n + 1}}));
+    for (const CallKind& kind : batches()) {
+      EXPECT_TRUE(computes(target(), {n, 512}, {.kind = kind, .y_place = {.row_stride = n + 1}}));
     }
   }
 }
@@ -94,7 +97,7 @@ TEST_P(HardCases, ShortLastGroupOrOddGroupCount) {
                                      {.n = 19, .k = 96, .group_size = 32, .zero_points = true, .signed_codes = true},
                                      {19, 2, 32},
                                      {1, 1, 32}}) {
-    for (const int64_t m : batches) EXPECT_TRUE(computes(target(), format, {.kind = {m}}));
+    for (const CallKind& kind : batches()) EXPECT_TRUE(computes(target(), format, {.kind = kind}));
   }
 }
 
@@ -132,6 +135,10 @@ TEST_P(HardCases, NoOverflowOfF16OnTheWay) {
   // So is each weight.
   expect_constant(target(), constant_matrix({4, 512, 64}, 0, 15, 32768), f16, 0x1p-14, -15360);
 
+  // A huge alpha brings a tiny sum into range.
+  expect_constant(target(), constant_matrix({4, 4096, 128, DType::f32}, 15, 8, 0x1p-110), f16, 1, 28672,
+                  {.alpha = 0x1p110F});
+
   // Each half of the row sums to 8 million, and they all but cancel.
   MatrixData halves = constant_matrix({1, 4096, 128}, 12, 8, 1024);
   for (int64_t group = 16; group < 32; ++group) halves.scales.set(0, group, group < 31 ? -1024 : -1023);
@@ -146,6 +153,8 @@ TEST_P(HardCases, NoOverflowOfF16OnTheWay) {
 TEST_P(HardCases, NoOverflowOfF32OnTheWay) {
   for (const DType type : {DType::bf16, DType::f32}) {
     expect_constant(target(), constant_matrix({4, 512, 128, DType::f32}, 15, 0, 0x1p-100), type, 0x1p120, 15 * 0x1p29);
+    // A scale at the top of f32 leaves no room for any factor.
+    expect_constant(target(), constant_matrix({4, 128, 128, DType::f32}, 9, 8, 0x1p126), type, 0x1p-20, 0x1p113);
     // Only alpha brings this sum of 2^134 back into range.
     expect_constant(target(), constant_matrix({4, 64, 32}, 10, 8, 1), type, 0x1p127, 0x1p124, {.alpha = 0x1p-10F});
   }
@@ -168,18 +177,43 @@ TEST_P(HardCases, ScalesOutsideTheRangeOfX) {
     data.scales = gaussian(ranges.scale_type, 24, 32, 3, {0, static_cast<float>(ranges.scale)});
     const QuantizedMatrix matrix = data.matrix();
     const PackedMatrix packed = target().pack(matrix);
-    for (const int64_t m : batches) {
-      EXPECT_TRUE(computes(matrix, packed, {.kind = {m, ranges.x_type, DType::f32}, .x_values = ranges.x}))
+    for (const CallKind& kind : batches(ranges.x_type, DType::f32)) {
+      EXPECT_TRUE(computes(matrix, packed, {.kind = kind, .x_values = ranges.x}))
           << name_of(ranges.scale_type) << " scales near " << ranges.scale;
     }
   }
+}
+
+// As in layers that were joined: no one factor brings all the rows into the range of f16.
+TEST_P(HardCases, RowsOfEveryMagnitude) {
+  for (const bool zero_points : {false, true}) {
+    MatrixData data = random_matrix_data({61, 512, 64, DType::f32, zero_points}, 3);
+    for (int row = 0; row < data.scales.rows(); ++row) {
+      for (int64_t group = 0; group < data.scales.columns(); ++group) {
+        data.scales.set(row, group, row == 30 ? 0 : std::ldexp(data.scales.get(row, group), 3 * row - 90));
+      }
+    }
+    const QuantizedMatrix matrix = data.matrix();
+    const PackedMatrix packed = target().pack(matrix);
+    for (const DType type : kernel_types) {
+      for (const CallKind& kind : batches(type, DType::f32)) EXPECT_TRUE(computes(matrix, packed, {.kind = kind}));
+    }
+  }
+}
+
+// As with a scale for the whole tensor. This one lies halfway between two of bf16's numbers.
+TEST_P(HardCases, OneScaleForAllTheWeights) {
+  MatrixData data = random_matrix_data({64, 256}, 3);
+  data.scales.fill(0x1.27p-7);
+  const QuantizedMatrix matrix = data.matrix();
+  EXPECT_TRUE(passes(check_accuracy(matrix, target().pack(matrix), {64, DType::bf16, DType::bf16, true})));
 }
 
 TEST_P(HardCases, ActivationOutliersAndALargeMean) {
   const QuantizedMatrix matrix = random_matrix({.n = 256, .k = 1024, .zero_points = true}, 4);
   const PackedMatrix packed = target().pack(matrix);
   for (const DType type : kernel_types) {
-    for (const int64_t m : {8, 24}) {
+    for (const int64_t m : {8, 72}) {
       HostArray outliers = gaussian(type, m, matrix.k(), 4);
       for (int64_t row = 0; row < m; ++row) {
         for (const int64_t input : {0, 77, 78, 300, 511, 640, 901, 1023}) {
@@ -226,8 +260,14 @@ TEST_P(HardCases, AwkwardViewsAmidPoison) {
     for (const Placement& place :
          {Placement{.row_stride = 257}, {.row_stride = 256, .offset = 1}, {.row_stride = 264}, {.row_stride = -256}}) {
       for (const DType type : kernel_types) {
-        EXPECT_TRUE(computes(target(), {.n = k, .k = k, .zero_points = true},
-                             {.kind = {5, type, type}, .x_place = place, .y_place = place, .c = Addend::y_itself}));
+        for (const bool invariant : {false, true}) {
+          EXPECT_TRUE(computes(target(), {.n = k, .k = k, .zero_points = true},
+                               {.kind = {invariant ? 37 : 5, type, type, invariant},
+                                .x_place = place,
+                                .y_place = place,
+                                .c = Addend::y_itself,
+                                .scratch = k % 2 == 0}));
+        }
       }
     }
   }

@@ -86,7 +86,7 @@ CONFORMANCE_SUITE(LargeMatrices, every_device());
 
 TEST_P(Large, RowsFarApart) {
   SKIP_UNLESS_BILLIONS_FIT();
-  for (const int64_t m : {3, 16}) {
+  for (const int64_t m : {3, 16, 200}) {
     const int64_t aligned = (two_to_31 / (m - 1) / 8 + 1) * 8;
     expect_sparse_product(target(), {40, 256}, m, aligned, 40);
     expect_sparse_product(target(), {40, 256}, m, aligned + 1, 40);
@@ -144,13 +144,28 @@ TEST_P(LargeMatrices, LayersOfRealModels) {
     const HostArray x = gaussian(type, 9, format.k, 4);
     const HostArray exact = exact_product(x, matrix);
     const std::array<int64_t, 1> first{0};
+    const HostArray many = gaussian(type, device().info().backend == Backend::cpu ? 17 : 1100, format.k, 5);
     for (const Target& kernel : kernels_of(device())) {
       const PackedMatrix w = kernel.adopt(packed);
       const Accuracy all = measure_accuracy(multiply(x, w, type), exact, {9, type, type});
       const Accuracy one =
           measure_accuracy(multiply(x.select_rows(first), w, type), exact.select_rows(first), {1, type, type});
       EXPECT_LE(all.error, all.bound) << kernel << ": " << describe(format);
+      const Accuracy batch = sample_accuracy(many, matrix, multiply(many, w, type));
+      EXPECT_LE(batch.error, batch.bound) << kernel << ": " << describe(format);
       EXPECT_LE(one.error, one.bound) << kernel << ": " << describe(format);
+    }
+  }
+}
+
+// Tensor cores truncate as they add, which a long sum shows.
+TEST_P(Large, AccurateOverALongK) {
+  for (const int64_t k : {1 << 17, 1 << 19}) {
+    const QuantizedMatrix matrix = random_matrix({64, k}, 5);
+    const PackedMatrix packed = target().pack(matrix);
+    for (const DType type : {DType::f16, DType::f32}) {
+      EXPECT_TRUE(passes(check_accuracy(matrix, packed, {32, type, type, true})))
+          << "K = " << k << ", " << name_of(type);
     }
   }
 }

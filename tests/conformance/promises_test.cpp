@@ -46,6 +46,9 @@ TEST_P(Promises, Accurate) {
                                                                 {1, bf16, bf16},
                                                                 {16, bf16, bf16},
                                                                 {33, bf16, bf16},
+                                                                {130, bf16, bf16},
+                                                                {130, f16, f16},
+                                                                {70, f32, f32},
                                                                 {8, bf16, f32},
                                                                 {8, bf16, f16},
                                                                 {4, f32, f32},
@@ -59,6 +62,7 @@ TEST_P(Promises, Accurate) {
 TEST_P(Promises, RepeatableWithADeepSplitOfK) {
   const PackedMatrix packed = target().pack(random_matrix({.n = 16, .k = 16384}, 2));
   EXPECT_TRUE(passes(check_repeatable(packed, {2, DType::bf16, DType::f32}, 100)));
+  EXPECT_TRUE(passes(check_repeatable(packed, {40, DType::bf16, DType::f32, true}, 10)));
 }
 
 // An f32 y hides no difference in the order of the sums.
@@ -89,7 +93,7 @@ TEST_P(Promises, BatchInvariantRowsIgnoreAnyBatch) {
 TEST_P(Promises, NothingOutsideTheViewsIsTouched) {
   for (const MatrixFormat& format : formats) {
     const PackedMatrix packed = target().pack(random_matrix(format, 5));
-    for (const CallKind& kind : {CallKind{1}, {7, DType::f32, DType::f32}, {19, DType::bf16, DType::bf16}}) {
+    for (const CallKind& kind : {CallKind{1}, {7, DType::f32, DType::f32}, {19, DType::bf16, DType::bf16, true}}) {
       EXPECT_TRUE(passes(check_stays_in_views(packed, kind))) << describe(format) << "; " << describe(kind);
     }
   }
@@ -98,7 +102,7 @@ TEST_P(Promises, NothingOutsideTheViewsIsTouched) {
 TEST_P(Promises, NanStaysInItsRow) {
   for (const MatrixFormat& format : formats) {
     const PackedMatrix packed = target().pack(random_matrix(format, 6));
-    for (const CallKind& kind : {CallKind{5}, {3, DType::f32, DType::f32}, {19, DType::bf16, DType::bf16}}) {
+    for (const CallKind& kind : {CallKind{5}, {3, DType::f32, DType::f32}, {19, DType::bf16, DType::bf16, true}}) {
       EXPECT_TRUE(passes(check_nan_confined(packed, kind))) << describe(format) << "; " << describe(kind);
     }
   }

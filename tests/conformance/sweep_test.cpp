@@ -45,7 +45,7 @@ Placement draw_placement(Random& random, int64_t columns, Use use) {
 Call draw_call(Random& random, const MatrixFormat& format) {
   const DType x_type = random.pick({DType::f16, DType::f16, DType::bf16, DType::bf16, DType::f32});
   const Addend c = random.pick({Addend::none, Addend::separate, Addend::y_itself});
-  return {.kind = {.m = random.between(0, random.pick({8, 17, 70})),
+  return {.kind = {.m = random.between(0, random.pick({8, 17, 70, 70, 300})),
                    .x_type = x_type,
                    .y_type = random.one_in(2) ? x_type : random.pick(kernel_types),
                    .batch_invariant = random.one_in(5)},
@@ -80,9 +80,9 @@ TEST_P(Sweep, EveryGroupSizeAndType) {
   for (const int64_t group_size : group_sizes) {
     for (const DType type : kernel_types) {
       for (const bool zero_points : {false, true}) {
-        for (const int64_t m : {random.between(1, 8), random.between(9, 16)}) {
+        for (const int64_t m : {random.between(1, 8), random.between(9, 16), random.between(17, 80)}) {
           const MatrixFormat format{40, 1160, group_size, random.pick(kernel_types), zero_points};
-          EXPECT_TRUE(computes(target(), format, {.kind = {m, type, type}, .seed = random.bits()}));
+          EXPECT_TRUE(computes(target(), format, {.kind = {m, type, type, m > 16}, .seed = random.bits()}));
           if (enough_failures()) return;
         }
       }
@@ -117,6 +117,7 @@ TEST_P(LargeSweep, WideMatrices) {
   EXPECT_TRUE(computes(target(), {.n = 70001, .k = 264, .group_size = 32, .zero_points = true, .act_order = true},
                        {.kind = {2, DType::f32, DType::f32}, .beta = 1, .c = Addend::y_itself}));
   EXPECT_TRUE(computes(target(), {.n = 151936, .k = 128}, {.kind = {9, DType::bf16, DType::bf16}}));
+  EXPECT_TRUE(computes(target(), {.n = 40000, .k = 264, .group_size = 32}, {.kind = {50, DType::bf16, DType::bf16}}));
 }
 
 }  // namespace

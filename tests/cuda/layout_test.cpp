@@ -73,15 +73,15 @@ TEST(CudaLayout, GivesTheArraysBack) {
   }
 }
 
-TEST(CudaLayout, NotesTheExponentOfEachRowsLargestFiniteScale) {
+TEST(CudaLayout, NotesEachRowsLargestFiniteScale) {
   QuantizedMatrix matrix(format_of(3, 48, 16, DType::f32, false));
   const float scales[] = {0.3F, -5, 1, 0, 0, 0, HUGE_VALF, 0x1p-100F, NAN};
   std::memcpy(matrix.scales.data(), scales, sizeof scales);
   const std::vector<std::byte> blob = blob_of(matrix);
-  const std::byte* exponents = blob.data() + Layout(matrix.format).exponents_offset();
-  EXPECT_EQ(exponents[0], std::byte{127 + 2});
-  EXPECT_EQ(exponents[1], std::byte{0});
-  EXPECT_EQ(exponents[2], std::byte{127 - 100});
+  const std::byte* largest = blob.data() + Layout(matrix.format).largest_scales_offset();
+  EXPECT_EQ(load_unaligned<float>(largest, 0), 5);
+  EXPECT_EQ(load_unaligned<float>(largest, 1), 0);
+  EXPECT_EQ(load_unaligned<float>(largest, 2), 0x1p-100F);
 }
 
 TEST(CudaLayout, HasAsManySlotsAsAnyChunkNeeds) {
@@ -93,6 +93,7 @@ TEST(CudaLayout, HasAsManySlotsAsAnyChunkNeeds) {
     }
     EXPECT_EQ(layout.slots, needed) << "groups of " << group_size;
     EXPECT_EQ(layout.chunk_bytes % copy_bytes, 0);
+    EXPECT_LE(Layout(format_of(1, group_size * 16, group_size, DType::f32, true)).chunk_bytes, max_chunk_bytes);
   }
 }
 

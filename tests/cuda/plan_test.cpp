@@ -2,9 +2,12 @@
 
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <random>
 
 #include "core/error.hpp"
+#include "cuda/decode_model.hpp"
+#include "cuda/gemm_model.hpp"
 #include "cuda/plan_text.hpp"
 
 namespace nybble::impl::cuda {
@@ -14,8 +17,8 @@ constexpr Gpu t4{Kernel::plain, 40, 64 * 1024, 201};
 constexpr Gpu a100{Kernel::ampere, 108, 164 * 1024, 1446};
 constexpr Gpu rtx_4090{Kernel::ampere, 128, 100 * 1024, 400};
 constexpr Gpu h100{Kernel::hopper, 132, 228 * 1024, 1693};
-constexpr Gpu b200{Kernel::hopper, 148, 228 * 1024, 4070};
-constexpr Gpu rtx_5090{Kernel::hopper, 170, 100 * 1024, 744};
+constexpr Gpu b200{Kernel::blackwell, 148, 228 * 1024, 4070};
+constexpr Gpu rtx_5090{Kernel::blackwell, 170, 100 * 1024, 744};
 constexpr Gpu tiny{Kernel::ampere, 2, 100 * 1024, 64};
 constexpr auto tensor_core_gpus = {a100, rtx_4090, h100, b200, rtx_5090, tiny};
 
@@ -40,29 +43,52 @@ Problem random_problem(std::mt19937_64& random) {
                       random() % 2 == 0};
   const DType x_type = random() % 3 == 0 ? DType::f32 : DType::f16;
   const bool gathered = x_type == DType::f32 || random() % 4 == 0;
-  return {Layout(format),    size(random() % 8 == 0 ? 34 : 5), x_type, gathered ? XAccess::gathered : XAccess::copied,
+  return {Layout(format),    size(random() % 8 == 0 ? 34 : 11), x_type, gathered ? XAccess::gathered : XAccess::copied,
           random() % 4 == 0, random() % 2 == 0 ? 0 : 16};
 }
 
+void expect_fits(const DecodePlan& plan, const Problem& problem, const Gpu& gpu) {
+  const DecodeGeometry geometry(problem.layout, problem.x_type, plan);
+  EXPECT_LE(geometry.used_bytes, plan.shared_bytes);
+  EXPECT_LE(plan.shared_bytes, gpu.shared_bytes - 1024);
+  EXPECT_LE(geometry.warps, max_block_warps);
+  EXPECT_LE(geometry.x_rows, max_x_rows);
+  EXPECT_GE(plan.x_warps, 1);
+  EXPECT_EQ(plan.stage_chunks % plan.phases, 0);
+  EXPECT_TRUE(plan.window >= 1 && plan.window <= plan.stages && plan.stages <= max_stages);
+}
+
+void expect_fits(const GemmPlan& plan, int64_t launch_tokens, const Problem& problem, const Gpu& gpu) {
+  const GemmShape& shape = gemm_shapes.at(plan.shape);
+  const int panels = ceil_div(problem.layout.strips, shape.panel_strips());
+  EXPECT_EQ(shape.wgmma, gpu.best_kernel == Kernel::hopper);
+  EXPECT_EQ(shape.f32_x, problem.x_type == DType::f32);
+  EXPECT_LE(GemmGeometry(problem.layout, 1, plan).used_bytes, plan.shared_bytes);
+  EXPECT_LE((plan.shared_bytes + 1024) * plan.residents, gpu.shared_bytes);
+  EXPECT_LE(plan.residents * (1 + plan.warpgroups) * 128 * shape.registers, 65536);
+  EXPECT_LE(plan.warpgroups, shape.max_warpgroups);
+  EXPECT_TRUE(plan.bands <= panels && panels <= int64_t{plan.bands} * plan.warpgroups);
+  EXPECT_TRUE(plan.stages >= 2 && plan.stages <= max_stages);
+  EXPECT_LE(ceil_div<int64_t>(launch_tokens, shape.slab_tokens()) * plan.bands, 1 << 30);
+}
+
+int split_of(const Plan& plan) { return plan.method == Method::gemm ? plan.gemm.split : plan.decode.split; }
+
 TEST(CudaPlan, FitsEveryGpu) {
   std::mt19937_64 random(1);
-  for (int i = 0; i < 1000; ++i) {
+  for (int i = 0; i < 1000 && !HasFailure(); ++i) {
     const Problem problem = random_problem(random);
     for (const Gpu& gpu : tensor_core_gpus) {
-      const Plan whole = make_plan(problem, gpu);
-      const DecodePlan& plan = whole.decode;
-      const DecodeGeometry geometry(problem.layout, problem.x_type, plan);
-      SCOPED_TRACE(describe(whole));
-      ASSERT_EQ(whole.kernel, gpu.best_kernel);
-      ASSERT_LE(plan.split, gpu.best_kernel == Kernel::hopper ? max_split : 1);
-      ASSERT_LE(plan.split, problem.layout.chunks);
-      ASSERT_LE(geometry.used_bytes, plan.shared_bytes);
-      ASSERT_LE(plan.shared_bytes, gpu.shared_bytes - 1024);
-      ASSERT_LE(geometry.warps, max_block_warps);
-      ASSERT_LE(geometry.x_rows, max_x_rows);
-      ASSERT_GE(plan.x_warps, 1);
-      ASSERT_EQ(plan.stage_chunks % plan.phases, 0);
-      ASSERT_TRUE(plan.window >= 1 && plan.window <= plan.stages && plan.stages <= max_stages);
+      const Plan plan = make_plan(problem, gpu);
+      SCOPED_TRACE(describe(plan));
+      EXPECT_EQ(plan.kernel, gpu.best_kernel);
+      EXPECT_LE(split_of(plan), has_clusters(gpu.best_kernel) ? std::min(max_split, problem.layout.chunks) : 1);
+      EXPECT_TRUE(plan.launch_tokens > 0 && (!plan.prepares_x() || plan.launch_tokens <= problem.scratch_tokens));
+      if (plan.method == Method::gemm) {
+        expect_fits(plan.gemm, plan.launch_tokens, problem, gpu);
+      } else {
+        expect_fits(plan.decode, problem, gpu);
+      }
     }
   }
 }
@@ -73,17 +99,62 @@ TEST(CudaPlan, KeepsTheOrderOfSumsWhereBitsArePromised) {
     Problem problem = random_problem(random);
     for (const Gpu& gpu : tensor_core_gpus) {
       problem.m = 1;
-      problem.batch_invariant = false;
-      const DecodePlan alone = make_plan(problem, gpu).decode;
-      for (const int64_t m : {2, 5, 8, 9, 16, 17, 1000}) {
+      const Plan alone = make_plan(problem, gpu);
+      for (const int64_t m : {2, 5, 8, 9, 16, 17, 129, 1000}) {
+        if (m > 8 && !problem.batch_invariant) break;
         Problem batch = problem;
         batch.m = m;
-        batch.batch_invariant = m > 8;
         batch.scratch_tokens = m % 3 == 0 ? 0 : 16;
         if (batch.x_access == XAccess::copied && m % 2 == 1) batch.x_access = XAccess::gathered_as_it_lies;
-        const DecodePlan plan = make_plan(batch, gpu).decode;
-        ASSERT_EQ(plan.split, alone.split);
-        ASSERT_EQ(plan.phases, alone.phases);
+        const Plan plan = make_plan(batch, gpu);
+        ASSERT_EQ(plan.method, alone.method);
+        ASSERT_EQ(split_of(plan), split_of(alone));
+        ASSERT_EQ(plan.decode.phases, alone.decode.phases);
+      }
+    }
+  }
+}
+
+TEST(CudaPlan, RoundsWeightsOnlyWhereThatIsAllowed) {
+  for (const Gpu& gpu : tensor_core_gpus) {
+    Problem problem = problem_of(28672, 4096, 16);
+    EXPECT_EQ(make_plan(problem, gpu).method, Method::decode);
+    problem.batch_invariant = true;
+    EXPECT_EQ(make_plan(problem, gpu).method, Method::gemm);
+    EXPECT_EQ(make_plan(problem_of(28672, 4096, 64), gpu).method, Method::gemm);
+    EXPECT_EQ(make_plan(problem_of(28672, 1 << 18, 64), gpu).method, Method::decode);
+  }
+}
+
+TEST(CudaPlan, ExpectsNoBatchToBeMuchSlowerThanALargerOne) {
+  for (const Gpu& gpu : {a100, rtx_4090, h100, b200}) {
+    for (const auto& [n, k] : {std::pair{768, 4096}, {4096, 4096}, {2880, 4096}, {28672, 4096}, {3584, 18944}}) {
+      float least_of_larger = HUGE_VALF;
+      for (int64_t m = 3000; m > 16; m = m * 15 / 16) {
+        const Problem problem = problem_of(n, k, m);
+        const Plan plan = make_plan(problem, gpu);
+        const float clocks = plan.method == Method::gemm ? estimate_clocks(plan.gemm, problem, gpu)
+                                                         : estimate_clocks(plan.decode, problem, gpu);
+        EXPECT_LE(clocks, 1.05F * least_of_larger) << n << " x " << k << ", M = " << m << ": " << describe(plan);
+        least_of_larger = std::min(least_of_larger, clocks);
+      }
+    }
+  }
+}
+
+// 448 panels are 3.4 for each multiprocessor. For four slabs, bands of 3 and 4 fill four whole waves.
+TEST(CudaPlan, CutsBandsToFillWholeWaves) {
+  const GemmPlan plan = make_plan(problem_of(28672, 4096, 512), h100).gemm;
+  EXPECT_EQ(ceil_div(512, plan.slab_rows) * plan.bands * plan.split % h100.multiprocessors, 0);
+}
+
+TEST(CudaPlan, FindsTheSlotOfEveryStep) {
+  for (int steps = 1; steps <= 40; ++steps) {
+    const GroupSteps groups(steps);
+    for (int first = 0, phase = 0; first < 1000; first += chunk_steps, phase = groups.next_phase(phase)) {
+      for (int step = 0; step < chunk_steps; ++step) {
+        ASSERT_EQ(groups.slot(phase, step), (first + step) / steps - first / steps)
+            << "groups of " << steps << " steps";
       }
     }
   }
@@ -100,18 +171,20 @@ TEST(CudaPlan, SharesXAmongMoreRowsAsItGrows) {
 }
 
 TEST(CudaPlan, PreparesABatchThatNeedsGatheringIfThereIsScratch) {
-  Problem problem = problem_of(4096, 4096, 1000);
-  problem.scratch_tokens = 48;
-  EXPECT_EQ(make_plan(problem, h100).decode.prepare_x, 0);
+  for (const int m : {16, 1000}) {
+    Problem problem = problem_of(4096, 4096, m);
+    problem.scratch_tokens = std::min(m, 48);
+    EXPECT_FALSE(make_plan(problem, h100).prepares_x());
 
-  problem.x_access = XAccess::gathered;
-  const Plan prepared = make_plan(problem, h100);
-  EXPECT_TRUE(prepared.decode.prepare_x == 1 && !prepared.decode.gather_x);
-  EXPECT_EQ(prepared.launch_tokens, 48);
+    problem.x_access = XAccess::gathered;
+    const Plan prepared = make_plan(problem, h100);
+    EXPECT_TRUE(prepared.prepares_x() && !prepared.decode.gather_x && !prepared.gemm.gather_x);
+    EXPECT_EQ(prepared.launch_tokens, problem.scratch_tokens);
 
-  problem.scratch_tokens = 0;
-  const Plan gathered = make_plan(problem, h100);
-  EXPECT_TRUE(gathered.decode.prepare_x == 0 && gathered.decode.gather_x);
+    problem.scratch_tokens = 0;
+    const Plan gathered = make_plan(problem, h100);
+    EXPECT_TRUE(!gathered.prepares_x() && (gathered.decode.gather_x || gathered.gemm.gather_x));
+  }
 }
 
 TEST(CudaPlan, TuringTakesThePlainKernel) { EXPECT_EQ(describe(make_plan(problem_of(4096, 4096, 1), t4)), "plain"); }
@@ -138,7 +211,7 @@ std::string forced(const std::string& text, int64_t m = 4) {
 }
 
 TEST(CudaPlan, CanBeForcedAsItIsDescribed) {
-  for (const int64_t m : {1, 8, 16, 100}) {
+  for (const int64_t m : {1, 8, 16, 100, 3000}) {
     const std::string chosen = describe(make_plan(problem_of(4096, 4096, m), h100));
     EXPECT_EQ(forced(chosen, m), chosen);
   }
@@ -147,11 +220,15 @@ TEST(CudaPlan, CanBeForcedAsItIsDescribed) {
 }
 
 TEST(CudaPlan, RefusesSettingsThatCannotRun) {
-  for (const auto& [text, reason] : {std::pair{"hopper tiles=2", "unknown setting 'tiles'"},
-                                     {"hopper split=3", "power of two"},
+  for (const auto& [text, reason] : {std::pair{"hopper lanes=2", "unknown setting 'lanes'"},
+                                     {"hopper split=3", "contradict"},
+                                     {"hopper slab=128 phases=2", "other method"},
+                                     {"hopper slab=48", "contradict"},
+                                     {"ampere slab=256", "contradict"},
+                                     {"hopper slab=256 stages=4", "shared memory"},
                                      {"hopper split=16", "from 1 to 8"},
                                      {"hopper stages=0", "from 1 to"},
-                                     {"ampere split=2", "only the kernel hopper"},
+                                     {"ampere split=2", "cannot split"},
                                      {"plain split=1", "takes none"},
                                      {"hopper phases=3", "contradict"},
                                      {"hopper strips=8 phases=2", "more warps"},

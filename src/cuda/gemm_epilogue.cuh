@@ -1,0 +1,129 @@
+// Writes a warp's tile of the GEMM kernel's sums to y, straight from its registers.
+#pragma once
+
+#include "cuda/elements.cuh"
+#include "cuda/gemm_block.cuh"
+#include "cuda/integer_decoder.cuh"
+
+namespace nybble::impl::cuda {
+
+// A lane has outputs `output` and `output` + 1, for two tokens of each piece or for the two parts of one f32 token.
+template <class Form>
+class TileWriter {
+ public:
+  using Sums = float[Form::pieces][4];
+
+  __device__ TileWriter(const GemmCall& call, int output, float2 units, int first_token, int tokens, int lane)
+      : call_(call),
+        output_(output),
+        units_(units),
+        token_(first_token + lane % 4 * lane_tokens),
+        tokens_left_(tokens - lane % 4 * lane_tokens) {}
+
+  __device__ void write(Sums& sums) const {
+    const Epilogue& epilogue = call_.epilogue;
+    if (output_ >= call_.w.layout.rows) return;
+    if (Form::f32_x || !call_.stores_pairs) {
+      write_elements(sums);
+    } else if (epilogue.c.data == nullptr && epilogue.bias.data == nullptr) {
+      write_pairs<false>(sums);
+    } else {
+      write_pairs<true>(sums);
+    }
+  }
+
+ private:
+  using Operand = typename Form::Operand;
+  using Pair = typename Operand::Pair;
+  static constexpr int lane_tokens = Form::f32_x ? 1 : 2;
+  static constexpr int piece_tokens = 4 * lane_tokens;
+
+  // Walks down a view through the lane's tokens: 0, 1, 8, 9, 16 and so on.
+  class Words {
+   public:
+    __device__ Words(const View& view, int token, int output)
+        : pitch_(view.row_stride * 2), at_(view.data + token * pitch_ + int64_t{output} * 2) {}
+
+    __device__ Pair* next(int turn) {
+      auto* word = reinterpret_cast<Pair*>(at_);
+      __builtin_assume(__isGlobal(word));
+      at_ += turn % 2 == 0 ? pitch_ : (piece_tokens - 1) * pitch_;
+      asm("" : "+l"(at_));  // or the compiler multiplies each address out anew
+      return word;
+    }
+
+   private:
+    int64_t pitch_;
+    std::byte* at_;
+  };
+
+  // The body is long, so it is unrolled only so far that moving the next piece to the front stays cheap.
+  __device__ void write_elements(Sums& sums) const {
+    constexpr int run = std::min(Form::pieces, 8);
+#pragma unroll
+    for (int first = 0; first < Form::pieces; first += run) {
+#pragma unroll 1
+      for (int token = first * piece_tokens; token < min(tokens_left_, (first + run) * piece_tokens);
+           token += piece_tokens) {
+        float(&quad)[4] = sums[first];
+        if constexpr (Form::f32_x) {
+          quad[0] += quad[1];
+          quad[2] += quad[3];
+        }
+        ResultQuad(call_.epilogue, token_ + token, output_, !Form::f32_x && token + 1 < tokens_left_,
+                   output_ + 1 < call_.w.layout.rows)
+            .finish(quad, units_);
+#pragma unroll
+        for (int i = 0; i < (run - 1) * 4; ++i) sums[first + i / 4][i % 4] = sums[first + 1 + i / 4][i % 4];
+      }
+    }
+  }
+
+  // The usual case, with the same roundings: y and c have x's type, and both outputs are one aligned word of them. A
+  // warp's store then fills four whole sectors.
+  template <bool Addends>
+  __device__ void write_pairs(const Sums& sums) const {
+    constexpr int batch = std::min(Form::pieces, 4);  // pieces whose c is loaded before any store, as c may be y
+    const Epilogue& epilogue = call_.epilogue;
+    Words y_words(epilogue.y, token_, output_);
+    Words c_words(epilogue.c, token_, output_);
+    // Adding -0 changes no number, not even a zero.
+    const bool has_c = Addends && epilogue.c.data != nullptr;
+    float2 bias{-0.0F, -0.0F};
+    if (Addends && epilogue.bias.data != nullptr) {
+      bias = {load_element(epilogue.bias, 0, output_), load_element(epilogue.bias, 0, output_ + 1)};
+    }
+#pragma unroll
+    for (int first = 0; first < Form::pieces; first += batch) {
+      if (first * piece_tokens >= tokens_left_) break;
+      const auto token_of = [&](int i) { return (first + i / 2) * piece_tokens + i % 2; };
+      Pair c[2 * batch];
+#pragma unroll
+      for (int i = 0; i < 2 * batch; ++i) {
+        const Pair* word = c_words.next(i);
+        c[i] = has_c && token_of(i) < tokens_left_ ? *word : as_pair<Operand>(0x80008000);
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * batch; ++i) {
+        const float(&quad)[4] = sums[first + i / 2];
+        float2 y{weigh(epilogue, quad[i % 2], units_.x), weigh(epilogue, quad[2 + i % 2], units_.y)};
+        if constexpr (Addends) {
+          const float beta = has_c ? epilogue.beta : 1;
+          y.x = __fadd_rn(__fmaf_rn(beta, __low2float(c[i]), y.x), bias.x);
+          y.y = __fadd_rn(__fmaf_rn(beta, __high2float(c[i]), y.y), bias.y);
+        }
+        Pair* word = y_words.next(i);
+        const Pair rounded = Operand::round(y.x, y.y);
+        if (token_of(i) < tokens_left_) *word = rounded;
+      }
+    }
+  }
+
+  const GemmCall& call_;
+  int output_;
+  float2 units_;
+  int token_;
+  int tokens_left_;
+};
+
+}  // namespace nybble::impl::cuda

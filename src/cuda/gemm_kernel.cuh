@@ -1,0 +1,113 @@
+// The tensor-core kernel for many tokens, where the time is that of the arithmetic, or of bringing x from L2.
+//
+// A block has two kinds of warpgroup, around a ring of stages in shared memory:
+//
+//   the first   copies weights and x                       gemm_copier.cuh
+//   the rest    each decode a panel and multiply it by x   gemm_decoder.cuh, gemm_multiplier.cuh
+//
+// Then a cluster adds up its sums (gemm_reducer.cuh), and they become y (gemm_epilogue.cuh). gemm_plan.hpp says who
+// takes what.
+#pragma once
+
+#include "cuda/gemm_copier.cuh"
+#include "cuda/gemm_epilogue.cuh"
+#include "cuda/gemm_multiplier.cuh"
+#include "cuda/gemm_reducer.cuh"
+
+namespace nybble::impl::cuda {
+
+template <class Form>
+__device__ void multiply_patch(const GemmCall& call, const Patch<Form>& patch, ptx::SharedAddress shared, Ring& ring) {
+  const bool splits = ptx::has_hopper_features && call.plan.split > 1;
+  const Place before;
+  // A smaller band leaves a warpgroup with nothing to do but keep its place in the ring.
+  if (ptx::pinned(before.warp()) >= patch.panels * warpgroup_warps) {
+#pragma unroll 1
+    for (int left = chunks_of_block(call); left > 0; --left, ring.advance()) {
+      ring.wait_until_landed();
+      ring.emptied().arrive();
+    }
+    if (splits) ptx::sync_cluster();
+    return;
+  }
+
+  RowFactors<Form> factors[Form::tiles];
+#pragma unroll
+  for (int t = 0; t < Form::tiles; ++t) factors[t] = {call.w, before.row(patch, t)};
+  typename Form::Sums sums = {};
+  GemmMultiplier<Form>(call, before, factors).run(ring, sums);
+
+  const Place place;
+  int first_token = patch.first_token;
+  int tokens = patch.tokens;
+  if (splits) {
+    const GemmReducer<Form> reducer(call, patch, shared);
+    ptx::sync_cluster();
+    reducer.exchange(place.thread, sums);
+    first_token += reducer.first_token();
+    tokens = min(tokens - reducer.first_token(), reducer.tokens());
+  }
+#pragma unroll
+  for (int t = 0; t < Form::tiles; ++t) {
+    const float2 units = factors[t].settle(sums[t], call.epilogue.alpha);
+    TileWriter<Form>(call, place.row(patch, t), units, first_token, tokens, place.lane()).write(sums[t]);
+  }
+}
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+template <class Form>
+inline constexpr bool is_built = true;
+#elif __CUDA_ARCH__ >= 800
+template <class Form>
+inline constexpr bool is_built = !Form::wgmma;
+#else
+template <class Form>
+inline constexpr bool is_built = false;
+#endif
+
+template <class Form>
+__global__ void __maxnreg__(Form::registers) gemm_kernel(const __grid_constant__ GemmCall call) {
+  if constexpr (is_built<Form>) {
+    constexpr int copier_registers = Form::copier_registers;
+    constexpr bool shifts_registers = copier_registers != 0;
+    constexpr int multiplier_registers = Form::registers + (Form::registers - copier_registers) / Form::max_warpgroups;
+
+    extern __shared__ __align__(GemmGeometry::swizzle_bytes) std::byte gemm_memory[];
+    const ptx::SharedAddress shared = ptx::pinned(ptx::shared_address(gemm_memory));
+    const int warp = ptx::pinned(threadIdx.x / warp_lanes);
+    const int lane = threadIdx.x % warp_lanes;
+    const int warps = blockDim.x / warp_lanes;
+    const bool splits = ptx::has_hopper_features && call.plan.split > 1;
+    const GemmCopier<Form> copier(call, shared);
+    if (lane == 0) {
+      copier.init_ring(warp, warps);
+      if (splits && warp == warps - 1) GemmReducer<Form>(call, {call, blockIdx.x}, shared).init_barrier();
+      ptx::publish_barriers();
+    }
+    __syncthreads();
+
+    if (warp < warpgroup_warps) {
+      if constexpr (shifts_registers) ptx::lower_registers<copier_registers>();
+      copier.run(warp, lane);
+      if (splits) ptx::sync_cluster();
+    } else {
+      if constexpr (shifts_registers) ptx::raise_registers<multiplier_registers>();
+      Ring ring = ring_of(call, shared);
+      for_each_patch<Form>(call, [&](const Patch<Form>& patch) { multiply_patch(call, patch, shared, ring); });
+    }
+  }
+}
+
+template <int Shape>
+GemmKernels instantiate_gemm() {
+  const auto of = []<class Group>(Group) {
+    return GemmKernels::BySize{gemm_kernel<GemmForm<Shape, Group, true>>, gemm_kernel<GemmForm<Shape, Group, false>>};
+  };
+  if constexpr (gemm_shapes[Shape].f32_x) {
+    return {.bf16 = of(ExactLevels<BF16>{})};
+  } else {
+    return {of(ScaledLevels<F16>{}), of(ScaledLevels<BF16>{}), of(ScaledCodes<BF16>{})};
+  }
+}
+
+}  // namespace nybble::impl::cuda

@@ -1,0 +1,90 @@
+// Launches the GEMM kernel, which gemm_kernel.cuh describes.
+#include <algorithm>
+#include <utility>
+
+#include "core/error.hpp"
+#include "cuda/driver.hpp"
+#include "cuda/gemm_call.hpp"
+#include "cuda/kernels.hpp"
+
+namespace nybble::impl::cuda {
+namespace {
+
+const GemmKernels& kernels_of(int shape) {
+  static const auto all = []<int... Shapes>(std::integer_sequence<int, Shapes...>) {
+    return std::array{instantiate_gemm<Shapes>()...};
+  }
+  (std::make_integer_sequence<int, gemm_shapes.size()>());
+  return all[shape];
+}
+
+auto choose_kernel(const GemmCall& call) {
+  const GemmKernels& all = kernels_of(call.plan.shape);
+  const Layout& layout = call.w.layout;
+  const GemmKernels::BySize& kernels = call.x.dtype == DType::f16                       ? all.f16
+                                       : call.x.dtype == DType::f32 || layout.has_zeros ? all.bf16
+                                                                                        : all.bf16_without_zeros;
+  return kernels[layout.slots == 1 ? 0 : 1];
+}
+
+// A prepared f32 x is described as the bf16 rows that it is.
+CUtensorMap describe_x(const View& x, int slab_rows) {
+  const cuuint64_t rows = x.rows * x_rows_per_token(x.dtype);
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(x.columns), rows};
+  const cuuint64_t pitch = (rows > 1 ? x.row_stride : x.columns) * 2;
+  const cuuint32_t box[] = {GemmGeometry::half_columns, static_cast<cuuint32_t>(slab_rows)};
+  const cuuint32_t steps[] = {1, 1};
+  CUtensorMap map;
+  const CUresult status = driver().encode_tensor_map(
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, x.data, sizes, &pitch, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS)
+    fail(NYBBLE_DEVICE_ERROR, "CUDA failed while describing x: error {}", static_cast<int>(status));
+  return map;
+}
+
+bool holds_pairs(const View& view, DType x_type) {
+  return view.dtype == x_type && view.columns % 2 == 0 && view.row_stride % 2 == 0 &&
+         reinterpret_cast<uintptr_t>(view.data) % 4 == 0;
+}
+
+}  // namespace
+
+void load_gemm_kernels(int max_shared_bytes, bool with_wgmma) {
+  for (int shape = 0; shape < std::ssize(gemm_shapes); ++shape) {
+    if (gemm_shapes[shape].wgmma && !with_wgmma) continue;
+    const GemmKernels& all = kernels_of(shape);
+    for (const GemmKernels::BySize& kernels : {all.f16, all.bf16, all.bf16_without_zeros}) {
+      for (const auto kernel : kernels) {
+        if (kernel != nullptr) allow_shared_bytes(kernel, max_shared_bytes);
+      }
+    }
+  }
+}
+
+void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, const Plan& plan, int multiprocessors,
+                 bool overlap, cudaStream_t stream) {
+  const GemmPlan& gemm = plan.gemm;
+  const bool bulk_copies = has_clusters(plan.kernel);
+  const GemmCall call{
+      .x_map = bulk_copies && !gemm.gather_x ? describe_x(x, gemm.slab_rows) : CUtensorMap{},
+      .w = w,
+      .plan = gemm,
+      .geometry = GemmGeometry(w.layout, x.rows, gemm),
+      .bulk_copies = bulk_copies,
+      .stores_pairs = holds_pairs(epilogue.y, x.dtype) && (epilogue.c.empty() || holds_pairs(epilogue.c, x.dtype)),
+      .x = x,
+      .epilogue = epilogue};
+  const int patches = call.geometry.patches;
+  const int clusters = gemm.split > 1 ? patches : std::min(patches, gemm.residents * multiprocessors);
+  launch(choose_kernel(call),
+         {.grid = dim3(clusters, gemm.split),
+          .cluster = dim3(1, gemm.split),
+          .threads = (1 + gemm.warpgroups) * warpgroup_threads,
+          .shared_bytes = gemm.shared_bytes,
+          .overlap = overlap,
+          .stream = stream},
+         call);
+}
+
+}  // namespace nybble::impl::cuda

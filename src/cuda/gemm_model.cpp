@@ -1,0 +1,129 @@
+// The time is that of the busiest multiprocessor, or of reading the weights from memory. The constants are in clocks,
+// and were fitted on an H100 to forced plans of 26 layer shapes at M = 20 to 2048. Those for f32 x and for gathering
+// are estimates.
+#include "cuda/gemm_model.hpp"
+
+#include <algorithm>
+
+#include "cuda/gemm_planner.hpp"
+#include "cuda/model.hpp"
+
+namespace nybble::impl::cuda {
+namespace {
+
+// One tile and one step. The tensor cores also do the 16-bit arithmetic of decoding, so the two add up.
+struct StepClocks {
+  float per_slab_row;
+  float decoding;
+  float loading = 0;  // for each slab row, shared by a warp's tiles
+
+  float of(const GemmShape& shape) const {
+    return (per_slab_row + loading / real(shape.warp_tiles)) * real(shape.slab_rows) + decoding;
+  }
+};
+
+struct Loop {
+  StepClocks shared;  // where other warps of the scheduler hide a warp's latencies
+  StepClocks alone;
+  float small_groups;
+};
+
+constexpr Loop wgmma_loop{{0.5F, 21}, {0.05F, 75}, 20};
+constexpr Loop mma_loop{{0.85F, 22, 0.13F}, {0.33F, 59}, 16};
+constexpr float fused_scale_saving = 4;        // for bf16 without zero points
+constexpr float warp_copies_slowdown = 1.12F;  // without bulk copies
+
+constexpr float read_efficiency = 0.8F;
+constexpr float copy_bytes_per_clock = 60;  // into one multiprocessor
+constexpr float copy_share = 0.11F;         // of their time that copies cost even where they are hidden
+constexpr float stage_latency = 1380;       // from emptying a stage until it is full again
+
+// For each wave of patches, and for each unit of results: 64 outputs of one x row.
+constexpr float wave_clocks = 2450;
+constexpr float store_clocks_per_unit = 1.4F;
+constexpr float exchange_clocks = 920;
+constexpr float exchange_clocks_per_rank = 270;
+constexpr float exchange_clocks_per_unit = 3.3F;
+constexpr float exchange_clocks_per_unit_and_rank = 1.6F;
+
+constexpr float launch_clocks = 700;
+constexpr float no_room_clocks = 700;  // where the next kernel cannot start beside this one
+
+// Where it can, two of its blocks may land on one multiprocessor. That is likelier with large clusters, and where the
+// next kernel is admitted late to a GPU that has no idle multiprocessor.
+constexpr float uneven_landing = 0.03F;
+constexpr float uneven_landing_of_clusters = 0.12F;
+constexpr float uneven_landing_when_full = 0.13F;
+
+constexpr float gather_clocks_per_token = 150;  // of a chunk: a round trip to L2 for every six
+constexpr float prepared_elements_per_clock = 400;
+
+// What falls to the busiest multiprocessor.
+struct Load {
+  Load(const GemmPlan& plan, const GemmGeometry& geometry, const Gpu& gpu) {
+    const int wave = clusters_at_once(gpu, plan.split, plan.residents);
+    waves = ceil_div(geometry.patches, wave);
+    int in_last_wave = 1;
+    while (clusters_at_once(gpu, plan.split, in_last_wave) < geometry.patches - (waves - 1) * wave) ++in_last_wave;
+    patches = (waves - 1) * plan.residents + in_last_wave;
+    const int larger = ceil_div(geometry.band_panels.larger_parts * geometry.slabs, clusters_at_once(gpu, plan.split));
+    panels = real(patches) * real(geometry.band_panels.smallest) + real(std::min(patches, larger));
+  }
+
+  int waves;
+  int patches;
+  float panels;
+};
+
+float clocks_per_chunk(const GemmPlan& plan, const Load& load, const Problem& problem, int64_t tokens, const Gpu& gpu) {
+  const Layout& layout = problem.layout;
+  const GemmShape& shape = gemm_shapes[plan.shape];
+  const Loop& loop = shape.wgmma ? wgmma_loop : mma_loop;
+  const float steps = real(chunk_steps * shape.warp_tiles) * (has_clusters(gpu.best_kernel) ? 1 : warp_copies_slowdown);
+  const float scaling = (layout.slots == 1 ? 0 : loop.small_groups + (shape.f32_x ? real(shape.slab_rows) / 2 : 0)) -
+                        (problem.x_type == DType::bf16 && !layout.has_zeros ? fused_scale_saving : 0);
+  const float multiplying = load.panels * steps * (loop.shared.of(shape) + scaling);
+  const float waiting = real(load.waves) * steps * (loop.alone.of(shape) + scaling);
+
+  const float slab_tokens = real(std::min<int64_t>(tokens, shape.slab_tokens()));
+  const float x_bytes = real(load.patches) * slab_tokens * chunk_columns * (shape.f32_x ? 4.0F : 2.0F);
+  const float copying =
+      (x_bytes + load.panels * real(shape.panel_strips() * layout.chunk_bytes)) / copy_bytes_per_clock;
+  const float refilling = real(load.waves) * stage_latency / real(plan.stages - 1);
+  const float gathering = plan.gather_x ? real(load.waves) * slab_tokens * gather_clocks_per_token : 0;
+  return overlapped(multiplying, waiting, copying, refilling, gathering) + copy_share * copying;
+}
+
+float ending_clocks(const GemmPlan& plan, const Load& load) {
+  const float units = load.panels * real(plan.warp_tiles * plan.slab_rows);
+  const float storing = real(load.waves) * wave_clocks + units * store_clocks_per_unit;
+  if (plan.split == 1) return storing;
+  return storing + real(load.waves) * (exchange_clocks + real(plan.split) * exchange_clocks_per_rank) +
+         units * (exchange_clocks_per_unit + real(plan.split) * exchange_clocks_per_unit_and_rank);
+}
+
+float landing_slowdown(const GemmPlan& plan, const GemmGeometry& geometry, const Load& load, const Gpu& gpu) {
+  const bool full = geometry.patches * plan.split > load.patches * (gpu.multiprocessors - 4);
+  return 1 + uneven_landing + (plan.split > 2 ? uneven_landing_of_clusters : 0) +
+         (full && !gemm_shapes[plan.shape].admits_next_early() ? uneven_landing_when_full : 0);
+}
+
+}  // namespace
+
+float estimate_clocks(const GemmPlan& plan, const Problem& problem, const Gpu& gpu) {
+  const Layout& layout = problem.layout;
+  const int64_t tokens = std::min(problem.m, launch_tokens(plan, problem));
+  const GemmGeometry geometry(layout, tokens, plan);
+  const Load load(plan, geometry, gpu);
+
+  const float memory = real(layout.bytes()) / (read_efficiency * real(gpu.memory_bytes_per_clock));
+  const float loop = real(geometry.rank_chunks.size(0)) * clocks_per_chunk(plan, load, problem, tokens, gpu);
+  const bool overlaps_next = has_clusters(gpu.best_kernel) && load.patches < plan.residents;
+  const float preparing = preparing_clocks + real(tokens * layout.columns) / prepared_elements_per_clock;
+  const float launch = overlapped(memory, loop * (overlaps_next ? landing_slowdown(plan, geometry, load, gpu) : 1)) +
+                       ending_clocks(plan, load) + launch_clocks + (overlaps_next ? 0 : no_room_clocks) +
+                       (plan.prepare_x != 0 ? preparing : 0);
+  return launch * real(ceil_div(problem.m, tokens));
+}
+
+}  // namespace nybble::impl::cuda
