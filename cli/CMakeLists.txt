@@ -25,6 +25,7 @@ target_link_libraries(nybble_cli PRIVATE
   nybble::nybble nybble_harness CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 
 if(NYBBLE_CUDA)
-  target_sources(nybble_cli PRIVATE bench/cuda_timer.cu)
+  target_sources(nybble_cli PRIVATE bench/cublas.cpp bench/cuda_timer.cu)
+  target_link_libraries(nybble_cli PRIVATE CUDA::cudart_static)
   target_compile_definitions(nybble_cli PRIVATE NYBBLE_CUDA_TIMER)
 endif()

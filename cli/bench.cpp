@@ -11,12 +11,12 @@
 namespace nybble::cli {
 namespace {
 
-std::unique_ptr<Timer> make_timer(const DeviceInfo& device) {
+std::unique_ptr<Timer> make_timer(const Device& device) {
 #ifdef NYBBLE_CUDA_TIMER
-  if (device.backend == Backend::cuda) return make_cuda_timer(device.index);
+  if (device.info().backend == Backend::cuda) return make_cuda_timer(device);
 #endif
-  if (device.backend == Backend::cpu) return make_cpu_timer();
-  fail("this build of the program cannot time {}", device.name);
+  if (device.info().backend == Backend::cpu) return make_cpu_timer();
+  fail("this build of the program cannot time {}", device.info().name);
 }
 
 std::vector<Workload> list_workloads(const BenchArguments& arguments) {
@@ -68,7 +68,7 @@ std::vector<Measurement> measure_all(const std::vector<Workload>& workloads, con
 }  // namespace
 
 void run_bench(const BenchArguments& arguments, const Device& device) {
-  const std::unique_ptr<Timer> timer = make_timer(device.info());
+  const std::unique_ptr<Timer> timer = make_timer(device);
   const std::vector<Workload> workloads = list_workloads(arguments);
   require_possible(arguments.settings, workloads, device, *timer);
 

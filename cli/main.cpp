@@ -119,6 +119,8 @@ void add_bench(CLI::App& app) {
   add_text(command, "--plan", settings.plan, "Force \"kernel setting=value ...\"; may change in any release")
       ->type_name("PLAN");
   command.add_flag("--json", arguments->json, "Print JSON");
+  command.add_flag("--batch-invariant", settings.batch_invariant, "Give each row the same bits at every batch");
+  command.add_flag("--no-cublas", settings.without_cublas, "Do not time cuBLAS beside nybble");
   run_on_device(command, arguments, [](BenchArguments& given, const Device& device) {
     if (!given.checkpoint && given.models.empty() && given.shapes.empty()) given.models.push_back(models.data());
     run_bench(given, device);

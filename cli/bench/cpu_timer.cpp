@@ -29,7 +29,11 @@ class CpuTimer final : public Timer {
     sink_ = seen;
   }
 
-  double seconds_per_call(const TimedWork& work) override {
+  DenseProduct* dense_product() override { return nullptr; }
+
+  // Without a dense product there is only ever one.
+  std::vector<double> seconds_per_call(const std::vector<TimedWork>& works) override {
+    const TimedWork& work = works.at(0);
     work.call();
     if (work.output) {
       const Memory output = memory_of(*work.output);
@@ -42,7 +46,7 @@ class CpuTimer final : public Timer {
       samples.push_back(host_seconds(work.call));
       elapsed += samples.back();
     }
-    return median(samples);
+    return {median(samples)};
   }
 
  private:

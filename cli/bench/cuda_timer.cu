@@ -8,6 +8,7 @@
 #include <string>
 #include <type_traits>
 
+#include "bench/cublas.hpp"
 #include "bench/timer.hpp"
 #include "harness/device_array.hpp"
 
@@ -92,8 +93,8 @@ int64_t times_within(double budget, double seconds, int64_t least, int64_t most)
 
 class CudaTimer final : public Timer {
  public:
-  explicit CudaTimer(int device_index) {
-    check(cudaSetDevice(device_index), "choosing the device");
+  explicit CudaTimer(const Device& device) : device_(device) {
+    check(cudaSetDevice(device.info().index), "choosing the device");
     cudaStream_t stream = nullptr;
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
     stream_.reset(stream);
@@ -132,21 +133,39 @@ class CudaTimer final : public Timer {
           "launching the plain read");
   }
 
-  double seconds_per_call(const TimedWork& work) override {
-    const int64_t calls = calls_per_graph(work);
-    const Replay graph = capture(work, calls);
-    const auto replay = [&] { check(cudaGraphLaunch(graph.get(), stream_.get()), "launching a graph"); };
+  DenseProduct* dense_product() override {
+    if (!cublas_) cublas_ = load_cublas(device_, stream_.get());
+    return cublas_.get();
+  }
+
+  std::vector<double> seconds_per_call(const std::vector<TimedWork>& works) override {
+    std::vector<int64_t> calls;
+    std::vector<Replay> graphs;
+    for (const TimedWork& work : works) graphs.push_back(capture(work, calls.emplace_back(calls_per_graph(work))));
+    const auto rounds = [&](int64_t count) {
+      size_t turn = 0;
+      return time_each(count * std::ssize(works), [&] {
+        check(cudaGraphLaunch(graphs[turn++ % works.size()].get(), stream_.get()), "launching a graph");
+      });
+    };
 
     // The first replay also uploads the graph.
-    const double rough_seconds = time_each(2, replay).back();
-    time_each(times_within(warm_up_seconds, rough_seconds, 0, max_replays), replay);
-    if (work.output) {
+    const double rough_seconds = rounds(2)[works.size()];
+    rounds(times_within(warm_up_seconds, rough_seconds, 0, max_replays));
+    for (const TimedWork& work : works) {
+      if (!work.output) continue;
       const Memory output = memory_of(*work.output);
       check(cudaMemsetAsync(output.data, static_cast<int>(harness::poison), output.bytes, stream_.get()),
             "poisoning the output");
     }
-    const int64_t replays = times_within(timed_seconds, rough_seconds, min_replays, max_replays);
-    return median(time_each(replays, replay)) / static_cast<double>(calls);
+    const std::vector<double> all = rounds(times_within(timed_seconds, rough_seconds, min_replays, max_replays));
+    std::vector<double> seconds;
+    for (size_t work = 0; work < works.size(); ++work) {
+      std::vector<double> own;
+      for (size_t turn = work; turn < all.size(); turn += works.size()) own.push_back(all[turn]);
+      seconds.push_back(median(own) / static_cast<double>(calls[work]));
+    }
+    return seconds;
   }
 
  private:
@@ -208,7 +227,9 @@ class CudaTimer final : public Timer {
     return seconds;
   }
 
+  Device device_;
   Stream stream_;
+  std::unique_ptr<DenseProduct> cublas_;
   DeviceArray<uint32_t> sink_;
   DeviceArray<float> spacer_values_;
   bool read_can_overlap_ = false;
@@ -216,6 +237,6 @@ class CudaTimer final : public Timer {
 
 }  // namespace
 
-std::unique_ptr<Timer> make_cuda_timer(int device_index) { return std::make_unique<CudaTimer>(device_index); }
+std::unique_ptr<Timer> make_cuda_timer(const Device& device) { return std::make_unique<CudaTimer>(device); }
 
 }  // namespace nybble::cli

@@ -31,6 +31,8 @@ class MatrixBench {
         check_(matrix) {
     if (settings.plan) rotation_.force(*settings.plan);
     for (const Launch launch : settings.launches) read_seconds_[launch] = time_plain_read(launch);
+    if (!settings.without_cublas && timer.dense_product() != nullptr)
+      dense_.emplace(rotation_.next(), settings.dtype, timer);
   }
 
   void measure_batch(int64_t batch, std::vector<Measurement>& results) {
@@ -40,7 +42,9 @@ class MatrixBench {
     const harness::DeviceArray x(device_, host_x);
     const harness::DeviceArray y(device_, settings_.dtype, batch, n);
     const Buffer scratch = harness::poisoned_buffer(device_, scratch_bytes(rotation_.next(), batch));
-    MatmulOptions options{.stream = timer_.stream(), .scratch = {scratch.data(), scratch.bytes()}};
+    MatmulOptions options{.stream = timer_.stream(),
+                          .scratch = {scratch.data(), scratch.bytes()},
+                          .batch_invariant = settings_.batch_invariant};
     const auto call = [&] { matmul(x.view(), rotation_.next(), y.view(), options); };
 
     Measurement result;
@@ -52,12 +56,17 @@ class MatrixBench {
     result.second_call_seconds = host_seconds(call);
 
     const double operations = 2 * static_cast<double>(batch) * static_cast<double>(n * k);
+    const harness::DeviceArray dense_y(device_, settings_.dtype, dense_ ? batch : 1, n);
+    const auto dense_call = [&] { timer_.dense_product()->multiply(x.view(), dense_->next(), dense_y.view()); };
     for (const Launch launch : settings_.launches) {
       options.overlap_launches = launch != Launch::serial;
-      const double seconds = timer_.seconds_per_call({call, rotation_.size(), launch, y.view()});
+      std::vector<TimedWork> works{{call, rotation_.size(), launch, y.view()}};
+      if (dense_) works.push_back({dense_call, dense_->size(), launch, dense_y.view()});
+      const std::vector<double> seconds = timer_.seconds_per_call(works);
       result.launch = launch;
-      result.speed = {seconds, read_seconds_.at(launch), bytes_, operations};
-      result.accuracy = check_.measure(host_x, y.read(timer_.stream()));
+      result.speed = {seconds[0], read_seconds_.at(launch), bytes_, operations, dense_ ? seconds[1] : 0};
+      result.accuracy = check_.measure(host_x, y.read(timer_.stream()), settings_.batch_invariant);
+      if (dense_) result.cublas_error = check_.measure(host_x, dense_y.read(timer_.stream()), true).error;
       result.plan = unstable::plan(x.view(), rotation_.next(), y.view(), options);
       results.push_back(result);
     }
@@ -66,7 +75,7 @@ class MatrixBench {
  private:
   double time_plain_read(Launch launch) {
     const auto read = [&] { timer_.plain_read({rotation_.next().blob().data, bytes_}, launch != Launch::serial); };
-    return timer_.seconds_per_call({read, rotation_.size(), launch});
+    return timer_.seconds_per_call({{read, rotation_.size(), launch}}).front();
   }
 
   const Workload& workload_;
@@ -75,6 +84,7 @@ class MatrixBench {
   Timer& timer_;
   size_t bytes_;
   Rotation rotation_;
+  std::optional<DenseRotation> dense_;
   OutputCheck check_;
   std::map<Launch, double> read_seconds_;
 };

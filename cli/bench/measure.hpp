@@ -16,6 +16,7 @@ struct Speed {
   double read_seconds = 0;  // of a plain read of the same bytes, launched in the same way
   size_t bytes = 0;         // of codes, scales and zero points, without any device's padding
   double operations = 0;
+  double cublas_seconds = 0;  // with weights of x's type; 0 if it was not timed
 };
 
 struct Measurement {
@@ -24,6 +25,7 @@ struct Measurement {
   Launch launch = Launch::chain;
   Speed speed;
   harness::Accuracy accuracy;
+  double cublas_error = 0;
   std::string plan;
   size_t rotated_bytes = 0;
   // For how long the first two calls with this matrix and batch held the host.

@@ -31,11 +31,13 @@ QuantizedMatrix join_bands(const QuantizedMatrix& w, const std::vector<int64_t>&
 }
 
 bool all_finite(const HostArray& y) {
+  bool finite = true;
+#pragma omp parallel for reduction(&& : finite)
   for (int64_t row = 0; row < y.rows(); ++row) {
     const std::vector<double> values = y.select_rows(std::array{row}).values();
-    if (!std::ranges::all_of(values, [](double value) { return std::isfinite(value); })) return false;
+    finite = finite && std::ranges::all_of(values, [](double value) { return std::isfinite(value); });
   }
-  return true;
+  return finite;
 }
 
 // The spacing of the type's values at 1.
@@ -48,7 +50,7 @@ OutputCheck::OutputCheck(const QuantizedMatrix& w)
       band_outputs_(needs_sampling(w) ? outputs_per_band : w.n()),
       bands_(join_bands(w, band_starts_, band_outputs_)) {}
 
-harness::Accuracy OutputCheck::measure(const HostArray& x, const HostArray& y) const {
+harness::Accuracy OutputCheck::measure(const HostArray& x, const HostArray& y, bool batch_invariant) const {
   const std::vector<int64_t> rows = spread(std::min(sampled_rows, x.rows()), x.rows() - 1);
   const size_t size = size_of(y.dtype());
   HostArray sample(y.dtype(), std::ssize(rows), bands_.n());
@@ -58,7 +60,7 @@ harness::Accuracy OutputCheck::measure(const HostArray& x, const HostArray& y) c
   }
 
   harness::Accuracy accuracy = harness::measure_accuracy(sample, harness::exact_product(x.select_rows(rows), bands_),
-                                                         {x.rows(), x.dtype(), y.dtype()});
+                                                         {x.rows(), x.dtype(), y.dtype(), batch_invariant});
   // The promise is about averages. A product too small for it is held to two steps of its type.
   if (x.columns() < harness::min_accuracy_inputs || sample.rows() * sample.columns() < harness::min_accuracy_outputs) {
     accuracy.bound = std::max(accuracy.bound, 2 * epsilon(y.dtype()));

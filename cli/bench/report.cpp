@@ -33,6 +33,7 @@ std::vector<LayerSum> sum_layers(const std::vector<Measurement>& results) {
     if (sum == sums.end()) sum = sums.insert(sum, {model, result.batch, result.launch});
     sum->speed.seconds += result.speed.seconds;
     sum->speed.read_seconds += result.speed.read_seconds;
+    sum->speed.cublas_seconds += result.speed.cublas_seconds;
     sum->speed.bytes += result.speed.bytes;
     sum->speed.operations += result.speed.operations;
   }
@@ -48,6 +49,7 @@ void add_speed(Json& object, int64_t batch, Launch launch, const Speed& speed) {
   object["bytes"] = speed.bytes;
   object["gigabytes_per_second"] = gigabytes_per_second(speed);
   object["teraflops"] = teraflops(speed);
+  if (speed.cublas_seconds > 0) object["cublas_microseconds"] = speed.cublas_seconds * 1e6;
 }
 
 Json to_json(const Measurement& result) {
@@ -63,6 +65,7 @@ Json to_json(const Measurement& result) {
   object["error"] = result.accuracy.error;
   object["error_bound"] = result.accuracy.bound;
   object["correct"] = result.accuracy.kept();
+  if (result.speed.cublas_seconds > 0) object["cublas_error"] = result.cublas_error;
   object["plan"] = result.plan;
   object["rotated_bytes"] = result.rotated_bytes;
   object["may_be_cached"] = may_be_cached(result);
@@ -75,7 +78,8 @@ Json to_json(const BenchArguments& arguments, const Device& device, const std::v
   Json document{{"version", version()},
                 {"device", device.info().name},
                 {"hardware", device.info().description},
-                {"dtype", harness::name_of(arguments.settings.dtype)}};
+                {"dtype", harness::name_of(arguments.settings.dtype)},
+                {"batch_invariant", arguments.settings.batch_invariant}};
   if (arguments.checkpoint) {
     document["checkpoint"] = *arguments.checkpoint;
   } else {
@@ -102,8 +106,8 @@ std::string figure(double value) {
 // Between a label and any further columns stand those of a speed.
 class SpeedTable {
  public:
-  SpeedTable(const char* label, bool show_launch, const std::vector<Table::Column>& further = {})
-      : show_launch_(show_launch), table_(columns(label, show_launch, further)) {}
+  SpeedTable(const char* label, bool show_launch, bool show_cublas, const std::vector<Table::Column>& further = {})
+      : show_launch_(show_launch), show_cublas_(show_cublas), table_(columns(label, further)) {}
 
   void add(std::string label, int64_t batch, Launch launch, const Speed& speed,
            const std::vector<std::string>& further = {}) {
@@ -112,6 +116,7 @@ class SpeedTable {
     cells.insert(cells.end(),
                  {figure(speed.seconds * 1e6), figure(gigabytes_per_second(speed)), figure(teraflops(speed)),
                   figure(speed.read_seconds * 1e6), fmt::format("{:.1f}%", 100 * share_of_limit(speed))});
+    if (show_cublas_) cells.push_back(figure(speed.cublas_seconds * 1e6));
     cells.insert(cells.end(), further.begin(), further.end());
     table_.add(std::move(cells));
   }
@@ -122,18 +127,19 @@ class SpeedTable {
   }
 
  private:
-  static std::vector<Table::Column> columns(const char* label, bool show_launch,
-                                            const std::vector<Table::Column>& further) {
+  std::vector<Table::Column> columns(const char* label, const std::vector<Table::Column>& further) const {
     std::vector<Table::Column> all{{label}, {"batch", Table::Align::right}};
-    if (show_launch) all.push_back({"launch"});
+    if (show_launch_) all.push_back({"launch"});
     for (const char* heading : {"time/us", "GB/s", "TFLOP/s", "limit/us", "of limit"}) {
       all.push_back({heading, Table::Align::right});
     }
+    if (show_cublas_) all.push_back({"cuBLAS/us", Table::Align::right});
     all.insert(all.end(), further.begin(), further.end());
     return all;
   }
 
   bool show_launch_;
+  bool show_cublas_;
   Table table_;
 };
 
@@ -158,7 +164,8 @@ void print_tables(const BenchArguments& arguments, const Device& device, bool sh
   fmt::print("Job:      multiply a batch of rows of K {} activations by N x K weights\n",
              harness::name_of(arguments.settings.dtype));
 
-  SpeedTable table("NxK", show_launch, {{"error", Table::Align::right}, {"plan"}});
+  const bool show_cublas = !results.empty() && results.front().speed.cublas_seconds > 0;
+  SpeedTable table("NxK", show_launch, show_cublas, {{"error", Table::Align::right}, {"plan"}});
   for (const Measurement& result : results) {
     const std::string error = fmt::format("{}{:.2e}", result.accuracy.kept() ? "" : "WRONG ", result.accuracy.error);
     table.add(label_of(result), result.batch, result.launch, result.speed, {error, result.plan});
@@ -166,7 +173,7 @@ void print_tables(const BenchArguments& arguments, const Device& device, bool sh
   table.print();
 
   if (!arguments.models.empty()) {
-    SpeedTable sums("one layer of", show_launch);
+    SpeedTable sums("one layer of", show_launch, show_cublas);
     for (const LayerSum& sum : sum_layers(results))
       sums.add(std::string(sum.model->name), sum.batch, sum.launch, sum.speed);
     sums.print();
@@ -175,6 +182,7 @@ void print_tables(const BenchArguments& arguments, const Device& device, bool sh
   fmt::print("\nThe limit is the time that this device took just to read the weights.\n");
   fmt::print("The error is relative (L2) to float64, and includes rounding the result to {}.\n",
              harness::name_of(arguments.settings.dtype));
+  if (show_cublas) fmt::print("cuBLAS multiplies by the same weights, dequantized to that type.\n");
   if (std::ranges::any_of(results, may_be_cached)) {
     fmt::print("* Too small to rotate through {} of copies: these weights may fit in the cache.\n",
                format_bytes(Rotation::target_bytes));

@@ -9,22 +9,26 @@ namespace {
 
 size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
 
-size_t copy_stride(const PackedMatrix& w, size_t weight_bytes) {
+size_t aligned(size_t bytes) {
   constexpr size_t alignment = 256;  // as an allocation of its own would have
-  return ceil_div(std::max(w.blob().bytes, weight_bytes), alignment) * alignment;
+  return ceil_div(bytes, alignment) * alignment;
+}
+
+size_t copy_stride(const PackedMatrix& w, size_t weight_bytes) {
+  return aligned(std::max(w.blob().bytes, weight_bytes));
 }
 
 // A tiny matrix would need a huge graph to reach the target, and one that is mostly padding a huge allocation.
-size_t count_copies(const PackedMatrix& w, size_t weight_bytes) {
+size_t count_copies(size_t weight_bytes, size_t stride) {
   constexpr size_t max_copies = 512;
-  return std::min({ceil_div(Rotation::target_bytes, weight_bytes), max_copies,
-                   ceil_div(2 * Rotation::target_bytes, copy_stride(w, weight_bytes))});
+  return std::min(
+      {ceil_div(Rotation::target_bytes, weight_bytes), max_copies, ceil_div(2 * Rotation::target_bytes, stride)});
 }
 
 }  // namespace
 
 Rotation::Rotation(const PackedMatrix& w, size_t weight_bytes, Timer& timer)
-    : memory_(w.device(), count_copies(w, weight_bytes) * copy_stride(w, weight_bytes)) {
+    : memory_(w.device(), count_copies(weight_bytes, copy_stride(w, weight_bytes)) * copy_stride(w, weight_bytes)) {
   const Memory blob = w.blob();
   for (size_t offset = 0; offset < memory_.bytes(); offset += copy_stride(w, weight_bytes)) {
     void* copy = static_cast<std::byte*>(memory_.data()) + offset;
@@ -36,6 +40,22 @@ Rotation::Rotation(const PackedMatrix& w, size_t weight_bytes, Timer& timer)
 
 void Rotation::force(const std::string& plan) {
   for (PackedMatrix& copy : copies_) copy = unstable::force(copy, plan);
+}
+
+DenseRotation::DenseRotation(const PackedMatrix& w, DType dtype, Timer& timer)
+    : first_{nullptr, dtype, w.n(), w.k()},
+      stride_(aligned(w.n() * w.k() * size_of(dtype))),
+      copies_(static_cast<int64_t>(count_copies(stride_, stride_))),
+      memory_(w.device(), copies_ * stride_) {
+  first_.data = memory_.data();
+  for (int64_t copy = 0; copy < copies_; ++copy) w.dequantize(next(), timer.stream());
+  timer.wait();
+}
+
+View DenseRotation::next() {
+  View copy = first_;
+  copy.offset = turn_++ % copies_ * stride_;
+  return copy;
 }
 
 }  // namespace nybble::cli

@@ -29,4 +29,20 @@ class Rotation {
   size_t turn_ = 0;
 };
 
+// The same for its weights as a dense array.
+class DenseRotation {
+ public:
+  DenseRotation(const PackedMatrix& w, DType dtype, Timer& timer);
+
+  int64_t size() const { return copies_; }
+  View next();
+
+ private:
+  View first_;
+  size_t stride_;
+  int64_t copies_;
+  Buffer memory_;
+  int64_t turn_ = 0;
+};
+
 }  // namespace nybble::cli

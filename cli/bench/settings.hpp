@@ -54,6 +54,8 @@ struct BenchSettings {
   std::vector<Launch> launches{Launch::chain};
   DType dtype = DType::bf16;
   std::optional<std::string> plan;
+  bool batch_invariant = false;
+  bool without_cublas = false;
 };
 
 }  // namespace nybble::cli

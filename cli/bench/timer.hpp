@@ -23,6 +23,13 @@ struct TimedWork {
   std::optional<View> output = {};
 };
 
+// A vendor's product with weights that are not quantized. All three views are dense and of one type.
+class DenseProduct {
+ public:
+  virtual ~DenseProduct() = default;
+  virtual void multiply(const View& x, const View& w, const View& y) = 0;
+};
+
 class Timer {
  public:
   virtual ~Timer() = default;
@@ -36,12 +43,16 @@ class Timer {
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
   virtual void plain_read(const Memory& memory, bool overlap_launches) = 0;
 
-  // The median, after a warm-up. The work is complete on return.
-  virtual double seconds_per_call(const TimedWork& work) = 0;
+  // On the timer's stream. Null if this device has none installed.
+  virtual DenseProduct* dense_product() = 0;
+
+  // The median of each, after a warm-up. They take turns, so that they meet the same clocks and the same heat. The
+  // work is complete on return.
+  virtual std::vector<double> seconds_per_call(const std::vector<TimedWork>& works) = 0;
 };
 
 std::unique_ptr<Timer> make_cpu_timer();
-std::unique_ptr<Timer> make_cuda_timer(int device_index);
+std::unique_ptr<Timer> make_cuda_timer(const Device& device);
 
 inline Memory memory_of(const View& dense) {
   return {static_cast<std::byte*>(const_cast<void*>(dense.data)) + dense.offset,

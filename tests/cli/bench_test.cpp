@@ -97,6 +97,21 @@ TEST_F(Bench, ChecksWhatTheTimedCallsWrote) {
   EXPECT_EQ(json::parse(result.out).at("results").at(0).at("correct"), false);
 }
 
+TEST_F(Bench, HoldsBatchInvariantCallsToTheirOwnBound) {
+  const auto bound = [&](const std::string& option) {
+    return number(measure("--shape 512x256 --batch 4 --no-cublas " + option).at("results").at(0), "error_bound");
+  };
+  EXPECT_NEAR(bound("--batch-invariant") / bound(""), 2 / 1.1, 1e-9);
+}
+
+TEST_F(Bench, TimesCublasOnTheSameProduct) {
+  EXPECT_FALSE(measure("--shape 64x64 --batch 1 --no-cublas").at("results").at(0).contains("cublas_microseconds"));
+  const json result = measure("--shape 320x512 --batch 24").at("results").at(0);
+  if (!result.contains("cublas_microseconds")) GTEST_SKIP() << "this needs a GPU and cuBLAS";
+  EXPECT_GT(number(result, "cublas_microseconds"), 0);
+  EXPECT_LE(number(result, "cublas_error"), 0x1p-8);
+}
+
 TEST_F(Bench, SumsAModelsLayerInEachLaunchMode) {
   if (Device().info().backend == Backend::cpu) GTEST_SKIP() << "launch modes need a GPU";
   const json document = measure("--model llama-8b --batch 1 --launch chain,spaced,serial");
