@@ -1,0 +1,211 @@
+// How good the CUDA planner's choices are: times them beside every other plan that can be forced, on the layers of real
+// models, whole and in shards. Each timing is short, so single figures are rougher than those of `nybble bench`.
+//
+//   sweep_plans [KERNEL [MODEL]] > timings.csv      the timings, to fit a model to; the verdict goes to standard error
+#include <cuda_runtime_api.h>
+#include <fmt/format.h>
+#include <nybble/unstable.hpp>
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <set>
+#include <stdexcept>
+
+#include "harness/device_array.hpp"
+#include "harness/random.hpp"
+#include "harness/random_matrix.hpp"
+
+namespace nybble::benchmarks {
+namespace {
+
+struct Model {
+  std::string_view name;
+  int64_t hidden;
+  int64_t queries;
+  int64_t keys;
+  int64_t intermediate;
+};
+
+constexpr std::array models{Model{"llama-8b", 4096, 4096, 1024, 14336},    Model{"llama-70b", 8192, 8192, 1024, 28672},
+                            Model{"qwen-7b", 3584, 3584, 512, 18944},      Model{"gemma-27b", 5376, 4096, 2048, 21504},
+                            Model{"mistral-24b", 5120, 4096, 1024, 32768}, Model{"gpt-oss", 2880, 4096, 512, 2880}};
+
+// Rising, so that the heat of large batches does not slow the small ones.
+constexpr std::array<int64_t, 10> batches{16, 17, 32, 48, 64, 96, 128, 192, 256, 512};
+
+using Shape = std::pair<int64_t, int64_t>;
+
+std::set<Shape> layer_shapes(std::string_view only) {
+  std::set<Shape> shapes;
+  for (const Model& model : models) {
+    if (!only.empty() && model.name != only) continue;
+    for (const int64_t ways : {1, 2, 4, 8}) {
+      shapes.insert({{(model.queries + 2 * model.keys) / ways, model.hidden},
+                     {model.hidden, model.queries / ways},
+                     {2 * model.intermediate / ways, model.hidden},
+                     {model.hidden, model.intermediate / ways}});
+    }
+  }
+  if (shapes.empty()) throw std::invalid_argument(fmt::format("there is no model called '{}'", only));
+  return shapes;
+}
+
+void check(cudaError_t status) {
+  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+}
+
+// Many of these cannot run, and the planner completes the others. Left out are splits of K that only add waves.
+std::vector<std::string> candidates(const std::string& kernel, int64_t n, int64_t m) {
+  int multiprocessors = 0;
+  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+  std::vector<std::string> plans;
+  for (int split = 1; split <= 8; ++split) {
+    for (int strips = 1; strips <= 8 && m <= 48; ++strips)
+      plans.push_back(fmt::format("{} split={} strips={}", kernel, split, strips));
+    for (const int slab : {16, 32, 64, 128, 192, 256}) {
+      if (m <= 16 || slab >= 2 * m || slab * 16 <= m) continue;
+      for (const auto& [tiles, warpgroups] : {std::pair{1, 1}, {1, 2}, {1, 3}, {1, 4}, {2, 1}, {2, 2}}) {
+        const int64_t blocks = (n / (int64_t{64} * tiles * warpgroups) + 1) * ((m - 1) / slab + 1) * split;
+        for (int residents = 1; residents <= 3; ++residents) {
+          if (split > 1 && blocks > int64_t{residents + 1} * multiprocessors) continue;
+          plans.push_back(fmt::format("{} slab={} tiles={} warpgroups={} split={} residents={}", kernel, slab, tiles,
+                                      warpgroups, split, residents));
+        }
+      }
+    }
+  }
+  return plans;
+}
+
+// Times graphs of calls that rotate through copies of one matrix, too many for L2.
+class Stopwatch {
+ public:
+  Stopwatch(const Device& device, Shape shape)
+      : first_(pack(harness::random_matrix({shape.first, shape.second}, 1), device)),
+        x_(device, harness::gaussian(DType::bf16, batches.back(), shape.second, 2)),
+        y_(device, DType::bf16, batches.back(), shape.first) {
+    constexpr size_t rotated_bytes = 200'000'000;
+    constexpr size_t max_copies = 64;
+    const Memory blob = first_.blob();
+    while (copies_.size() < std::clamp<size_t>(rotated_bytes / blob.bytes, 3, max_copies)) {
+      const Buffer& memory = memories_.emplace_back(device, blob.bytes);
+      check(cudaMemcpy(memory.data(), blob.data, blob.bytes, cudaMemcpyDeviceToDevice));
+      copies_.push_back(attach(device, first_.descriptor(), {memory.data(), blob.bytes}));
+    }
+    check(cudaDeviceSynchronize());
+  }
+
+  // In full; empty if it cannot run.
+  std::string complete(const std::string& plan, int64_t m) const {
+    try {
+      return unstable::plan(rows_of(x_, m), unstable::force(first_, plan), rows_of(y_, m));
+    } catch (const Error&) {
+      return "";
+    }
+  }
+
+  double microseconds(const std::string& plan, int64_t m, int replays) const {
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t replay = nullptr;
+    check(cudaStreamBeginCapture(cudaStreamPerThread, cudaStreamCaptureModeRelaxed));
+    for (const PackedMatrix& w : copies_) {
+      matmul(rows_of(x_, m), unstable::force(w, plan), rows_of(y_, m), {.stream = cudaStreamPerThread});
+    }
+    check(cudaStreamEndCapture(cudaStreamPerThread, &graph));
+    check(cudaGraphInstantiate(&replay, graph, 0));
+
+    std::array<cudaEvent_t, 2> marks{};
+    for (const int count : {1, replays}) {  // the first is the warm-up
+      for (int i = 0; i < count; ++i) check(cudaGraphLaunch(replay, cudaStreamPerThread));
+      cudaEvent_t& mark = marks[marks[0] == nullptr ? 0 : 1];
+      check(cudaEventCreate(&mark));
+      check(cudaEventRecord(mark, cudaStreamPerThread));
+    }
+    float milliseconds = 0;
+    check(cudaEventSynchronize(marks[1]));
+    check(cudaEventElapsedTime(&milliseconds, marks[0], marks[1]));
+    for (cudaEvent_t mark : marks) check(cudaEventDestroy(mark));
+    check(cudaGraphExecDestroy(replay));
+    check(cudaGraphDestroy(graph));
+    return milliseconds * 1e3 / replays / static_cast<double>(copies_.size());
+  }
+
+ private:
+  static View rows_of(const harness::DeviceArray& array, int64_t m) {
+    View view = array.view();
+    view.rows = m;
+    return view;
+  }
+
+  PackedMatrix first_;
+  harness::DeviceArray x_;
+  harness::DeviceArray y_;
+  std::vector<Buffer> memories_;
+  std::vector<PackedMatrix> copies_;
+};
+
+struct Cell {
+  double chosen;
+  double best;
+};
+
+// The fastest of many rough timings is flattered by luck, so it and the planner's choice are timed again.
+Cell sweep_cell(const Stopwatch& stopwatch, const std::string& kernel, Shape shape, int64_t m) {
+  constexpr int careful_replays = 5;
+  const std::string chosen = stopwatch.complete(kernel, m);
+  std::set<std::string> plans{chosen};
+  for (const std::string& candidate : candidates(kernel, shape.first, m))
+    plans.insert(stopwatch.complete(candidate, m));
+  plans.erase("");
+
+  std::map<double, std::string> by_time;
+  for (const std::string& plan : plans) {
+    const double time = stopwatch.microseconds(plan, m, 1);
+    fmt::print("{},{},{},{:.2f},{},{}\n", shape.first, shape.second, m, time, plan == chosen ? 1 : 0, plan);
+    by_time[time] = plan;
+  }
+  const double of_chosen = stopwatch.microseconds(chosen, m, careful_replays);
+  return {of_chosen, std::min(of_chosen, stopwatch.microseconds(by_time.begin()->second, m, careful_replays))};
+}
+
+void sweep(const std::string& wanted_kernel, std::string_view model) {
+  const Device device("cuda");
+  const std::string kernel = wanted_kernel.empty() ? unstable::kernels(device).front() : wanted_kernel;
+  const std::set<Shape> shapes = layer_shapes(model);
+  double losses = 0;
+  int inversions = 0;
+  fmt::print("n,k,m,microseconds,chosen,plan\n");
+  for (const Shape& shape : shapes) {
+    const Stopwatch stopwatch(device, shape);
+    double slowest = 0;
+    for (const int64_t m : batches) {
+      const Cell cell = sweep_cell(stopwatch, kernel, shape, m);
+      std::fflush(stdout);
+      losses += cell.chosen / cell.best - 1;
+      if (slowest > 1.1 * cell.chosen) {
+        ++inversions;
+        fmt::print(stderr, "{}x{}: M = {} takes {:.1f} us, and a smaller one {:.1f}\n", shape.first, shape.second, m,
+                   cell.chosen, slowest);
+      }
+      slowest = std::max(slowest, cell.chosen);
+    }
+  }
+  const size_t cells = shapes.size() * batches.size();
+  fmt::print(
+      stderr,
+      "Over {} cells the chosen plan takes {:.1f}% longer than the best. In {} a smaller M is over 10% slower.\n",
+      cells, 100 * losses / static_cast<double>(cells), inversions);
+}
+
+}  // namespace
+}  // namespace nybble::benchmarks
+
+int main(int argc, char** argv) {
+  try {
+    nybble::benchmarks::sweep(argc > 1 ? argv[1] : "", argc > 2 ? argv[2] : "");
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "sweep_plans: %s\n", error.what());
+    return 1;
+  }
+}
