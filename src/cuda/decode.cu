@@ -20,7 +20,7 @@ namespace {
 constexpr int max_block_threads = max_block_warps * warp_lanes;
 
 // Only once the previous kernel has left every multiprocessor, or the next one's blocks would land unevenly.
-__device__ void admit_next_kernel() {
+[[maybe_unused]] __device__ void admit_next_kernel() {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
 }

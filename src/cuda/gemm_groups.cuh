@@ -51,7 +51,7 @@ struct ScaledLevels {
   Pair scales;
 };
 
-// The same weights for half the 16-bit arithmetic, which the tensor cores must stop for. Where the zero point is 8, its
+// The same weights for half the 16-bit arithmetic, whose time adds to the tensor cores'. Where the zero point is 8, its
 // product with the scale is exact, so the scale can join the magnifier. Only bf16 has the range for that.
 template <std::same_as<BF16> OperandType>
 struct ScaledCodes {

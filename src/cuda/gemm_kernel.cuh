@@ -54,6 +54,7 @@ __device__ void multiply_patch(const GemmCall& call, const Patch<Form>& patch, p
   }
 }
 
+// A kernel that the GPU being compiled for cannot run is left empty.
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 template <class Form>
 inline constexpr bool is_built = true;
@@ -68,6 +69,7 @@ inline constexpr bool is_built = false;
 template <class Form>
 __global__ void __maxnreg__(Form::registers) gemm_kernel(const __grid_constant__ GemmCall call) {
   if constexpr (is_built<Form>) {
+    // Taking registers waits until the copier has given as many, so a kernel must be launched with all of its own.
     constexpr int copier_registers = Form::copier_registers;
     constexpr bool shifts_registers = copier_registers != 0;
     constexpr int multiplier_registers = Form::registers + (Form::registers - copier_registers) / Form::max_warpgroups;

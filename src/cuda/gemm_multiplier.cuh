@@ -28,6 +28,7 @@ class GemmMultiplier {
     Sums group_sums = {};
     const int chunks = chunks_of_block(call_);
     __builtin_assume(chunks > 0);  // a path around the loop would make ptxas wait for every wgmma
+    // The one in whose first half K ends, if the block has it.
     const int half_chunk =
         (call_.w.layout.columns + GemmGeometry::half_columns - 1) / chunk_columns - first_chunk_of_block(call_);
     ptx::Barrier in_use{0};  // the stage that wgmma may still be reading
@@ -45,8 +46,9 @@ class GemmMultiplier {
           if (step % 4 == 0) ptx::load_words(words[t], weights + words_offset_ + 4 * Layout::word_index(t, step, 0));
           if (step == 0) decoders_[t].begin_chunk(weights);
 #pragma unroll
-          for (int i = 0; i < batch_steps; ++i)
+          for (int i = 0; i < batch_steps; ++i) {
             decoders_[t].group_of(step + i).decode(words[t][(step + i) % 4], operands[i][t]);
+          }
         }
 
         if constexpr (Form::f32_x) {
@@ -79,12 +81,13 @@ class GemmMultiplier {
 
   // A batch of wgmma is decoded while the one before it runs, so it takes twice its registers.
   static constexpr int batch_steps = Form::f32_x && sum_steps == 1 ? 1 : Form::batch_steps;
+  static_assert(Form::wgmma || batch_steps == 1);
 
-  // With mma.sync, ptxas overlaps as many steps as it can see until it runs out of registers. Skipping
-  // the second half of a chunk in which K has ended limits its view.
+  // With mma.sync, ptxas overlaps as many steps as it can see until it runs out of registers. Skipping the second half
+  // of a chunk in which K has ended limits its view.
   static constexpr bool checks_halfway = !Form::wgmma && (!Form::one_group || (Form::tiles > 1 && !Form::f32_x));
 
-  static_assert(Form::wgmma || batch_steps == 1);
+  // A stage is given back only once the next has been begun, so that the tensor cores never drain.
   static constexpr bool releases_late = Form::wgmma && !Form::f32_x;
 
   template <size_t... Tiles>

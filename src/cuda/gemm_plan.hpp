@@ -132,6 +132,12 @@ struct GemmGeometry {
   int used_bytes;
 
  private:
+  // See gemm_reducer.cuh.
+  static constexpr int received_bytes(const GemmPlan& plan, int owned_pieces) {
+    const int piece_bytes = plan.warp_tiles * plan.warpgroups * warpgroup_threads * 4 * int{sizeof(float)};
+    return plan.split == 1 ? 0 : plan.split * owned_pieces * piece_bytes;
+  }
+
   constexpr GemmGeometry(const Layout& layout, int64_t tokens, const GemmPlan& plan, const GemmShape& shape)
       : strip_bytes(layout.strip_bytes()),
         groups(layout.group_steps),
@@ -143,10 +149,7 @@ struct GemmGeometry {
         weights_offset(2 * shape.slab_rows * x_pitch),
         stage_bytes(
             round_up(weights_offset + plan.warpgroups * shape.panel_strips() * layout.chunk_bytes, swizzle_bytes)),
-        barriers_offset(std::max(plan.stages * stage_bytes, plan.split == 1
-                                                                ? 0
-                                                                : plan.split * owned_pieces * shape.warp_tiles *
-                                                                      plan.warpgroups * warpgroup_threads * 16)),
+        barriers_offset(std::max(plan.stages * stage_bytes, received_bytes(plan, owned_pieces))),
         used_bytes(barriers_offset + barrier_bytes) {}
 };
 

@@ -84,8 +84,9 @@ class Search {
     plan_.stages =
         fixed_.stages != 0 ? fixed_.stages : std::min(max_stages, (room - barrier_bytes) / geometry().stage_bytes);
     plan_.shared_bytes = room;
-    if (plan_.stages >= 2 && geometry().used_bytes <= room)
+    if (plan_.stages >= 2 && geometry().used_bytes <= room) {
       best_.keep_faster({plan_, estimate_clocks(plan_, problem_, gpu_)});
+    }
   }
 
   const GemmPlan& fixed_;
