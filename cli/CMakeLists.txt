@@ -10,13 +10,18 @@ add_executable(nybble_cli
   bench/workload.cpp
   check.cpp
   devices.cpp
-  distinct_layers.cpp
   inspect.cpp
+  layers.cpp
   main.cpp
   matmul.cpp
   npy.cpp
   output_file.cpp
+  output_folder.cpp
   progress.cpp
+  quantize.cpp
+  quantize/compressed_tensors.cpp
+  quantize/safetensors_writer.cpp
+  quantize/selection.cpp
   text.cpp
   values.cpp)
 set_target_properties(nybble_cli PROPERTIES OUTPUT_NAME nybble)

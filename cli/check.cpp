@@ -6,10 +6,10 @@
 #include <tuple>
 
 #include "commands.hpp"
-#include "distinct_layers.hpp"
 #include "error.hpp"
 #include "harness/checks.hpp"
 #include "harness/random_matrix.hpp"
+#include "layers.hpp"
 #include "progress.hpp"
 #include "text.hpp"
 
@@ -58,10 +58,10 @@ std::vector<Subject> checkpoint_subjects(const Checkpoint& checkpoint) {
   std::vector<Subject> subjects;
   for (const DistinctLayer& layer : distinct_layers(checkpoint)) {
     const Entry& entry = layer.entry;
-    const int64_t rows = std::clamp<int64_t>(max_weights / entry.shape[1], 1, entry.shape[0]);
-    const std::string part = rows < entry.shape[0] ? fmt::format(", first {} rows", rows) : "";
+    const int64_t rows = std::clamp<int64_t>(max_weights / entry.k(), 1, entry.n());
+    const std::string part = rows < entry.n() ? fmt::format(", first {} rows", rows) : "";
     subjects.push_back({fmt::format("{} ({}, {}{})", entry.name, entry.format, format_shape(entry.shape), part),
-                        [checkpoint, name = entry.name, rows] { return checkpoint.layer(name).slice_n(0, rows); }});
+                        [checkpoint, name = entry.name, rows] { return checkpoint.expert(name, 0).slice_n(0, rows); }});
   }
   return subjects;
 }

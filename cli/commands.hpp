@@ -22,6 +22,7 @@ void run_inspect(const InspectArguments& arguments);
 struct MatmulArguments {
   std::string checkpoint;
   std::string layer;
+  std::optional<int64_t> expert;
   std::string input;
   std::string output;
   std::optional<DType> dtype;  // by default, the input's
@@ -42,5 +43,14 @@ struct BenchArguments {
   bool json = false;
 };
 void run_bench(const BenchArguments& arguments, const Device& device);
+
+struct QuantizeArguments {
+  std::string model;
+  std::string output;
+  int64_t group_size = 128;
+  bool zero_points = false;
+  std::vector<std::string> ignored;
+};
+void run_quantize(const QuantizeArguments& arguments);
 
 }  // namespace nybble::cli

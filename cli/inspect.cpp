@@ -12,6 +12,25 @@
 namespace nybble::cli {
 namespace {
 
+struct Listed : Entry {
+  std::optional<std::string> warning = {};
+};
+
+// Looking for a warning may also show that a layer cannot be read.
+std::vector<Listed> list_entries(const Checkpoint& checkpoint) {
+  std::vector<Listed> entries;
+  for (const Entry& entry : checkpoint.entries()) {
+    Listed& listed = entries.emplace_back(Listed{entry});
+    try {
+      if (entry.kind == EntryKind::layer) listed.warning = checkpoint.warning(entry.name);
+    } catch (const Error& error) {
+      listed.kind = EntryKind::unsupported;
+      listed.problem = error.what();
+    }
+  }
+  return entries;
+}
+
 // The tensors of an unsupported layer may not tell its shape.
 bool has_known_shape(const Entry& entry) { return entry.kind != EntryKind::unsupported || !entry.shape.empty(); }
 
@@ -52,7 +71,7 @@ const char* name_of(EntryKind kind) {
 
 using Totals = std::map<std::pair<EntryKind, std::string>, Size>;
 
-Totals totals_by_format(const std::vector<Entry>& entries) {
+Totals totals_by_format(const std::vector<Listed>& entries) {
   Totals totals;
   for (const Entry& entry : entries) totals[{entry.kind, entry.format}].add(entry);
   return totals;
@@ -64,9 +83,9 @@ void add_size(Json& object, const Size& size) {
   object["bits_per_weight"] = bits ? Json(*bits) : Json();
 }
 
-Json to_json(const std::string& path, const std::vector<Entry>& entries) {
+Json to_json(const std::string& path, const std::vector<Listed>& entries) {
   Json document{{"checkpoint", path}, {"entries", Json::array()}, {"totals", Json::array()}};
-  for (const Entry& entry : entries) {
+  for (const Listed& entry : entries) {
     Json object{{"name", entry.name},
                 {"kind", name_of(entry.kind)},
                 {"format", entry.format},
@@ -76,6 +95,7 @@ Json to_json(const std::string& path, const std::vector<Entry>& entries) {
       object["group_size"] = entry.group_size;
       object["bias"] = entry.has_bias;
     }
+    if (entry.warning) object["warning"] = *entry.warning;
     if (entry.kind == EntryKind::unsupported) object["problem"] = entry.problem;
     document["entries"].push_back(std::move(object));
   }
@@ -101,18 +121,19 @@ std::string group_cell(const Entry& entry) {
   return entry.group_size == whole_row ? "row" : std::to_string(entry.group_size);
 }
 
-std::string note_cell(const Entry& entry) {
+std::string note_cell(const Listed& entry) {
+  if (entry.warning) return "warning: " + *entry.warning;
   switch (entry.kind) {
     case EntryKind::layer: return entry.has_bias ? "has a bias" : "";
-    case EntryKind::dense: return "not quantized";
+    case EntryKind::dense: return "not 4-bit";
     default: return "unsupported: " + entry.problem;
   }
 }
 
-void print_tables(const std::vector<Entry>& entries) {
+void print_tables(const std::vector<Listed>& entries) {
   constexpr auto right = Table::Align::right;
   Table table({{"name"}, {"format"}, {"shape", right}, {"group", right}, {"size", right}, {"bits", right}, {"note"}});
-  for (const Entry& entry : entries) {
+  for (const Listed& entry : entries) {
     const Size size = size_of(entry);
     table.add({entry.name, entry.format, shape_cell(entry), group_cell(entry), bytes_cell(size), bits_cell(size),
                note_cell(entry)});
@@ -132,7 +153,7 @@ void print_tables(const std::vector<Entry>& entries) {
 }  // namespace
 
 void run_inspect(const InspectArguments& arguments) {
-  const std::vector<Entry> entries = Checkpoint(arguments.checkpoint).entries();
+  const std::vector<Listed> entries = list_entries(Checkpoint(arguments.checkpoint));
   if (arguments.json) {
     print_json(to_json(arguments.checkpoint, entries));
   } else if (entries.empty()) {

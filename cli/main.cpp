@@ -77,6 +77,8 @@ void add_matmul(CLI::App& app) {
   const auto arguments = std::make_shared<MatmulArguments>();
   add_checkpoint(command, arguments->checkpoint)->required();
   add_text(command, "--layer", arguments->layer, "As `nybble inspect` names it")->type_name("NAME")->required();
+  add_value(command, "--expert", arguments->expert, parse_expert, "Which matrix of a stack of experts, from 0")
+      ->type_name("I");
   add_text(command, "--input", arguments->input, "[..., K] in f16, f32 or f64")->type_name("X.npy")->required();
   add_text(command, "--output", arguments->output, "[..., N]; bf16 is saved as f32")->type_name("Y.npy")->required();
   add_value(command, "--dtype", arguments->dtype, parse_dtype, "f32, f16 or bf16; by default X's type, and f32 for f64")
@@ -133,6 +135,22 @@ void add_bench(CLI::App& app) {
       "  nybble bench model.gguf");
 }
 
+void add_quantize(CLI::App& app) {
+  CLI::App& command = *app.add_subcommand("quantize", "Turn a 16-bit or f32 model into 4-bit compressed-tensors");
+  const auto arguments = std::make_shared<QuantizeArguments>();
+  add_text(command, "MODEL", arguments->model, "A model folder or a .safetensors file")->type_name("")->required();
+  add_text(command, "--output", arguments->output, "A new or empty folder")->type_name("FOLDER")->required();
+  add_value(command, "--group", arguments->group_size, parse_quantize_group,
+            "Weights per scale: 32, 64 or 128 (the default)")
+      ->type_name("SIZE");
+  command.add_flag("--zero-points", arguments->zero_points, "Give each group a zero point");
+  add_list(command, "--ignore", arguments->ignored, std::identity(),
+           "Leave layers whose names hold this text as they are")
+      ->type_name("TEXT");
+  command.callback([=] { run_quantize(*arguments); });
+  command.footer("Example:\n  nybble quantize Qwen3-8B --output Qwen3-8B-4bit --group 64 --zero-points");
+}
+
 void run(int argc, char** argv) {
   CLI::App app("Multiplies activations by 4-bit weights.", "nybble");
   app.set_version_flag("--version", fmt::format("nybble {}", version()));
@@ -142,6 +160,7 @@ void run(int argc, char** argv) {
   add_matmul(app);
   add_check(app);
   add_bench(app);
+  add_quantize(app);
   // Set last, since commands inherit it.
   app.footer(
       "`nybble COMMAND --help` says more. Exits with 0, with 1 for a failed job or check, and 2 for a wrong call.");

@@ -9,6 +9,7 @@
 #include "error.hpp"
 #include "harness/checks.hpp"
 #include "harness/device_array.hpp"
+#include "layers.hpp"
 #include "npy.hpp"
 #include "progress.hpp"
 #include "text.hpp"
@@ -52,14 +53,17 @@ void warn_of_overflow(const HostArray& x, const HostArray& y) {
   }
 }
 
-HostArray apply_layer(const Checkpoint& checkpoint, const std::string& name, const HostArray& x, const Device& device) {
+HostArray apply_layer(const Checkpoint& checkpoint, const std::string& name, int64_t expert, const HostArray& x,
+                      const Device& device) {
+  print_layer_warning(checkpoint, name);
   Progress progress(2);
   progress.begin_step("loading " + name);
-  const PackedMatrix w = pack(checkpoint.layer(name), device);
+  const PackedMatrix w = pack(checkpoint.expert(name, expert), device);
   std::optional<harness::DeviceArray> bias;
   MatmulOptions options;
   if (const auto values = checkpoint.bias(name)) {
-    options.bias = bias.emplace(device, HostArray(DType::f32, {values->data(), DType::f32, 1, w.n()})).view();
+    options.bias =
+        bias.emplace(device, HostArray(DType::f32, {values->data() + expert * w.n(), DType::f32, 1, w.n()})).view();
   }
   progress.begin_step("multiplying");
   return harness::multiply(x, w, x.dtype(), options);
@@ -83,6 +87,9 @@ void run_matmul(const MatmulArguments& arguments, const Device& device) {
   require_no_model_file(arguments.output, arguments.checkpoint);
   const Checkpoint checkpoint(arguments.checkpoint);
   const Entry layer = checkpoint.find(arguments.layer);
+  if (layer.kind == EntryKind::layer && layer.experts() > 1 && !arguments.expert) {
+    fail<UsageError>("{} is a stack of {} experts; choose one with --expert", layer.name, layer.experts());
+  }
   const NpyArray input = read_npy(arguments.input);
   // Any other kind of entry is refused, with its reason, when it is read.
   if (input.shape.empty() || (layer.kind == EntryKind::layer && input.shape.back() != layer.shape.back())) {
@@ -92,7 +99,7 @@ void run_matmul(const MatmulArguments& arguments, const Device& device) {
 
   const DType dtype = arguments.dtype.value_or(input.dtype == DType::f64 ? DType::f32 : input.dtype);
   const HostArray x = to_activations(input.as_matrix(), dtype, arguments.input);
-  HostArray y = apply_layer(checkpoint, arguments.layer, x, device);
+  HostArray y = apply_layer(checkpoint, arguments.layer, arguments.expert.value_or(0), x, device);
   warn_of_overflow(x, y);
 
   if (dtype == DType::bf16) y = HostArray(DType::f32, y.view());

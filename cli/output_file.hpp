@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <string>
 
@@ -14,6 +15,7 @@ class OutputFile {
   ~OutputFile();
 
   void write(const void* data, size_t bytes);
+  void seek(uint64_t position) { position_ = position; }
   void commit();
 
  private:
@@ -22,6 +24,10 @@ class OutputFile {
   std::filesystem::path path_;
   std::string partial_path_;
   int descriptor_ = -1;
+  uint64_t position_ = 0;
 };
+
+// A hidden name of its own, from which a rename to `path` cannot cross file systems.
+std::filesystem::path partial_path_beside(const std::filesystem::path& path);
 
 }  // namespace nybble::cli

@@ -13,13 +13,14 @@
 namespace nybble::cli {
 namespace {
 
-// A decimal number from 1 to 2^30, with or without spaces around it.
-std::optional<int64_t> parse_size(std::string_view text) {
+// A decimal number from `least` to 2^30, with or without spaces around it.
+std::optional<int64_t> parse_size(std::string_view text, int64_t least = 1) {
   while (text.starts_with(' ')) text.remove_prefix(1);
   while (text.ends_with(' ')) text.remove_suffix(1);
   const char* end = text.data() + text.size();
-  int64_t size = 0;
-  if (std::from_chars(text.data(), end, size).ptr != end || size < 1 || size > int64_t{1} << 30) return std::nullopt;
+  int64_t size = -1;
+  if (std::from_chars(text.data(), end, size).ptr != end || size < least || size > int64_t{1} << 30)
+    return std::nullopt;
   return size;
 }
 
@@ -61,6 +62,18 @@ Shape parse_shape(std::string_view text) {
   if (!n || !k) fail<UsageError>("--shape is '{}'; it must be NxK, each from 1 to 2^30, such as 14336x4096", text);
   if (*n * *k > max_weights) fail<UsageError>("--shape {} is too large; the limit is 2^33 weights", text);
   return {*n, *k};
+}
+
+int64_t parse_expert(std::string_view text) {
+  const std::optional<int64_t> expert = parse_size(text, 0);
+  if (!expert) fail<UsageError>("--expert is '{}'; it must be a number from 0 up", text);
+  return *expert;
+}
+
+int64_t parse_quantize_group(std::string_view text) {
+  const int64_t size = parse_size(text).value_or(0);
+  if (size != 32 && size != 64 && size != 128) fail<UsageError>("--group is '{}'; it must be 32, 64 or 128", text);
+  return size;
 }
 
 int64_t parse_batch(std::string_view text) {

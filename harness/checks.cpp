@@ -10,6 +10,7 @@
 #include <tuple>
 
 #include "harness/device_array.hpp"
+#include "harness/matrix_bytes.hpp"
 #include "harness/random.hpp"
 
 namespace nybble::harness {
@@ -51,13 +52,13 @@ HostArray multiply(const HostArray& x, const PackedMatrix& packed, DType y_type,
 
 bool same_matrix(const QuantizedMatrix& a, const QuantizedMatrix& b) {
   const auto format = [](const Arrays& arrays) {
-    return std::tuple(arrays.n, arrays.k, arrays.group_size, arrays.groups, arrays.scale_type, arrays.signed_codes);
+    return std::tuple(arrays.n, arrays.k, arrays.group_size, arrays.groups, arrays.scale_type, arrays.signed_codes,
+                      arrays.subscale_type, arrays.scale_span, arrays.scales_divide);
   };
   const Arrays left = a.arrays();
   const Arrays right = b.arrays();
-  return format(left) == format(right) && same_bytes(left.codes, right.codes, left.n * ((left.k + 1) / 2)) &&
-         same_bytes(left.scales, right.scales, left.n * left.groups * size_of(left.scale_type)) &&
-         same_bytes(left.zeros, right.zeros, left.n * ((left.groups + 1) / 2)) &&
+  return format(left) == format(right) && std::ranges::equal(row_arrays(left), row_arrays(right), std::ranges::equal) &&
+         same_bytes(left.table, right.table, 16 * sizeof(float)) &&
          same_bytes(left.group_index, right.group_index, left.k * sizeof(int32_t));
 }
 

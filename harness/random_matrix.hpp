@@ -9,6 +9,8 @@
 
 namespace nybble::harness {
 
+enum class Levels { integers, float_zeros, offsets, table };
+
 struct MatrixFormat {
   int64_t n = 0;
   int64_t k = 0;
@@ -17,6 +19,10 @@ struct MatrixFormat {
   bool zero_points = false;
   bool signed_codes = false;
   bool act_order = false;
+  Levels levels = Levels::integers;
+  SubscaleType subscale_type = SubscaleType::none;
+  int64_t scale_span = 1;
+  bool scales_divide = false;
 };
 
 std::string describe(const MatrixFormat& format);
@@ -31,6 +37,10 @@ struct MatrixData {
   HostArray scales;
   std::vector<uint8_t> zeros;
   std::vector<int32_t> group_index;
+  HostArray offsets;  // or float zeros
+  std::vector<float> table;
+  std::vector<uint8_t> subscales;
+  std::vector<uint8_t> suboffsets;
 };
 
 // Codes and zeros are uniform. Scales have either sign, and such a size that y is about as large as a Gaussian x.

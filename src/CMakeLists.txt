@@ -1,7 +1,9 @@
 # Everything but the C entry points, as an archive that the unit tests can link too.
 add_library(nybble_internal STATIC
+  core/arrays.cpp
   core/column_map.cpp
   core/forced_plan.cpp
+  core/format.cpp
   core/matrix.cpp
   core/operation.cpp
   core/packed.cpp
@@ -17,7 +19,7 @@ target_compile_definitions(nybble_internal PUBLIC NYBBLE_VERSION="${PROJECT_VERS
 target_link_libraries(nybble_internal PUBLIC fmt::fmt PRIVATE OpenMP::OpenMP_CXX)
 
 # A blob is attached only by a build that would have laid it out alike.
-file(GLOB layout_sources */layout.?pp core/column_map.?pp core/packed.?pp)
+file(GLOB layout_sources */layout.?pp core/column_map.?pp core/format.?pp core/packed.?pp)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${layout_sources})
 set(layouts_hash ${PROJECT_VERSION})
 foreach(source IN LISTS layout_sources)

@@ -8,15 +8,11 @@
 #include "bench/output_check.hpp"
 #include "bench/rotation.hpp"
 #include "harness/device_array.hpp"
+#include "harness/matrix_bytes.hpp"
 #include "harness/random.hpp"
 
 namespace nybble::cli {
 namespace {
-
-size_t weight_bytes(const Arrays& w) {
-  const size_t zeros = w.zeros != nullptr ? (w.groups + 1) / 2 : 0;
-  return w.n * ((w.k + 1) / 2 + w.groups * size_of(w.scale_type) + zeros);
-}
 
 class MatrixBench {
  public:
@@ -26,7 +22,7 @@ class MatrixBench {
         settings_(settings),
         device_(device),
         timer_(timer),
-        bytes_(weight_bytes(matrix.arrays())),
+        bytes_(harness::weight_bytes(matrix)),
         rotation_(pack(matrix, device), bytes_, timer),
         check_(matrix) {
     if (settings.plan) rotation_.force(*settings.plan);

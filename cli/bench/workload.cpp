@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "distinct_layers.hpp"
 #include "harness/random.hpp"
 #include "harness/random_matrix.hpp"
+#include "layers.hpp"
 
 namespace nybble::cli {
 namespace {
@@ -26,7 +26,8 @@ QuantizedMatrix generate(const Shape& shape, const GeneratedFormat& format) {
   constexpr int64_t band_rows = 251;
   const harness::HostArray weights =
       harness::gaussian(DType::f32, std::min(band_rows, shape.n), shape.k, seed, {.deviation = 0.02F});
-  QuantizedMatrix band = quantize(weights.view(), {.group_size = format.group_size, .zero_points = format.zero_points});
+  QuantizedMatrix band = quantize(
+      weights.view(), {.group_size = format.group_size, .zero_points = format.zero_points, .search_scales = false});
   if (format.act_order) band = with_act_order(band);
 
   std::vector<QuantizedMatrix> parts(shape.n / band_rows, band);
@@ -44,8 +45,8 @@ std::vector<Workload> checkpoint_workloads(const Checkpoint& checkpoint) {
   std::vector<Workload> workloads;
   for (const DistinctLayer& layer : distinct_layers(checkpoint)) {
     const Entry& entry = layer.entry;
-    workloads.push_back({.shape = {entry.shape[0], entry.shape[1]},
-                         .load = [checkpoint, name = entry.name] { return checkpoint.layer(name); },
+    workloads.push_back({.shape = {entry.n(), entry.k()},
+                         .load = [checkpoint, name = entry.name] { return checkpoint.expert(name, 0); },
                          .layer = entry.name,
                          .format = entry.format,
                          .count = layer.count});

@@ -18,6 +18,11 @@ enum class EntryKind : nybble_entry_kind {
 
 // See nybble_entry.
 struct Entry {
+  // Of a layer.
+  int64_t experts() const { return shape.size() == 3 ? shape[0] : 1; }
+  int64_t n() const { return shape.at(shape.size() - 2); }
+  int64_t k() const { return shape.at(shape.size() - 1); }
+
   EntryKind kind = EntryKind::unsupported;
   std::string name;
   std::string format;
@@ -26,6 +31,7 @@ struct Entry {
   int64_t group_size = whole_row;
   uint64_t bytes = 0;
   bool has_bias = false;
+  const void* data = nullptr;
 };
 
 class Checkpoint {
@@ -51,13 +57,30 @@ class Checkpoint {
         make(nybble_matrix_free, nybble_checkpoint_layer, handle(), name.c_str(), address(to_c(threads))));
   }
 
+  QuantizedMatrix expert(const std::string& name, int64_t index, const Threads& threads = {}) const {
+    using namespace detail;
+    return QuantizedMatrix(
+        make(nybble_matrix_free, nybble_checkpoint_expert, handle(), name.c_str(), index, address(to_c(threads))));
+  }
+
+  // [experts, n]
   std::optional<std::vector<float>> bias(const std::string& name) const {
     const Entry entry = find(name);
     if (!entry.has_bias) return std::nullopt;
-    std::vector<float> values(entry.shape[0]);
-    const nybble_view view = detail::to_c(View{values.data(), DType::f32, 1, entry.shape[0]});
+    std::vector<float> values(entry.experts() * entry.n());
+    const nybble_view view = detail::to_c(View{values.data(), DType::f32, entry.experts(), entry.n()});
     detail::check(nybble_checkpoint_bias(handle(), name.c_str(), &view));
     return values;
+  }
+
+  std::optional<std::string> warning(const std::string& name) const {
+    const char* text = detail::receive<const char*>(nullptr, nybble_checkpoint_warning, handle(), name.c_str());
+    return text != nullptr ? std::optional(text) : std::nullopt;
+  }
+
+  void read_tensor(const std::string& name, const View& values, const Threads& threads = {}) const {
+    using namespace detail;
+    check(nybble_checkpoint_tensor(handle(), name.c_str(), address(to_c(values)), address(to_c(threads))));
   }
 
   const nybble_checkpoint* handle() const { return handle_.get(); }
@@ -71,7 +94,8 @@ class Checkpoint {
             {entry.shape, entry.shape + entry.rank},
             entry.group_size,
             entry.bytes,
-            entry.has_bias};
+            entry.has_bias,
+            entry.data};
   }
 
   std::shared_ptr<const nybble_checkpoint> handle_;

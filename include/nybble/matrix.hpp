@@ -10,6 +10,13 @@ namespace nybble {
 
 inline constexpr int64_t whole_row = NYBBLE_WHOLE_ROW;
 
+enum class SubscaleType : nybble_subscale_type {
+  none = NYBBLE_SUBSCALE_NONE,
+  i8 = NYBBLE_SUBSCALE_I8,
+  e4m3 = NYBBLE_SUBSCALE_E4M3,
+  e8m0 = NYBBLE_SUBSCALE_E8M0
+};
+
 // See nybble_arrays.
 struct Arrays {
   int64_t n = 0;
@@ -21,15 +28,41 @@ struct Arrays {
   const uint8_t* codes = nullptr;
   const void* scales = nullptr;
   const uint8_t* zeros = nullptr;
+  const void* float_zeros = nullptr;
+  const void* offsets = nullptr;
+  const float* table = nullptr;
   const int32_t* group_index = nullptr;
+  int64_t code_row_stride = NYBBLE_DENSE;
+  SubscaleType subscale_type = SubscaleType::none;
+  const uint8_t* subscales = nullptr;
+  const uint8_t* suboffsets = nullptr;
+  int64_t scale_span = 1;
+  bool scales_divide = false;
 };
 
 class QuantizedMatrix {
  public:
   explicit QuantizedMatrix(const Arrays& a) {
-    const nybble_arrays arrays{
-        sizeof(nybble_arrays), a.n,     a.k,      a.group_size, a.groups,     static_cast<nybble_dtype>(a.scale_type),
-        a.signed_codes,        a.codes, a.scales, a.zeros,      a.group_index};
+    const nybble_arrays arrays{sizeof(nybble_arrays),
+                               a.n,
+                               a.k,
+                               a.group_size,
+                               a.groups,
+                               static_cast<nybble_dtype>(a.scale_type),
+                               a.signed_codes,
+                               a.codes,
+                               a.scales,
+                               a.zeros,
+                               a.float_zeros,
+                               a.offsets,
+                               a.table,
+                               a.group_index,
+                               a.code_row_stride,
+                               static_cast<nybble_subscale_type>(a.subscale_type),
+                               a.subscales,
+                               a.suboffsets,
+                               a.scale_span,
+                               a.scales_divide};
     handle_ = detail::make(nybble_matrix_free, nybble_matrix_create, &arrays);
   }
   explicit QuantizedMatrix(std::shared_ptr<const nybble_matrix> handle) : handle_(std::move(handle)) {}
@@ -37,8 +70,25 @@ class QuantizedMatrix {
   // Valid while the matrix lives.
   Arrays arrays() const {
     const auto a = detail::receive<nybble_arrays>(NYBBLE_ARRAYS_INIT, nybble_matrix_arrays, handle());
-    return {a.n,     a.k,      a.group_size, a.groups,     static_cast<DType>(a.scale_type), a.signed_codes,
-            a.codes, a.scales, a.zeros,      a.group_index};
+    return {a.n,
+            a.k,
+            a.group_size,
+            a.groups,
+            static_cast<DType>(a.scale_type),
+            a.signed_codes,
+            a.codes,
+            a.scales,
+            a.zeros,
+            a.float_zeros,
+            a.offsets,
+            a.table,
+            a.group_index,
+            a.code_row_stride,
+            static_cast<SubscaleType>(a.subscale_type),
+            a.subscales,
+            a.suboffsets,
+            a.scale_span,
+            a.scales_divide};
   }
   int64_t n() const { return arrays().n; }
   int64_t k() const { return arrays().k; }
@@ -72,14 +122,19 @@ struct QuantizeOptions {
   int64_t group_size = 128;
   DType scale_type = DType::f16;
   bool zero_points = false;
+  bool search_scales = true;
   Threads threads = {};
 };
 
 inline QuantizedMatrix quantize(const View& weights, const QuantizeOptions& options = {}) {
   const nybble_view view = detail::to_c(weights);
   const nybble_threads threads = detail::to_c(options.threads);
-  const nybble_quantize_options c_options{sizeof(nybble_quantize_options), options.group_size,
-                                          static_cast<nybble_dtype>(options.scale_type), options.zero_points, &threads};
+  const nybble_quantize_options c_options{sizeof(nybble_quantize_options),
+                                          options.group_size,
+                                          static_cast<nybble_dtype>(options.scale_type),
+                                          options.zero_points,
+                                          options.search_scales,
+                                          &threads};
   return QuantizedMatrix(detail::make(nybble_matrix_free, nybble_quantize, &view, &c_options));
 }
 

@@ -24,7 +24,8 @@ nybble_entry to_c(const formats::Entry& entry) {
           .rank = entry.layer.shape.size(),
           .group_size = entry.layer.group_size,
           .bytes = entry.bytes,
-          .has_bias = entry.bias != nullptr};
+          .has_bias = entry.bias != nullptr,
+          .data = entry.dense != nullptr ? entry.dense->data : nullptr};
 }
 
 }  // namespace
@@ -53,8 +54,31 @@ nybble_status nybble_checkpoint_find(const nybble_checkpoint* checkpoint, const 
 
 nybble_status nybble_checkpoint_layer(const nybble_checkpoint* checkpoint, const char* name,
                                       const nybble_threads* threads, nybble_matrix** matrix) {
-  return create(
-      matrix, [&] { return checkpoint_of(checkpoint).read_layer(not_null("the name", name), read_threads(threads)); });
+  return create(matrix, [&] {
+    return checkpoint_of(checkpoint).read_layer(not_null("the name", name), std::nullopt, read_threads(threads));
+  });
+}
+
+nybble_status nybble_checkpoint_expert(const nybble_checkpoint* checkpoint, const char* name, int64_t expert,
+                                       const nybble_threads* threads, nybble_matrix** matrix) {
+  return create(matrix, [&] {
+    return checkpoint_of(checkpoint).read_layer(not_null("the name", name), expert, read_threads(threads));
+  });
+}
+
+nybble_status nybble_checkpoint_warning(const nybble_checkpoint* checkpoint, const char* name, const char** warning) {
+  return guarded([&] {
+    *not_null("the pointer for the warning", warning) = checkpoint_of(checkpoint).warning(not_null("the name", name));
+  });
+}
+
+nybble_status nybble_checkpoint_tensor(const nybble_checkpoint* checkpoint, const char* name, const nybble_view* values,
+                                       const nybble_threads* threads) {
+  return guarded([&] {
+    checkpoint_of(checkpoint)
+        .read_tensor(not_null("the name", name), read_view("the values' view", values, Types::with_f64),
+                     read_threads(threads));
+  });
 }
 
 nybble_status nybble_checkpoint_bias(const nybble_checkpoint* checkpoint, const char* name, const nybble_view* bias) {

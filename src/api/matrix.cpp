@@ -1,6 +1,7 @@
 #include <vector>
 
 #include "api/boundary.hpp"
+#include "core/arrays.hpp"
 #include "core/quantize.hpp"
 #include "core/slice.hpp"
 
@@ -44,7 +45,7 @@ nybble_status nybble_quantize(const nybble_view* weights, const nybble_quantize_
   return create(matrix, [&] {
     const auto given = options_or(options, NYBBLE_QUANTIZE_OPTIONS_INIT);
     return quantize(read_view("the weights' view", weights),
-                    {given.group_size, static_cast<DType>(given.scale_type), given.zero_points},
+                    {given.group_size, static_cast<DType>(given.scale_type), given.zero_points, given.search_scales},
                     read_threads(given.threads));
   });
 }

@@ -14,6 +14,21 @@ std::vector<int64_t> group_widths(const QuantizedMatrix& matrix) {
   return widths;
 }
 
+// For each piece, its group.
+std::vector<int32_t> pieces_of(const std::vector<int64_t>& widths, int64_t piece_width) {
+  std::vector<int32_t> pieces;
+  int32_t group = 0;
+  for (const int64_t width : widths) pieces.insert(pieces.end(), ceil_div(width, piece_width), group++);
+  return pieces;
+}
+
+// For each group, its first piece.
+std::vector<int32_t> first_pieces(const std::vector<int32_t>& pieces, int64_t groups) {
+  std::vector<int32_t> first(groups);
+  for (auto piece = static_cast<int32_t>(pieces.size()); piece-- > 0;) first[pieces[piece]] = piece;
+  return first;
+}
+
 }  // namespace
 
 // Narrow pieces repeat scales and wide ones add padding: take the width that stores the fewest bytes.
@@ -21,27 +36,21 @@ Format stored_format(const QuantizedMatrix& matrix) {
   if (matrix.group_index.empty()) return matrix.format;
   const std::vector<int64_t> widths = group_widths(matrix);
   const auto cut_into = [&](int64_t piece_width) {
-    Format format = matrix.format;
+    Format format = with_groups(matrix.format, pieces_of(widths, piece_width));
     format.group_size = piece_width;
-    format.groups = 0;
-    for (const int64_t width : widths) format.groups += ceil_div(width, piece_width);
     format.k = format.groups * piece_width;
     return format;
   };
   const int64_t widest = round_up(std::ranges::max(widths), group_granule);
   const std::array candidates{cut_into(128), cut_into(64), cut_into(32), cut_into(16), cut_into(widest)};
-  return std::ranges::min(candidates, {}, [](const Format& format) {
-    return format.code_row_bytes() + format.scale_row_bytes() + format.zero_row_bytes();
-  });
+  return std::ranges::min(candidates, {}, &Format::row_bytes);
 }
 
 ColumnMap map_columns(const QuantizedMatrix& matrix, const Format& stored) {
-  ColumnMap map{.inputs = std::vector<int32_t>(stored.k, no_input), .groups = {}};
+  ColumnMap map{std::vector<int32_t>(stored.k, no_input), pieces_of(group_widths(matrix), stored.group_size)};
   std::vector<int64_t> next_column;
-  int32_t group = 0;
-  for (const int64_t width : group_widths(matrix)) {
-    next_column.push_back(std::ssize(map.groups) * stored.group_size);
-    map.groups.insert(map.groups.end(), ceil_div(width, stored.group_size), group++);
+  for (const int32_t piece : first_pieces(map.groups, matrix.format.groups)) {
+    next_column.push_back(piece * stored.group_size);
   }
   for (int32_t input = 0; input < matrix.format.k; ++input) {
     map.inputs[next_column[matrix.group_index[input]]++] = input;
@@ -59,7 +68,7 @@ QuantizedMatrix to_stored_order(const QuantizedMatrix& matrix, const Format& sto
     for (int64_t pair = 0; pair < stored.k / 2; ++pair) {
       to[pair] = static_cast<uint8_t>(code(map.inputs[2 * pair]) | code(map.inputs[2 * pair + 1]) << 4);
     }
-    for (int64_t piece = 0; piece < stored.groups; ++piece) result.copy_group(row, piece, matrix, map.groups[piece]);
+    result.take_groups(row, matrix, map.groups);
   });
   return result;
 }
@@ -78,15 +87,14 @@ QuantizedMatrix to_input_order(const QuantizedMatrix& stored, const Format& orig
   for (int64_t column = 0; column < stored.format.k; ++column) {
     if (map.inputs[column] != no_input) result.group_index[map.inputs[column]] = map.groups[stored.group_of(column)];
   }
+  const std::vector<int32_t> pieces = first_pieces(map.groups, original.groups);
   threads.for_each(original.n, stored.format.k, [&](int64_t row) {
     const uint8_t* from = stored.code_row(row);
     uint8_t* to = result.code_row(row);
     for (int64_t column = 0; column < stored.format.k; ++column) {
       if (map.inputs[column] != no_input) set_nibble(to, map.inputs[column], get_nibble(from, column));
     }
-    for (int64_t piece = 0; piece < stored.format.groups; ++piece) {
-      result.copy_group(row, map.groups[piece], stored, piece);
-    }
+    result.take_groups(row, stored, pieces);
   });
   return result;
 }

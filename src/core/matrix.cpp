@@ -8,13 +8,6 @@
 namespace nybble::impl {
 namespace {
 
-// Rows and columns are counted in 32 bits, with room for padding; their products in 64.
-constexpr int64_t max_dimension = int64_t{1} << 30;
-
-void require_dimension(const char* name, int64_t value) {
-  require(value >= 1 && value <= max_dimension, "{} is {}; it must be from 1 to 2^30", name, value);
-}
-
 void drop_unused_groups(QuantizedMatrix& matrix) {
   const Format& format = matrix.format;
   std::vector<bool> used(format.groups);
@@ -33,12 +26,8 @@ void drop_unused_groups(QuantizedMatrix& matrix) {
   }
   if (std::ssize(kept) == format.groups) return;
 
-  Format smaller = format;
-  smaller.groups = std::ssize(kept);
-  QuantizedMatrix result(smaller);
-  for (int64_t row = 0; row < format.n; ++row) {
-    for (int64_t group = 0; group < smaller.groups; ++group) result.copy_group(row, group, matrix, kept[group]);
-  }
+  QuantizedMatrix result(with_groups(format, kept));
+  for (int64_t row = 0; row < format.n; ++row) result.take_groups(row, matrix, kept);
   result.codes = std::move(matrix.codes);
   result.group_index = std::move(matrix.group_index);
   for (int32_t& group : result.group_index) group = new_number[group];
@@ -64,23 +53,11 @@ void clear_spare_nibbles(std::vector<uint8_t>& rows, int64_t nibbles_per_row) {
 
 }  // namespace
 
-int64_t count_groups(int64_t k, int64_t group_size) {
-  require_dimension("k", k);
-  if (group_size == whole_row || group_size >= k) return 1;
-  require(group_size > 0 && group_size % group_granule == 0,
-          "the group size is {}; it must be a multiple of {} or span the whole row", group_size, group_granule);
-  return ceil_div(k, group_size);
-}
-
 QuantizedMatrix::QuantizedMatrix(const Format& format) : format(format) {
-  require_dimension("n", format.n);
-  require_dimension("k", format.k);
-  require_dimension("the number of groups", format.groups);
-  require(is_kernel_type(format.scale_type), "the scales have dtype {}; use NYBBLE_F16, NYBBLE_BF16 or NYBBLE_F32",
-          static_cast<int>(format.scale_type));
+  validate(format);
   codes.resize(format.n * format.code_row_bytes());
-  scales.resize(format.n * format.scale_row_bytes());
   zeros.resize(format.n * format.zero_row_bytes());
+  for (const Plane plane : all_planes) planes[plane].resize(format.n * format.shape_of(plane).row_bytes());
 }
 
 void QuantizedMatrix::normalize() {
@@ -93,57 +70,24 @@ void QuantizedMatrix::normalize() {
     drop_redundant_index(*this);
   }
   if (format.groups == 1) format.group_size = whole_row;
+  format.scale_span = std::min(format.scale_span, format.groups);
   clear_spare_nibbles(codes, format.k);
   clear_spare_nibbles(zeros, format.groups);
 }
 
-void QuantizedMatrix::copy_group(int64_t row, int64_t group, const QuantizedMatrix& from, int64_t from_group) {
-  const int size = size_of(format.scale_type);
-  std::memcpy(scale_row(row) + group * size, from.scale_row(row) + from_group * size, size);
-  if (format.has_zeros) set_nibble(zero_row(row), group, get_nibble(from.zero_row(row), from_group));
-}
-
-QuantizedMatrix matrix_from_arrays(const nybble_arrays& arrays) {
-  require(arrays.codes != nullptr, "the codes are null; a matrix needs codes and scales");
-  require(arrays.scales != nullptr, "the scales are null; a matrix needs codes and scales");
-  const int64_t even_groups = count_groups(arrays.k, arrays.group_size);
-  const int64_t groups = arrays.groups == 0 ? even_groups : arrays.groups;
-  // Checked before the arrays are read, since a wrong count would be read past their ends.
-  require(arrays.group_index != nullptr || groups == even_groups,
-          "groups is {}, but without a group index k = {} and group_size = {} make {}", groups, arrays.k,
-          arrays.group_size, even_groups);
-
-  QuantizedMatrix matrix({.n = arrays.n,
-                          .k = arrays.k,
-                          .group_size = arrays.group_size,
-                          .groups = groups,
-                          .scale_type = static_cast<DType>(arrays.scale_type),
-                          .signed_codes = arrays.signed_codes,
-                          .has_zeros = arrays.zeros != nullptr});
-  std::memcpy(matrix.codes.data(), arrays.codes, matrix.codes.size());
-  std::memcpy(matrix.scales.data(), arrays.scales, matrix.scales.size());
-  if (arrays.zeros != nullptr) std::memcpy(matrix.zeros.data(), arrays.zeros, matrix.zeros.size());
-  if (arrays.group_index != nullptr) {
-    matrix.group_index.resize(arrays.k);
-    std::memcpy(matrix.group_index.data(), static_cast<const void*>(arrays.group_index), arrays.k * sizeof(int32_t));
+void QuantizedMatrix::take_groups(int64_t row, const QuantizedMatrix& from, std::span<const int32_t> groups) {
+  for (const Plane plane : all_planes) {
+    const auto [values, value_bytes, span] = format.shape_of(plane);
+    const int64_t from_span = from.format.shape_of(plane).span;
+    uint8_t* to_values = plane_row(plane, row);
+    const uint8_t* from_values = from.plane_row(plane, row);
+    for (int64_t i = 0; i < values; ++i) {
+      std::memcpy(to_values + i * value_bytes, from_values + groups[i * span] / from_span * value_bytes, value_bytes);
+    }
   }
-  matrix.normalize();
-  return matrix;
-}
-
-nybble_arrays arrays_of(const QuantizedMatrix& matrix) {
-  const Format& format = matrix.format;
-  return {.struct_size = sizeof(nybble_arrays),
-          .n = format.n,
-          .k = format.k,
-          .group_size = format.group_size,
-          .groups = format.groups,
-          .scale_type = static_cast<nybble_dtype>(format.scale_type),
-          .signed_codes = format.signed_codes,
-          .codes = matrix.codes.data(),
-          .scales = matrix.scales.data(),
-          .zeros = format.has_zeros ? matrix.zeros.data() : nullptr,
-          .group_index = matrix.group_index.empty() ? nullptr : matrix.group_index.data()};
+  for (int64_t i = 0; format.has_zeros && i < format.groups; ++i) {
+    set_nibble(zero_row(row), i, get_nibble(from.zero_row(row), groups[i]));
+  }
 }
 
 void dequantize(const QuantizedMatrix& matrix, const View& weights, const Threads& threads) {
@@ -151,8 +95,8 @@ void dequantize(const QuantizedMatrix& matrix, const View& weights, const Thread
   require_writable("the weights' view", weights);
   threads.for_each(matrix.format.n, matrix.format.k, [&](int64_t row) {
     std::byte* out = weights.row(row);
-    matrix.for_each_weight(row, [&](int64_t input, float scale, int level) {
-      store(weights.dtype, out, input, scale * static_cast<float>(level));
+    matrix.for_each_weight(row, [&](int64_t input, Affine affine, float level) {
+      store(weights.dtype, out, input, affine.scale * level + affine.offset);
     });
   });
 }

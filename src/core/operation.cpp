@@ -38,7 +38,9 @@ void reference_matmul(const View& x, const QuantizedMatrix& w, const Epilogue& e
   convert(x, {reinterpret_cast<std::byte*>(activations.data()), DType::f64, x.rows, k, k});
   threads.for_each(w.format.n, x.rows * k, [&](int64_t output) {
     std::vector<double> weights(k);
-    w.for_each_weight(output, [&](int64_t input, double scale, int level) { weights[input] = scale * level; });
+    w.for_each_weight(output, [&](int64_t input, Affine affine, double level) {
+      weights[input] = affine.scale * level + affine.offset;
+    });
     for (int64_t token = 0; token < x.rows; ++token) {
       const double sum = std::transform_reduce(weights.begin(), weights.end(), activations.begin() + token * k, 0.0);
       finish(epilogue, token, output, sum / sum_unit);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <string_view>
+#include <tuple>
 
 #include "core/column_map.hpp"
 #include "core/error.hpp"
@@ -17,6 +18,8 @@ void for_each_field(Descriptor& descriptor, const Visit& visit) {
   const auto each = [&](auto&... fields) { (visit(fields), ...); };
   for (Format* f : {&descriptor.original, &descriptor.stored}) {
     each(f->n, f->k, f->group_size, f->groups, f->scale_type, f->signed_codes, f->has_zeros);
+    each(f->family, f->float_zeros, f->subscale, f->scale_span, f->scales_divide);
+    std::apply(each, f->table);
   }
   each(descriptor.mapped, descriptor.layout_bytes);
 }
@@ -34,7 +37,7 @@ int64_t checksum(const SealedDescriptor& sealed, const Device& device) {
 SealedDescriptor seal(Descriptor descriptor, const Device& device) {
   SealedDescriptor sealed{};
   size_t word = 0;
-  for_each_field(descriptor, [&](auto field) { sealed.at(word++) = static_cast<int64_t>(field); });
+  for_each_field(descriptor, [&](auto field) { store_unaligned(&sealed.at(word++), 0, field); });
   sealed.at(word) = checksum(sealed, device);
   return sealed;
 }
@@ -46,7 +49,7 @@ Descriptor unseal(const SealedDescriptor& sealed, const Device& device) {
           device.info().name);
   Descriptor descriptor;
   size_t word = 0;
-  for_each_field(descriptor, [&]<class Field>(Field& field) { field = static_cast<Field>(sealed.at(word++)); });
+  for_each_field(descriptor, [&]<class Field>(Field& field) { field = load_unaligned<Field>(&sealed.at(word++)); });
   return descriptor;
 }
 

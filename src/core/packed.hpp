@@ -26,7 +26,7 @@ struct Descriptor {
 };
 
 // A descriptor as callers hold it: its fields as words, and a checksum that also covers the backend and the layouts.
-using SealedDescriptor = std::array<int64_t, 17>;
+using SealedDescriptor = std::array<int64_t, 59>;
 
 struct PackedMatrix {
   // For each stored column, its input or no_input. Null if every column is its own input.

@@ -8,9 +8,10 @@ struct QuantizeOptions {
   int64_t group_size = whole_row;
   DType scale_type = DType::f16;
   bool zero_points = false;
+  bool search_scales = true;
 };
 
-// Rounds each weight to the nearest of 16 levels that span its group's range.
+// Chooses 16 levels for each group, among which is 0, and rounds each weight to the nearest.
 QuantizedMatrix quantize(const View& weights, const QuantizeOptions& options, const Threads& threads);
 
 }  // namespace nybble::impl

@@ -1,6 +1,7 @@
 #include "core/slice.hpp"
 
 #include <algorithm>
+#include <tuple>
 
 #include "core/error.hpp"
 
@@ -13,6 +14,22 @@ void require_range(const char* dimension, int64_t begin, int64_t end, int64_t si
           size);
 }
 
+bool same_planes(const Format& a, const Format& b) {
+  const auto planes = [](const Format& f) {
+    return std::tuple(f.scale_type, f.float_zeros, f.subscale, f.scale_span, f.scales_divide);
+  };
+  return planes(a) == planes(b);
+}
+
+// Every scale and offset is defined as an f32, so this form holds any.
+void multiply_out(Format& format) {
+  format.scale_type = DType::f32;
+  format.float_zeros = false;
+  format.subscale = Subscale::none;
+  format.scale_span = 1;
+  format.scales_divide = false;
+}
+
 // The narrowest format that holds every part exactly.
 Format joined_format(std::span<const QuantizedMatrix* const> parts) {
   Format joined = parts[0]->format;
@@ -20,13 +37,16 @@ Format joined_format(std::span<const QuantizedMatrix* const> parts) {
     const Format& format = parts[i]->format;
     require(format.k == joined.k, "part {} has {} inputs and part 0 has {}; joined layers must have the same inputs", i,
             format.k, joined.k);
+    require(format.family == joined.family, "part {} has {} and part 0 has {}; joined layers must be of one kind", i,
+            name_of(format.family), name_of(joined.family));
+    require(format.table == joined.table, "parts 0 and {} have different tables; joined layers must share one", i);
     require(parts[i]->group_index == parts[0]->group_index,
             "parts 0 and {} have different group indices (act-order); joined layers must group their inputs alike", i);
     require(!parts[0]->group_index.empty() || format.group_size == joined.group_size,
             "part {} has groups of {} and part 0 of {}; joined layers must group their inputs alike", i,
             format.group_width(), joined.group_width());
     joined.n += format.n;
-    if (format.scale_type != joined.scale_type) joined.scale_type = DType::f32;
+    if (!same_planes(format, joined)) multiply_out(joined);
     joined.signed_codes = joined.signed_codes && format.signed_codes;
     joined.has_zeros = joined.has_zeros || format.has_zeros;
   }
@@ -38,9 +58,19 @@ void copy_row(const QuantizedMatrix& from, int64_t from_row, QuantizedMatrix& to
   const int flip_both = (from.format.sign_flip() ^ format.sign_flip()) * 0x11;
   std::transform(from.code_row(from_row), from.code_row(from_row + 1), to.code_row(to_row),
                  [=](uint8_t pair) { return static_cast<uint8_t>(pair ^ flip_both); });
+  for (int64_t group = 0; format.has_zeros && group < format.groups; ++group) {
+    set_nibble(to.zero_row(to_row), group, from.zero(from_row, group) ^ format.sign_flip());
+  }
+  if (same_planes(from.format, format)) {
+    for (const Plane plane : all_planes) {
+      std::copy(from.plane_row(plane, from_row), from.plane_row(plane, from_row + 1), to.plane_row(plane, to_row));
+    }
+    return;
+  }
   for (int64_t group = 0; group < format.groups; ++group) {
-    store(format.scale_type, to.scale_row(to_row), group, from.scale(from_row, group));
-    if (format.has_zeros) set_nibble(to.zero_row(to_row), group, from.zero(from_row, group) ^ format.sign_flip());
+    const Affine affine = from.affine(from_row, group);
+    store_unaligned(to.plane_row(scale_plane, to_row), group, affine.scale);
+    if (format.family == Family::offset) store_unaligned(to.plane_row(offset_plane, to_row), group, affine.offset);
   }
 }
 
@@ -62,7 +92,7 @@ QuantizedMatrix slice_k(const QuantizedMatrix& matrix, int64_t begin, int64_t en
   Format format = matrix.format;
   format.k = end - begin;
   QuantizedMatrix slice(format);
-  slice.scales = matrix.scales;
+  slice.planes = matrix.planes;
   slice.zeros = matrix.zeros;
   for (int64_t input = begin; input < end; ++input) {
     slice.group_index.push_back(static_cast<int32_t>(matrix.group_of(input)));

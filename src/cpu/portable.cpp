@@ -20,24 +20,38 @@ using WeightSpan = std::array<Lanes, span_columns>;
 using ActivationSpan = std::array<float, span_columns>;
 
 // Decodes `count` columns, and one more if that is odd.
+template <Family family>
 void decode_span(const Tile& tile, const Format& format, int64_t first, int64_t count, WeightSpan& weights) {
   for (int64_t at = 0; at < count;) {
     const int64_t group = (first + at) / format.group_width();
     Lanes scales;
+    Lanes offsets;
     std::array<int, tile_rows> zeros;
     for (int64_t lane = 0; lane < tile_rows; ++lane) {
-      scales[lane] = tile.scale(group, lane);
+      const Affine affine = tile.affine(group, lane);
+      scales[lane] = affine.scale;
+      offsets[lane] = affine.offset;
       zeros[lane] = tile.zero(group, lane);
     }
+    const auto weight = [&](int64_t lane, int code) {
+      if (family == Family::table) return scales[lane] * format.table[code];
+      if (family == Family::offset) return scales[lane] * static_cast<float>(code) + offsets[lane];
+      return scales[lane] * static_cast<float>(code - zeros[lane]);
+    };
     for (const int64_t end = std::min(count, (group + 1) * format.group_width() - first); at < end; at += 2) {
       const uint8_t* pairs = tile.code_pairs((first + at) / 2);
 #pragma omp simd
       for (int64_t lane = 0; lane < tile_rows; ++lane) {
-        weights[at][lane] = scales[lane] * static_cast<float>((pairs[lane] & 15) - zeros[lane]);
-        weights[at + 1][lane] = scales[lane] * static_cast<float>((pairs[lane] >> 4) - zeros[lane]);
+        weights[at][lane] = weight(lane, pairs[lane] & 15);
+        weights[at + 1][lane] = weight(lane, pairs[lane] >> 4);
       }
     }
   }
+}
+
+auto span_decoder(Family family) {
+  if (family == Family::table) return &decode_span<Family::table>;
+  return family == Family::offset ? &decode_span<Family::offset> : &decode_span<Family::zero_point>;
 }
 
 void gather_span(const View& x, int64_t token, const int32_t* column_map, int64_t first, int64_t count,
@@ -62,6 +76,8 @@ void accumulate(const WeightSpan& weights, const ActivationSpan& activations, in
 void multiply_band(const View& x, const PackedMatrix& w, const Epilogue& epilogue, int64_t first_tile,
                    int64_t first_token) {
   const Format& format = w.descriptor.stored;
+  const Layout layout(format);
+  const auto decode = span_decoder(format.family);
   const int64_t first_row = first_tile * tile_rows;
   const int64_t rows = std::min(band_tiles * tile_rows, format.n - first_row);
   const int64_t tokens = std::min(batch_tokens, x.rows - first_token);
@@ -75,7 +91,7 @@ void multiply_band(const View& x, const PackedMatrix& w, const Epilogue& epilogu
       gather_span(x, first_token + token, w.column_map(), first, count, activations[token]);
     }
     for (int64_t tile = 0; tile < ceil_div(rows, tile_rows); ++tile) {
-      decode_span(Tile(w.blob, format, first_tile + tile), format, first, count, weights);
+      decode(Tile(w.blob, format, layout, first_tile + tile), format, first, count, weights);
       for (int64_t token = 0; token < tokens; ++token) {
         accumulate(weights, activations[token], count, totals[token][tile]);
       }
@@ -102,11 +118,13 @@ void portable_matmul(const View& x, const PackedMatrix& w, const Epilogue& epilo
 void portable_dequantize(const PackedMatrix& w, const View& weights, const Threads& threads) {
   const Format& format = w.descriptor.stored;
   const int32_t* column_map = w.column_map();
-  threads.for_each(Layout(format).tiles, tile_rows * format.k, [&](int64_t tile) {
+  const Layout layout(format);
+  const auto decode = span_decoder(format.family);
+  threads.for_each(layout.tiles, tile_rows * format.k, [&](int64_t tile) {
     WeightSpan decoded;
     for (int64_t first = 0; first < format.k; first += span_columns) {
       const int64_t count = std::min(span_columns, format.k - first);
-      decode_span(Tile(w.blob, format, tile), format, first, count, decoded);
+      decode(Tile(w.blob, format, layout, tile), format, first, count, decoded);
       for (int64_t lane = 0; lane < std::min(tile_rows, format.n - tile * tile_rows); ++lane) {
         std::byte* row = weights.row(tile * tile_rows + lane);
         for (int64_t at = 0; at < count; ++at) {

@@ -84,7 +84,7 @@ void for_each_group(const Format& format, const Layout& layout, int strip, int c
 float largest_scale(const QuantizedMatrix& stored, int64_t row) {
   float largest = 0;
   for (int64_t group = 0; row < stored.format.n && group < stored.format.groups; ++group) {
-    if (const float scale = stored.scale(row, group); std::isfinite(scale))
+    if (const float scale = stored.affine(row, group).scale; std::isfinite(scale))
       largest = std::max(largest, std::abs(scale));
   }
   return largest;
@@ -103,7 +103,8 @@ void lay_out(const QuantizedMatrix& stored, std::byte* blob, const Threads& thre
       write_codes(stored, strip, chunk, out);
       std::fill(out + chunk_code_bytes, out + layout.chunk_bytes, 0);
       for_each_group(format, layout, strip, chunk, [&](int64_t row, int64_t group, int at) {
-        std::memcpy(out + chunk_code_bytes + at * scale_size, stored.scale_row(row) + group * scale_size, scale_size);
+        std::memcpy(out + chunk_code_bytes + at * scale_size, stored.plane_row(scale_plane, row) + group * scale_size,
+                    scale_size);
         if (format.has_zeros) set_nibble(out + layout.zeros_offset, at, stored.zero(row, group));
       });
     }
@@ -123,7 +124,8 @@ void read_layout(const std::byte* blob, QuantizedMatrix& stored, const Threads& 
       const auto* in = reinterpret_cast<const uint8_t*>(blob + layout.chunk_offset(strip, chunk));
       read_codes(in, strip, chunk, stored);
       for_each_group(format, layout, strip, chunk, [&](int64_t row, int64_t group, int at) {
-        std::memcpy(stored.scale_row(row) + group * scale_size, in + chunk_code_bytes + at * scale_size, scale_size);
+        std::memcpy(stored.plane_row(scale_plane, row) + group * scale_size, in + chunk_code_bytes + at * scale_size,
+                    scale_size);
         if (format.has_zeros) {
           set_nibble(stored.zero_row(row), group, get_nibble(in + layout.zeros_offset, at) ^ format.sign_flip());
         }

@@ -12,8 +12,7 @@ QuantizedMatrix read(const Module& module, const Format& format, const Threads& 
   QuantizedMatrix matrix(format);
   transpose_nibbles(module.get("qweight").data, format.k, format.n, evens_then_odds, matrix.codes, threads);
   transpose_nibbles(module.get("qzeros").data, format.groups, format.n, evens_then_odds, matrix.zeros, threads);
-  transpose_elements(module.get("scales"), matrix.scales, threads);
-  matrix.normalize();
+  transpose_elements(module.get("scales"), matrix.planes[scale_plane], threads);
   return matrix;
 }
 
@@ -25,12 +24,6 @@ std::optional<std::string> layout_of(const Tensor& qweight, const Tensor& scales
   if (qweight.type == "I16" && qweight.shape[0] * 4 == scales.shape[1]) return "gemv_fast";
   if (qweight.shape[1] > scales.shape[1] && qweight.shape[0] == scales.shape[0]) return "gemv";
   return packed_along_n ? std::optional("gemm") : std::nullopt;
-}
-
-int64_t group_size_of(int64_t k, int64_t groups, const Config& config) {
-  if (const auto labelled = labelled_group_size(k, groups, config)) return *labelled;
-  if (groups == 0 || k % groups != 0) fail(NYBBLE_BAD_FILE, "its {} inputs do not make {} equal groups", k, groups);
-  return k / groups;
 }
 
 }  // namespace
@@ -50,7 +43,7 @@ bool recognize_awq(const Module& module, const Config& config, Layer& layer) {
   const int64_t k = qweight->shape[0];
   const int64_t groups = scales->shape[0];
   const int64_t n = scales->shape[1];
-  layer.shape = {n, k};
+  layer.set_shape({n, k});
   for (const int bits : {2, 3, 8}) {
     if (qweight->shape[1] * 32 != n * bits) continue;
     layer.format = fmt::format("AWQ {}-bit", bits);
@@ -60,14 +53,11 @@ bool recognize_awq(const Module& module, const Config& config, Layer& layer) {
   module.allow_only({"qweight", "qzeros", "scales"});
   module.get("qweight", "I32", {k, ceil_div<int64_t>(n, 8)});
   module.get("qzeros", "I32", {groups, ceil_div<int64_t>(n, 8)});
-  layer.group_size = checked_group_size(k, group_size_of(k, groups, config));
-  const Format format{.n = n,
-                      .k = k,
-                      .group_size = layer.group_size,
-                      .groups = groups,
-                      .scale_type = module.get_floats("scales", {groups, n}).float_type().value(),
-                      .has_zeros = true};
-  layer.read = [module, format](const Threads& threads) { return read(module, format, threads); };
+  const auto labelled = labelled_group_size(k, groups, config);
+  const Format format = layer.complete({.group_size = labelled ? *labelled : even_group_size(k, groups),
+                                        .scale_type = module.get_floats("scales", {groups, n}).float_type().value(),
+                                        .has_zeros = true});
+  layer.read = [=](int64_t /*expert*/, const Threads& threads) { return read(module, format, threads); };
   return true;
 }
 

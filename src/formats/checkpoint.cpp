@@ -1,72 +1,52 @@
 #include "formats/checkpoint.hpp"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <array>
 #include <numeric>
 
+#include "formats/dense.hpp"
+
 namespace nybble::impl::formats {
 namespace {
 
-struct Packing {
-  const char* name;
-  decltype(&recognize_other) recognize;
-};
-
 // The first to recognize a module has it.
-constexpr auto packings = std::to_array<Packing>({
-    {"Q4_0 matrices in GGUF", recognize_q4_0},
-    {"4-bit AWQ (gemm)", recognize_awq},
-    {"4-bit GPTQ (v1 and v2)", recognize_gptq},
-});
+constexpr std::array packings{
+    recognize_gguf,         recognize_awq,      recognize_gptq,    recognize_compressed_tensors,
+    recognize_bitsandbytes, recognize_modelopt, recognize_gpt_oss, recognize_mlx,
+    recognize_other};
+
+constexpr const char* supported =
+    "; nybble multiplies 4-bit GPTQ, AWQ (gemm), compressed-tensors, bitsandbytes, MLX, ModelOpt NVFP4, gpt-oss, and "
+    "GGUF's Q4_0, Q4_1, Q4_K, IQ4_NL, IQ4_XS, MXFP4 and NVFP4";
 
 constexpr std::string_view weight_suffix = ".weight";
 
 Error about(std::string_view name, const Error& error) {
   std::string message = fmt::format("cannot read '{}': {}", name, error.what());
-  if (error.status() == NYBBLE_UNSUPPORTED) {
-    for (const Packing& packing : packings) {
-      message += &packing == &packings.front() ? "; nybble reads " : &packing == &packings.back() ? " and " : ", ";
-      message += packing.name;
-    }
-  }
+  if (error.status() == NYBBLE_UNSUPPORTED) message += supported;
   // What the core takes for a caller's mistake is here the file's.
   return {error.status() == NYBBLE_INVALID_ARGUMENT ? nybble_status{NYBBLE_BAD_FILE} : error.status(), message};
 }
 
-// "a.b.qweight" is part "qweight" of "a.b", and "a.b.weight.absmax" is its part "weight.absmax".
-std::pair<std::string, std::string> stem_and_part(const Tensor& tensor) {
-  const std::string& name = tensor.name;
-  if (tensor.in_blocks && !name.ends_with(weight_suffix)) return {name, "weight"};
-  const size_t dot = std::min(name.rfind(".weight."), name.rfind('.'));
-  if (dot == std::string::npos) return {"", name};
-  return {name.substr(0, dot), name.substr(dot + 1)};
-}
-
-std::map<std::string, Module> modules_of(const Tensors& tensors) {
-  std::map<std::string, Module> modules;
-  for (const auto& [name, tensor] : tensors) {
-    const auto [stem, part] = stem_and_part(tensor);
-    if (const auto [first, added] = modules[stem].parts.emplace(part, &tensor); !added) {
-      fail(NYBBLE_BAD_FILE, "tensors '{}' and '{}' in {} name the same layer", first->second->name, name,
-           tensor.file->name());
-    }
+// Names the entry in whatever `read` throws.
+template <class Read>
+auto reading(const Entry& entry, const Read& read) {
+  try {
+    return read();
+  } catch (const Error& error) {
+    throw about(entry.name, error);
   }
-  return modules;
 }
 
 // Nothing, if the module is not quantized.
-std::optional<Entry> layer_entry(const std::string& stem, const Module& module, const Config& config) {
+std::optional<Entry> layer_entry(const Module& module, const Config& config) {
+  const std::string& stem = module.stem;
   Entry entry{.name = stem};
   try {
-    const auto recognizes = [&](const Packing& packing) { return packing.recognize(module, config, entry.layer); };
-    if (std::ranges::none_of(packings, recognizes) && !recognize_other(module, config, entry.layer)) return {};
-    for (const int64_t size : entry.layer.shape) {
-      require(size >= 1 && size <= 1 << 30, "it is {}; each side must be from 1 to 2^30",
-              fmt::join(entry.layer.shape, " x "));
-    }
-    if (module.find("bias") != nullptr) entry.bias = &module.get_floats("bias", {entry.layer.shape[0]});
+    if (std::ranges::none_of(packings, [&](auto recognize) { return recognize(module, config, entry.layer); }))
+      return {};
+    const Shape outputs(entry.layer.shape.begin(), entry.layer.shape.end() - 1);
+    if (module.find("bias") != nullptr) entry.bias = &module.get_floats("bias", outputs);
   } catch (const Error& error) {
     entry.problem = about(stem, error);
   }
@@ -83,6 +63,7 @@ Entry tensor_entry(const Tensor& tensor) {
   return {.name = tensor.name,
           .layer = {.format = tensor.type, .shape = tensor.shape},
           .bytes = tensor.bytes,
+          .dense = tensor.problem ? nullptr : &tensor,
           .problem = tensor.problem ? std::optional(about(tensor.name, *tensor.problem)) : std::nullopt};
 }
 
@@ -126,8 +107,8 @@ const Entry* nearest_layer(std::span<const Entry> entries, std::string_view type
 }  // namespace
 
 Checkpoint::Checkpoint(const std::filesystem::path& path) : path_(path.string()), model_(open_model(path)) {
-  for (const auto& [stem, module] : modules_of(model_.tensors)) {
-    if (auto entry = layer_entry(stem, module, model_.config)) {
+  for (const Module& module : modules_of(model_.tensors)) {
+    if (auto entry = layer_entry(module, model_.config)) {
       entries_.push_back(std::move(*entry));
     } else {
       for (const auto& [part, tensor] : module.parts) entries_.push_back(tensor_entry(*tensor));
@@ -162,21 +143,37 @@ const Entry& Checkpoint::find_layer(std::string_view name) const {
   return entry;
 }
 
-QuantizedMatrix Checkpoint::read_layer(std::string_view name, const Threads& threads) const {
+QuantizedMatrix Checkpoint::read_layer(std::string_view name, std::optional<int64_t> expert,
+                                       const Threads& threads) const {
   const Entry& entry = find_layer(name);
-  try {
-    return entry.layer.read(threads);
-  } catch (const Error& error) {
-    throw about(entry.name, error);
-  }
+  const int64_t experts = entry.layer.experts();
+  require(expert || experts == 1, "'{}' is a stack of {} experts; say which one to read", entry.name, experts);
+  const int64_t index = expert.value_or(0);
+  require(index >= 0 && index < experts, "'{}' has no expert {}; they run from 0 to {}", entry.name, index,
+          experts - 1);
+  return reading(entry, [&] {
+    QuantizedMatrix matrix = entry.layer.read(index, threads);
+    matrix.normalize();
+    return matrix;
+  });
 }
 
 void Checkpoint::read_bias(std::string_view name, const View& bias) const {
   const Entry& entry = find_layer(name);
   if (entry.bias == nullptr) fail(NYBBLE_NOT_FOUND, "layer '{}' has no bias", entry.name);
-  require_shape("the bias's view", bias, 1, entry.layer.shape[0]);
-  const DType stored_type = entry.bias->float_type().value();
-  for (int64_t i = 0; i < bias.columns; ++i) store(bias.dtype, bias.data, i, load(stored_type, entry.bias->data, i));
+  read_dense(*entry.bias, bias, {.count = 1});
+}
+
+void Checkpoint::read_tensor(std::string_view name, const View& values, const Threads& threads) const {
+  const Entry& entry = find(name);
+  if (entry.problem) throw Error(*entry.problem);
+  require(entry.dense != nullptr, "'{}' is a 4-bit layer; read it as a matrix, and dequantize that", entry.name);
+  read_dense(*entry.dense, values, threads);
+}
+
+const char* Checkpoint::warning(std::string_view name) const {
+  const Entry& entry = find_layer(name);
+  return entry.layer.warning ? reading(entry, entry.layer.warning) : nullptr;
 }
 
 }  // namespace nybble::impl::formats

@@ -21,6 +21,7 @@ struct Entry {
   Layer layer = {};
   uint64_t bytes = 0;
   const Tensor* bias = nullptr;
+  const Tensor* dense = nullptr;
   std::optional<Error> problem = {};
 };
 
@@ -34,8 +35,10 @@ class Checkpoint {
   std::span<const Entry> entries() const { return entries_; }
 
   const Entry& find(std::string_view name) const;
-  QuantizedMatrix read_layer(std::string_view name, const Threads& threads) const;
+  QuantizedMatrix read_layer(std::string_view name, std::optional<int64_t> expert, const Threads& threads) const;
   void read_bias(std::string_view name, const View& bias) const;
+  void read_tensor(std::string_view name, const View& values, const Threads& threads) const;
+  const char* warning(std::string_view name) const;
 
  private:
   const Entry& find_layer(std::string_view name) const;

@@ -13,29 +13,6 @@ namespace {
 constexpr size_t max_settings = 1 << 20;
 constexpr size_t max_key_bytes = 1024;
 
-std::string lower_case(std::string text) {
-  for (char& letter : text) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
-  return text;
-}
-
-void flatten(const Json& json, const std::string& key, std::vector<Config::Setting>& settings) {
-  if (settings.size() == max_settings || key.size() > max_key_bytes) {
-    fail(NYBBLE_BAD_FILE, "the quantization config has more than {} settings, or a key of more than {} bytes",
-         max_settings, max_key_bytes);
-  }
-  if (json.is_object()) {
-    for (const auto& [name, value] : json.get_ref<const Json::object_t&>()) {
-      flatten(value, key + (key.empty() ? "" : ".") + lower_case(name), settings);
-    }
-  } else if (json.is_array()) {
-    for (const Json& element : json) flatten(element, key, settings);
-  } else if (json.is_number_float()) {
-    settings.push_back({key, fmt::format("{}", json.get<double>())});
-  } else if (!json.is_null()) {
-    settings.push_back({key, lower_case(json.is_string() ? json.get<std::string>() : json.dump())});
-  }
-}
-
 // Null if there is no such file. A broken link is not that: it is a download that has not finished.
 Json read_if_present(const std::filesystem::path& path) {
   std::error_code error;
@@ -46,17 +23,53 @@ Json read_if_present(const std::filesystem::path& path) {
 
 }  // namespace
 
+std::string lower_case(std::string text) {
+  for (char& letter : text) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+  return text;
+}
+
 Config::Config(const std::filesystem::path& folder) {
-  flatten(read_if_present(folder / "quantize_config.json"), "", settings_);
-  flatten(read_if_present(folder / "quant_config.json"), "", settings_);
+  add(read_if_present(folder / "quantize_config.json"), "");
+  add(read_if_present(folder / "quant_config.json"), "");
   const Json model = read_if_present(folder / "config.json");
-  flatten(member(model, "quantization_config"), "", settings_);
-  flatten(member(member(model, "text_config"), "quantization_config"), "", settings_);
+  for (const Json* level : {&model, &member(model, "text_config")}) {
+    for (const char* key : {"quantization_config", "compression_config", "quantization"}) {
+      if (member(*level, key).is_object()) add(member(*level, key), "");
+    }
+  }
+}
+
+void Config::add(const Json& json, const std::string& key) {
+  if (settings_ == max_settings || key.size() > max_key_bytes) {
+    fail(NYBBLE_BAD_FILE, "the quantization config has more than {} settings, or a key of more than {} bytes",
+         max_settings, max_key_bytes);
+  }
+  if (json.is_object()) {
+    for (const auto& [name, value] : json.get_ref<const Json::object_t&>()) {
+      add(value, key + (key.empty() ? "" : ".") + lower_case(name));
+    }
+  } else if (json.is_array()) {
+    for (const Json& element : json) add(element, key);
+  } else if (!json.is_null()) {
+    const std::string value = json.is_number_float()
+                                  ? fmt::format("{}", json.get<double>())
+                                  : lower_case(json.is_string() ? json.get<std::string>() : json.dump());
+    first_.try_emplace(key, Setting{key, value, settings_++});
+    const size_t last_dot = key.rfind('.');
+    by_ending_[key.substr(last_dot + 1)].insert(value);
+    if (last_dot != std::string::npos) by_ending_[key.substr(key.rfind('.', last_dot - 1) + 1)].insert(value);
+  }
 }
 
 const Config::Setting* Config::find(Keys keys) const {
-  const auto found = std::ranges::find_first_of(settings_, keys, {}, &Setting::key);
-  return found != settings_.end() ? &*found : nullptr;
+  const Setting* earliest = nullptr;
+  for (const std::string_view key : keys) {
+    const auto found = first_.find(key);
+    if (found != first_.end() && (earliest == nullptr || found->second.position < earliest->position)) {
+      earliest = &found->second;
+    }
+  }
+  return earliest;
 }
 
 std::optional<std::string> Config::text(Keys keys) const {
@@ -84,12 +97,10 @@ std::optional<bool> Config::flag(Keys keys) const {
   fail(NYBBLE_BAD_FILE, "the config's {} is '{}'; it must be true or false", setting->key, setting->value);
 }
 
-std::vector<std::string> Config::list(std::string_view key) const {
-  std::vector<std::string> values;
-  for (const Setting& setting : settings_) {
-    if (setting.key == key) values.push_back(setting.value);
-  }
-  return values;
+const Config::Values& Config::anywhere(std::string_view ending) const {
+  static const Values none;
+  const auto found = by_ending_.find(ending);
+  return found != by_ending_.end() ? found->second : none;
 }
 
 }  // namespace nybble::impl::formats

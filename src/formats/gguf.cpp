@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "core/arithmetic.hpp"
+#include "formats/gguf_blocks.hpp"
 
 namespace nybble::impl::formats {
 namespace {
@@ -20,16 +21,44 @@ struct TensorType {
   int64_t block_bytes;
 };
 
-constexpr auto tensor_types = std::to_array<TensorType>(
-    {{0, "F32", 1, 4},         {1, "F16", 1, 2},         {2, "Q4_0", 32, 18},      {3, "Q4_1", 32, 20},
-     {6, "Q5_0", 32, 22},      {7, "Q5_1", 32, 24},      {8, "Q8_0", 32, 34},      {9, "Q8_1", 32, 36},
-     {10, "Q2_K", 256, 84},    {11, "Q3_K", 256, 110},   {12, "Q4_K", 256, 144},   {13, "Q5_K", 256, 176},
-     {14, "Q6_K", 256, 210},   {15, "Q8_K", 256, 292},   {16, "IQ2_XXS", 256, 66}, {17, "IQ2_XS", 256, 74},
-     {18, "IQ3_XXS", 256, 98}, {19, "IQ1_S", 256, 50},   {20, "IQ4_NL", 32, 18},   {21, "IQ3_S", 256, 110},
-     {22, "IQ2_S", 256, 82},   {23, "IQ4_XS", 256, 136}, {24, "I8", 1, 1},         {25, "I16", 1, 2},
-     {26, "I32", 1, 4},        {27, "I64", 1, 8},        {28, "F64", 1, 8},        {29, "IQ1_M", 256, 56},
-     {30, "BF16", 1, 2},       {34, "TQ1_0", 256, 54},   {35, "TQ2_0", 256, 66},   {39, "MXFP4", 32, 17},
-     {40, "NVFP4", 64, 36}});
+template <class Block>
+constexpr TensorType in_blocks_of(uint32_t id, const char* name) {
+  return {id, name, Block::weights, sizeof(Block)};
+}
+
+constexpr auto tensor_types = std::to_array<TensorType>({{0, "F32", 1, 4},
+                                                         {1, "F16", 1, 2},
+                                                         {30, "BF16", 1, 2},
+                                                         {28, "F64", 1, 8},
+                                                         {24, "I8", 1, 1},
+                                                         {25, "I16", 1, 2},
+                                                         {26, "I32", 1, 4},
+                                                         {27, "I64", 1, 8},
+                                                         in_blocks_of<BlockQ4_0>(2, "Q4_0"),
+                                                         in_blocks_of<BlockQ4_1>(3, "Q4_1"),
+                                                         in_blocks_of<BlockQ4_K>(12, "Q4_K"),
+                                                         in_blocks_of<BlockQ4_0>(20, "IQ4_NL"),
+                                                         in_blocks_of<BlockIQ4_XS>(23, "IQ4_XS"),
+                                                         in_blocks_of<BlockMXFP4>(39, "MXFP4"),
+                                                         in_blocks_of<BlockNVFP4>(40, "NVFP4"),
+                                                         in_blocks_of<BlockQ5_0>(6, "Q5_0"),
+                                                         in_blocks_of<BlockQ5_1>(7, "Q5_1"),
+                                                         in_blocks_of<BlockQ5_K>(13, "Q5_K"),
+                                                         in_blocks_of<BlockQ6_K>(14, "Q6_K"),
+                                                         in_blocks_of<BlockQ8_0>(8, "Q8_0"),
+                                                         {9, "Q8_1", 32, 36},
+                                                         {10, "Q2_K", 256, 84},
+                                                         {11, "Q3_K", 256, 110},
+                                                         {15, "Q8_K", 256, 292},
+                                                         {16, "IQ2_XXS", 256, 66},
+                                                         {17, "IQ2_XS", 256, 74},
+                                                         {18, "IQ3_XXS", 256, 98},
+                                                         {19, "IQ1_S", 256, 50},
+                                                         {21, "IQ3_S", 256, 110},
+                                                         {22, "IQ2_S", 256, 82},
+                                                         {29, "IQ1_M", 256, 56},
+                                                         {34, "TQ1_0", 256, 54},
+                                                         {35, "TQ2_0", 256, 66}});
 
 constexpr auto retired_tensor_types = std::to_array<uint32_t>({4, 5, 31, 32, 33, 36, 37, 38});
 
@@ -98,6 +127,7 @@ void check_version(Cursor& cursor) {
 
 struct Settings {
   uint64_t alignment = 32;
+  int part = 0;
   int parts = 1;
 };
 
@@ -111,6 +141,8 @@ Settings read_settings(Cursor& cursor, uint64_t count) {
       if (settings.alignment == 0) {
         fail(NYBBLE_BAD_FILE, "general.alignment in {} is not a positive 32-bit number", cursor.file_name());
       }
+    } else if (key == "split.no" && type == u16_value) {
+      settings.part = cursor.number<uint16_t>();
     } else if (key == "split.count" && type == u16_value) {
       settings.parts = cursor.number<uint16_t>();
     } else {
@@ -156,7 +188,7 @@ Record read_record(Cursor& cursor, const std::shared_ptr<const MappedFile>& file
 
 bool is_gguf(const MappedFile& file) { return file.text().starts_with("GGUF"); }
 
-Tensors read_gguf(const std::shared_ptr<const MappedFile>& file) {
+GgufFile read_gguf(const std::shared_ptr<const MappedFile>& file) {
   if (!is_gguf(*file)) fail(NYBBLE_BAD_FILE, "{} is not a GGUF file: it does not start with \"GGUF\"", file->name());
   Cursor cursor(*file);
   cursor.take(4);
@@ -165,12 +197,6 @@ Tensors read_gguf(const std::shared_ptr<const MappedFile>& file) {
   if (count > max_tensors)
     fail(NYBBLE_BAD_FILE, "{} has {} tensors; the limit is {}", file->name(), count, max_tensors);
   const Settings settings = read_settings(cursor, cursor.number<uint64_t>());
-  // One part by itself could hold a layer without its bias.
-  if (settings.parts > 1) {
-    fail(NYBBLE_UNSUPPORTED,
-         "{} is one of {} parts; nybble reads whole GGUF files, as `llama-gguf-split --merge` makes", file->name(),
-         settings.parts);
-  }
 
   std::vector<Record> records;
   while (records.size() < count) records.push_back(read_record(cursor, file));
@@ -181,7 +207,7 @@ Tensors read_gguf(const std::shared_ptr<const MappedFile>& file) {
     if (!tensor.problem) tensor.locate(data_start, offset);
     add_tensor(tensors, std::move(tensor));
   }
-  return tensors;
+  return {std::move(tensors), settings.part, settings.parts};
 }
 
 }  // namespace nybble::impl::formats

@@ -6,7 +6,13 @@ namespace nybble::impl::formats {
 
 bool is_gguf(const MappedFile& file);
 
-// The tensors of a GGUF file of version 2 or 3.
-Tensors read_gguf(const std::shared_ptr<const MappedFile>& file);
+struct GgufFile {
+  Tensors tensors;
+  int part = 0;  // of a split model
+  int parts = 1;
+};
+
+// Of version 2 or 3.
+GgufFile read_gguf(const std::shared_ptr<const MappedFile>& file);
 
 }  // namespace nybble::impl::formats

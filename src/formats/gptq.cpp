@@ -1,7 +1,6 @@
 // GPTQ: w[n, k] = scales[j, n] * (qweight[k, n] - qzeros[j, n]), with j = g_idx[k], or k / g if there is none.
 // Codes are packed along K and zeros along N, eight to a word. Version 1 stores each zero point less one.
 #include <algorithm>
-#include <bit>
 #include <cstring>
 
 #include "formats/packing.hpp"
@@ -22,7 +21,7 @@ struct ZeroLabel {
 
 // GPTQModel has done so since 0.9, and signs its files as "gptqmodel:1.2.3".
 bool writer_borrows(const Config& config) {
-  return std::ranges::any_of(config.list("meta.quantizer"), [](std::string_view writer) {
+  return std::ranges::any_of(config.anywhere("meta.quantizer"), [](std::string_view writer) {
     return writer.starts_with("gptqmodel:") &&
            (!writer.starts_with("gptqmodel:0.") || writer.starts_with("gptqmodel:0.9"));
   });
@@ -39,74 +38,67 @@ ZeroLabel zero_label(const Config& config) {
   return label;
 }
 
-// A zero point of 0 is stored as 15, and writers differ in what that does to the nibbles above it: one borrows from
-// them, one leaves them, and one overwrites them. So a 15 below the top can be undone only if the writer is known.
-uint32_t undo_v1(uint32_t word, const ZeroLabel& label) {
-  const bool wrapped_below_top = (word & word >> 1 & word >> 2 & word >> 3 & ones >> 4) != 0;
-  if (wrapped_below_top && !label.borrows) {
-    fail(NYBBLE_BAD_FILE,
-         "a zero point of 0 has wrapped around in its GPTQ v1 qzeros (word {:#010x}), and the config names no writer "
-         "that kept the neighbouring ones; GPTQModel from 0.9 on does, and so does the gptq_v2 format",
-         word);
+struct Zeros {
+  std::vector<uint32_t> words;  // the true zero points, or none if all are 8
+  const char* warning = nullptr;
+};
+
+// A zero point of 0 is stored as 15. GPTQModel then borrows from the nibble above, and AutoGPTQ overwrites all those
+// above with 15, which its reader takes for 0 too.
+void undo_v1(Zeros& zeros, const ZeroLabel& label) {
+  uint32_t wrapped = 0;
+  for (uint32_t& word : zeros.words) {
+    wrapped |= word & word >> 1 & word >> 2 & word >> 3;
+    word = label.borrows ? word + ones : ((word & ~eights) + ones) ^ (word & eights);
   }
-  return word + ones;
+  if ((wrapped & ones >> 4) == 0) return;
+  zeros.warning = label.borrows
+                      ? "zero points of 0 have wrapped around in its GPTQ v1 qzeros; they are read as "
+                        "GPTQModel wrote them, which other readers may not do"
+                      : "zero points of 0 have wrapped around in its GPTQ v1 qzeros; they are read as "
+                        "AutoGPTQ reads them, but its writer loses their neighbours, so some weights may be wrong";
 }
 
-// The true zero points as words, or none if all are 8.
-std::vector<uint32_t> read_zero_words(const Tensor& qzeros, const ZeroLabel& label) {
-  std::vector<uint32_t> words(qzeros.elements());
-  std::memcpy(words.data(), qzeros.data, qzeros.bytes);
-  const auto all_are = [&words](uint32_t word) { return std::ranges::count(words, word) == std::ssize(words); };
+Zeros read_zeros(const Tensor& qzeros, const ZeroLabel& label) {
+  using enum ZeroLabel::Version;
+  Zeros zeros{std::vector<uint32_t>(qzeros.elements())};
+  std::memcpy(zeros.words.data(), qzeros.data, qzeros.bytes);
+  const auto all_are = [&](uint32_t word) { return std::ranges::count(zeros.words, word) == std::ssize(zeros.words); };
 
   // A symmetric layer shows its version, and some are published under the wrong label.
-  if (label.symmetric && (all_are(eights) || all_are(eights - ones))) return {};
-  if (label.version == ZeroLabel::Version::unknown) {
+  if (label.symmetric && all_are(eights)) {
+    return {{},
+            label.version == v1
+                ? "it is labelled GPTQ v1, but has the zero points of a symmetric v2 layer; it is read as v2"
+                : nullptr};
+  }
+  if (label.symmetric && all_are(eights - ones)) {
+    return {{},
+            label.version == v2
+                ? "it is labelled GPTQ v2, but has the zero points of a symmetric v1 layer; it is read as v1"
+                : nullptr};
+  }
+  if (label.version == unknown) {
     fail(NYBBLE_BAD_FILE,
          "its zero points differ by one between GPTQ v1 and v2, and no config says which it is; put the model's config "
          "beside it, or a quantize_config.json whose checkpoint_format is \"gptq\" or \"gptq_v2\"");
   }
-  if (label.version == ZeroLabel::Version::v1) {
-    for (uint32_t& word : words) word = undo_v1(word, label);
-  }
-  if (all_are(eights)) words.clear();
-  return words;
+  if (label.version == v1) undo_v1(zeros, label);
+  if (all_are(eights)) zeros.words.clear();
+  return zeros;
 }
 
 QuantizedMatrix read(const Module& module, Format format, const ZeroLabel& label, const Threads& threads) {
-  const std::vector<uint32_t> zeros = read_zero_words(module.get("qzeros"), label);
+  const std::vector<uint32_t> zeros = read_zeros(module.get("qzeros"), label).words;
   format.has_zeros = !zeros.empty();
   QuantizedMatrix matrix(format);
   transpose_elements(module.get("qweight"), matrix.codes, threads);
-  transpose_elements(module.get("scales"), matrix.scales, threads);
+  transpose_elements(module.get("scales"), matrix.planes[scale_plane], threads);
   if (format.has_zeros) {
     transpose_nibbles(zeros.data(), format.groups, format.n, {0, 1, 2, 3, 4, 5, 6, 7}, matrix.zeros, threads);
   }
-  if (const Tensor* g_idx = module.find("g_idx")) {
-    matrix.group_index.resize(format.k);
-    std::memcpy(matrix.group_index.data(), g_idx->data, g_idx->bytes);
-    if (format.groups > 1 && std::ranges::count(matrix.group_index, 0) == format.k) {
-      fail(NYBBLE_BAD_FILE, "its g_idx is all zeros, but its scales have {} groups", format.groups);
-    }
-  }
-  matrix.normalize();
+  if (const Tensor* g_idx = module.find("g_idx")) read_group_index(*g_idx, matrix);
   return matrix;
-}
-
-// The last group may be short, so shapes alone can leave two readings: 192 inputs make two groups of 96 or of 128.
-// With a g_idx the size is only for show.
-int64_t group_size_of(int64_t k, int64_t groups, bool has_index, const Config& config) {
-  if (groups < 1 || groups > k) fail(NYBBLE_BAD_FILE, "it has {} groups for {} inputs", groups, k);
-  if (groups == 1) return k;
-  if (const auto labelled = labelled_group_size(k, groups, config)) return *labelled;
-  const int64_t even = ceil_div(k, groups);
-  const auto power_of_two = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(even)));
-  const bool even_fits = k % groups == 0 && even % group_granule == 0;
-  const bool power_fits = ceil_div(k, power_of_two) == groups;
-  if (even == power_of_two || (power_fits && (has_index || !even_fits))) return power_of_two;
-  if (even_fits && !power_fits) return even;
-  if (has_index) return round_up(even, group_granule);
-  fail(NYBBLE_BAD_FILE, "its shapes leave open how {} inputs make {} groups; it needs a config with its group_size", k,
-       groups);
 }
 
 // Zero points are packed like codes, so their width gives the bits even where the config speaks of other layers.
@@ -135,10 +127,10 @@ bool recognize_gptq(const Module& module, const Config& config, Layer& layer) {
   const int64_t groups = scales->shape[0];
   const int64_t n = scales->shape[1];
   int64_t k = qweight->shape[0] * 8;
-  layer.shape = {n, k};
+  layer.set_shape({n, k});
   require_4_bits(module.get("qzeros"), n, layer);
   module.allow_only({"qweight", "qzeros", "scales", "g_idx"});
-  module.get("qzeros", "I32", {groups, ceil_div<int64_t>(n, 8)});
+  const Tensor& qzeros = module.get("qzeros", "I32", {groups, ceil_div<int64_t>(n, 8)});
 
   const Tensor* g_idx = module.find("g_idx");
   if (g_idx != nullptr) {
@@ -149,13 +141,11 @@ bool recognize_gptq(const Module& module, const Config& config, Layer& layer) {
     fail(NYBBLE_BAD_FILE, "its g_idx tensor is missing, though the config's desc_act says that groups are scattered");
   }
 
-  layer.group_size = checked_group_size(k, group_size_of(k, groups, g_idx != nullptr, config));
-  const Format format{.n = n,
-                      .k = k,
-                      .group_size = layer.group_size,
-                      .groups = groups,
-                      .scale_type = module.get_floats("scales", {groups, n}).float_type().value()};
-  layer.read = [module, format, label](const Threads& threads) { return read(module, format, label, threads); };
+  const Format format = layer.complete({.group_size = group_size_of(k, groups, g_idx != nullptr, config),
+                                        .scale_type = module.get_floats("scales", {groups, n}).float_type().value()},
+                                       groups);
+  layer.read = [=](int64_t /*expert*/, const Threads& threads) { return read(module, format, label, threads); };
+  layer.warning = [&qzeros, label] { return read_zeros(qzeros, label).warning; };
   return true;
 }
 

@@ -68,9 +68,41 @@ Model with_config(Tensors tensors, const fs::path& folder) {
   return {std::move(tensors), std::move(config)};
 }
 
+std::string part_ending(int part, int parts) { return fmt::format("-{:05}-of-{:05}.gguf", part + 1, parts); }
+
+// Nothing lists what a part holds, and it may be a bias or a scale of any layer. So one that is missing fails the
+// whole.
+Tensors read_gguf_parts(const std::shared_ptr<const MappedFile>& file) {
+  GgufFile named = read_gguf(file);
+  if (named.parts <= 1) return std::move(named.tensors);
+  const std::string ending = part_ending(named.part, named.parts);
+  if (!file->name().ends_with(ending)) {
+    fail(NYBBLE_BAD_FILE, "{} is one of {} parts; for the others to be found, its name must end in {}", file->name(),
+         named.parts, ending);
+  }
+  const std::string stem = file->name().substr(0, file->name().size() - ending.size());
+  Tensors tensors;
+  for (int part = 0; part < named.parts; ++part) {
+    const std::string name = stem + part_ending(part, named.parts);
+    GgufFile held = read_gguf(part == named.part ? file : map(name));
+    if (held.part != part || held.parts != named.parts) {
+      fail(NYBBLE_BAD_FILE, "{} says that it is part {} of {}", name, held.part + 1, held.parts);
+    }
+    for (auto& [key, tensor] : held.tensors) add_tensor(tensors, std::move(tensor));
+  }
+  return tensors;
+}
+
+// The parts of a split model differ only in their number.
+std::string without_part_number(const std::string& name) {
+  const size_t length = part_ending(0, 1).size();
+  const bool is_part = name.size() > length && name.substr(name.size() - length + 6).starts_with("-of-");
+  return is_part ? name.substr(0, name.size() - length) + name.substr(name.size() - length + 6) : name;
+}
+
 Model open_file(const fs::path& path) {
   const auto file = map(path);
-  if (is_gguf(*file) || path.extension() == ".gguf") return {read_gguf(file)};
+  if (is_gguf(*file) || path.extension() == ".gguf") return {read_gguf_parts(file)};
 
   const fs::path folder = path.parent_path();
   for (const std::string& name : index_names(folder)) {
@@ -106,7 +138,8 @@ Model open_folder(const fs::path& folder) {
     return with_config(std::move(tensors), folder);
   }
 
-  const auto files = names_ending_in(".gguf", folder);
+  auto files = names_ending_in(".gguf", folder);
+  files.erase(std::ranges::unique(files, {}, without_part_number).begin(), files.end());
   if (files.empty()) fail(NYBBLE_NOT_FOUND, "{} holds no .safetensors or .gguf file", folder.string());
   if (files.size() > 1) {
     fail(NYBBLE_BAD_FILE, "{} holds several GGUF files ({}); name one", folder.string(), fmt::join(files, ", "));

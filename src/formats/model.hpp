@@ -13,8 +13,8 @@ struct Model {
   Config config = {};
 };
 
-// `path` is a folder, a safetensors file or a GGUF file. A shard stands for the whole model that its index lists,
-// since a layer may go on in the next one.
+// `path` is a folder, a safetensors file or a GGUF file. A shard or a part stands for its whole model, since a
+// layer may go on in the next one.
 Model open_model(const std::filesystem::path& path);
 
 }  // namespace nybble::impl::formats

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "formats/dense.hpp"
 #include "formats/packing.hpp"
 
 namespace nybble::impl::formats {
@@ -13,15 +14,8 @@ struct Signature {
   std::string_view ending;  // of a part that gives the format away
 };
 
-constexpr auto signatures = std::to_array<Signature>({{"compressed-tensors", "weight_packed"},
-                                                      {"bitsandbytes NF4", "bitsandbytes__nf4"},
-                                                      {"bitsandbytes FP4", "bitsandbytes__fp4"},
-                                                      {"bitsandbytes 8-bit", "SCB"},
-                                                      {"ModelOpt NVFP4", "weight_scale_2"},
-                                                      {"MXFP4", "blocks"},
-                                                      {"HQQ", "W_q"},
-                                                      {"EXL2", "q_invperm"},
-                                                      {"EXL3", "trellis"}});
+constexpr auto signatures = std::to_array<Signature>(
+    {{"bitsandbytes 8-bit", "SCB"}, {"HQQ", "W_q"}, {"EXL2", "q_invperm"}, {"EXL3", "trellis"}});
 
 std::optional<std::string> format_of(const Module& module) {
   for (const auto& [part, tensor] : module.parts) {
@@ -31,14 +25,15 @@ std::optional<std::string> format_of(const Module& module) {
   }
   if (const Tensor* codes = module.find("B"); codes != nullptr && codes->type == "I32") return "Marlin";
   const Tensor* weight = module.find("weight");
-  if (weight == nullptr || weight->shape.size() < 2 || weight->float_type() || weight->type == "F64") return {};
-  return weight->type == "U32" && module.find("scales") != nullptr ? "MLX" : weight->type;
+  if (weight == nullptr || weight->shape.size() < 2 || reads_as_numbers(*weight)) return {};
+  return weight->type;
 }
 
 }  // namespace
 
 bool recognize_other(const Module& module, const Config& /*config*/, Layer& layer) {
-  if (const Tensor* weight = module.find("weight"); weight != nullptr && weight->in_blocks) {
+  if (const Tensor* weight = module.find("weight");
+      weight != nullptr && weight->in_blocks && !reads_as_numbers(*weight)) {
     layer.format = weight->type;
     layer.shape = weight->shape;
     fail(NYBBLE_UNSUPPORTED, "tensor '{}' is stored as {}", weight->name, weight->type);

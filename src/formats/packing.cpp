@@ -3,60 +3,59 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cstring>
 
 namespace nybble::impl::formats {
-namespace {
 
-[[noreturn]] void refuse(const Tensor& tensor, std::string_view type, const Shape& shape) {
-  fail(NYBBLE_BAD_FILE, "tensor '{}' is {}; it must be {} [{}]", tensor.name, tensor.type_and_shape(), type,
-       fmt::join(shape, ", "));
-}
-
-}  // namespace
-
-const Tensor* Module::find(std::string_view part) const {
-  const auto found = parts.find(part);
-  return found != parts.end() ? found->second : nullptr;
-}
-
-const Tensor& Module::get(std::string_view part) const {
-  const Tensor* tensor = find(part);
-  if (tensor == nullptr) fail(NYBBLE_BAD_FILE, "its {} tensor is missing", part);
-  return *tensor;
-}
-
-const Tensor& Module::get(std::string_view part, std::string_view type, const Shape& shape) const {
-  const Tensor& tensor = get(part);
-  if (tensor.type != type || tensor.shape != shape) refuse(tensor, type, shape);
-  return tensor;
-}
-
-const Tensor& Module::get_floats(std::string_view part, const Shape& shape) const {
-  const Tensor& tensor = get(part);
-  if (!tensor.float_type() || tensor.shape != shape) refuse(tensor, "F16, BF16 or F32", shape);
-  return tensor;
-}
-
-void Module::allow_only(std::initializer_list<std::string_view> known) const {
-  for (const auto& [part, tensor] : parts) {
-    if (part != "bias" && std::ranges::count(known, part) == 0) {
-      fail(NYBBLE_UNSUPPORTED, "it has a tensor '{}' whose effect on the product is unknown", tensor->name);
-    }
+void Layer::set_shape(const Shape& sizes) {
+  if (sizes.size() != 2 && sizes.size() != 3) {
+    fail(NYBBLE_UNSUPPORTED, "it is [{}], neither a matrix nor a stack of them", fmt::join(sizes, ", "));
   }
-}
-
-std::optional<int64_t> labelled_group_size(int64_t k, int64_t groups, const Config& config) {
-  const int64_t size = config.integer({"group_size", "q_group_size"}).value_or(0);
-  return size > 0 && size < k && ceil_div(k, size) == groups ? std::optional(size) : std::nullopt;
-}
-
-int64_t checked_group_size(int64_t k, int64_t group_size) {
-  if (group_size >= k) return whole_row;
-  if (group_size % group_granule != 0) {
-    fail(NYBBLE_UNSUPPORTED, "it has groups of {}, which is neither a multiple of {} nor the whole row", group_size,
-         group_granule);
+  if (std::ranges::min(sizes) < 1 || std::ranges::max(sizes) > 1 << 30) {
+    fail(NYBBLE_BAD_FILE, "it is {}; each side must be from 1 to 2^30", fmt::join(sizes, " x "));
   }
-  return group_size;
+  shape = sizes;
+}
+
+Shape Layer::with_columns(int64_t columns) const {
+  Shape sizes = shape;
+  sizes.back() = columns;
+  return sizes;
+}
+
+Format Layer::complete(Format kind, std::optional<int64_t> groups) {
+  if (kind.group_size < k() && kind.group_size % group_granule != 0) {
+    fail(NYBBLE_UNSUPPORTED, "it has groups of {}, which is neither a multiple of {} nor the whole row",
+         kind.group_size, group_granule);
+  }
+  kind.n = n();
+  kind.k = k();
+  kind.groups = groups.value_or(count_groups(kind.k, kind.group_size));
+  if (kind.scale_span == whole_row) kind.scale_span = kind.groups;
+  group_size = kind.group_size < kind.k ? kind.group_size : whole_row;
+  return kind;
+}
+
+Shape unpacked_shape(const Tensor& packed, int64_t codes_per_element) {
+  if (packed.shape.empty()) fail(NYBBLE_BAD_FILE, "tensor '{}' is one number; it must have rows", packed.name);
+  Shape shape = packed.shape;
+  shape.back() *= codes_per_element;
+  return shape;
+}
+
+void copy_rows(const uint8_t* from, int64_t from_row_bytes, int64_t rows, std::span<uint8_t> to,
+               const Threads& threads) {
+  const int64_t row_bytes = std::ssize(to) / rows;
+  threads.for_each(rows, row_bytes,
+                   [&](int64_t row) { std::memcpy(&to[row * row_bytes], from + row * from_row_bytes, row_bytes); });
+}
+
+void read_group_index(const Tensor& from, QuantizedMatrix& matrix) {
+  matrix.group_index.resize(matrix.format.k);
+  std::memcpy(matrix.group_index.data(), from.data, from.bytes);
+  if (matrix.format.groups > 1 && std::ranges::count(matrix.group_index, 0) == matrix.format.k) {
+    fail(NYBBLE_BAD_FILE, "tensor '{}' is all zeros, but the scales have {} groups", from.name, matrix.format.groups);
+  }
 }
 
 }  // namespace nybble::impl::formats

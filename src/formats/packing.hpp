@@ -2,49 +2,55 @@
 #pragma once
 
 #include <functional>
-#include <initializer_list>
-#include <string_view>
+#include <span>
 
 #include "core/matrix.hpp"
 #include "formats/config.hpp"
-#include "formats/tensor.hpp"
+#include "formats/group_size.hpp"
+#include "formats/modules.hpp"
 
 namespace nybble::impl::formats {
 
-// The tensors that share a stem, by the rest of their names: "qweight", "scales", "bias".
-struct Module {
-  const Tensor* find(std::string_view part) const;
-
-  // These refuse a part that is missing or is not as asked.
-  const Tensor& get(std::string_view part) const;
-  const Tensor& get(std::string_view part, std::string_view type, const Shape& shape) const;
-  const Tensor& get_floats(std::string_view part, const Shape& shape) const;
-
-  // Refuses any part but these and the bias: a tensor that is not understood may change what the others mean.
-  void allow_only(std::initializer_list<std::string_view> known) const;
-
-  std::map<std::string, const Tensor*, std::less<>> parts;
-};
-
 // What headers tell of a layer, and how to read the rest.
 struct Layer {
+  // Refuses all but (n, k) and (experts, n, k), each from 1 to 2^30.
+  void set_shape(const Shape& sizes);
+
+  int64_t experts() const { return shape.size() == 3 ? shape[0] : 1; }
+  int64_t n() const { return shape[shape.size() - 2]; }
+  int64_t k() const { return shape.back(); }
+  Shape with_columns(int64_t columns) const;
+
+  // Gives a format the layer's sizes, and notes its group size. Refuses one that no kernel runs.
+  Format complete(Format kind, std::optional<int64_t> groups = {});
+
   std::string format = "unknown";
   Shape shape = {};
   int64_t group_size = whole_row;
-  std::function<QuantizedMatrix(const Threads&)> read = {};
+  std::function<QuantizedMatrix(int64_t expert, const Threads&)> read = {};  // need not normalize
+  std::function<const char*()> warning = {};                                 // see nybble_checkpoint_warning
 };
 
 // Each returns false for a module that is not its own. For one that is, it fills in `layer`, or as much as it can
-// before it throws the reason why the layer cannot be read. None looks at a tensor's data before `read` is called.
-bool recognize_q4_0(const Module& module, const Config& config, Layer& layer);
+// before it throws the reason why the layer cannot be read. None looks at codes or scales before `read` is called.
+bool recognize_gguf(const Module& module, const Config& config, Layer& layer);
 bool recognize_awq(const Module& module, const Config& config, Layer& layer);
 bool recognize_gptq(const Module& module, const Config& config, Layer& layer);
+bool recognize_compressed_tensors(const Module& module, const Config& config, Layer& layer);
+bool recognize_bitsandbytes(const Module& module, const Config& config, Layer& layer);
+bool recognize_modelopt(const Module& module, const Config& config, Layer& layer);
+bool recognize_gpt_oss(const Module& module, const Config& config, Layer& layer);
+bool recognize_mlx(const Module& module, const Config& config, Layer& layer);
 bool recognize_other(const Module& module, const Config& config, Layer& layer);
 
-// The config's group size, if it cuts k inputs into that many groups. It may not: a layer can have its own.
-std::optional<int64_t> labelled_group_size(int64_t k, int64_t groups, const Config& config);
+// The shape of the codes in a tensor that packs them along its rows.
+Shape unpacked_shape(const Tensor& packed, int64_t codes_per_element);
 
-// Refuses a group size that no kernel runs, and spells one group as `whole_row`.
-int64_t checked_group_size(int64_t k, int64_t group_size);
+// Fills the `rows` equal rows of `to` from rows that may be longer.
+void copy_rows(const uint8_t* from, int64_t from_row_bytes, int64_t rows, std::span<uint8_t> to,
+               const Threads& threads);
+
+// From I32 [k].
+void read_group_index(const Tensor& from, QuantizedMatrix& matrix);
 
 }  // namespace nybble::impl::formats

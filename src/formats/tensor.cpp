@@ -32,6 +32,11 @@ void Tensor::locate(uint64_t base, uint64_t offset) {
   }
 }
 
+std::string_view Tensor::contents() const {
+  if (problem) throw Error(*problem);
+  return {reinterpret_cast<const char*>(data), bytes};
+}
+
 std::optional<DType> Tensor::float_type() const {
   if (type == "F16") return DType::f16;
   if (type == "BF16") return DType::bf16;

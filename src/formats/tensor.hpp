@@ -39,6 +39,12 @@ struct Tensor {
   // Points at `bytes` bytes, `offset` past `base` in the file, or records that the file ends too soon.
   void locate(uint64_t base, uint64_t offset);
 
+  // Throws the problem, if there is one.
+  std::string_view contents() const;
+
+  // The start of one of `count` equal parts, such as an expert.
+  const uint8_t* slab(int64_t index, int64_t count) const { return data + index * (bytes / count); }
+
   // Nothing unless the type is F16, BF16 or F32.
   std::optional<DType> float_type() const;
 

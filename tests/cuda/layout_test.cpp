@@ -17,7 +17,7 @@ Format format_of(int64_t n, int64_t k, int64_t group_size, DType scale_type, boo
 QuantizedMatrix random_matrix(const Format& format) {
   std::mt19937 random(static_cast<unsigned>(format.k));
   QuantizedMatrix matrix(format);
-  for (auto* bytes : {&matrix.codes, &matrix.scales, &matrix.zeros}) {
+  for (auto* bytes : {&matrix.codes, &matrix.planes[scale_plane], &matrix.zeros}) {
     for (uint8_t& byte : *bytes) byte = random();
   }
   matrix.normalize();
@@ -67,7 +67,7 @@ TEST(CudaLayout, GivesTheArraysBack) {
       read_layout(blob.data(), back, {});
       back.normalize();
       EXPECT_EQ(back.codes, matrix.codes);
-      EXPECT_EQ(back.scales, matrix.scales);
+      EXPECT_EQ(back.scales, matrix.planes[scale_plane]);
       EXPECT_EQ(back.zeros, matrix.zeros);
     }
   }
@@ -76,7 +76,7 @@ TEST(CudaLayout, GivesTheArraysBack) {
 TEST(CudaLayout, NotesEachRowsLargestFiniteScale) {
   QuantizedMatrix matrix(format_of(3, 48, 16, DType::f32, false));
   const float scales[] = {0.3F, -5, 1, 0, 0, 0, HUGE_VALF, 0x1p-100F, NAN};
-  std::memcpy(matrix.scales.data(), scales, sizeof scales);
+  std::memcpy(matrix.planes[scale_plane].data(), scales, sizeof scales);
   const std::vector<std::byte> blob = blob_of(matrix);
   const std::byte* largest = blob.data() + Layout(matrix.format).largest_scales_offset();
   EXPECT_EQ(load_unaligned<float>(largest, 0), 5);

@@ -1,4 +1,4 @@
-#include "distinct_layers.hpp"
+#include "layers.hpp"
 
 #include <map>
 #include <tuple>
@@ -7,6 +7,10 @@
 #include "text.hpp"
 
 namespace nybble::cli {
+
+void print_layer_warning(const Checkpoint& checkpoint, const std::string& name) {
+  if (const auto warning = checkpoint.warning(name)) print_warning(fmt::format("{}: {}", name, *warning));
+}
 
 std::vector<DistinctLayer> distinct_layers(const Checkpoint& checkpoint) {
   std::vector<DistinctLayer> layers;
@@ -17,7 +21,10 @@ std::vector<DistinctLayer> distinct_layers(const Checkpoint& checkpoint) {
     if (entry.kind != EntryKind::layer) continue;
     const auto [found, is_new] =
         positions.try_emplace({entry.shape, entry.format, entry.group_size, entry.bytes}, layers.size());
-    if (is_new) layers.push_back({entry});
+    if (is_new) {
+      layers.push_back({entry});
+      print_layer_warning(checkpoint, entry.name);
+    }
     ++layers[found->second].count;
   }
   if (!unsupported.empty()) {

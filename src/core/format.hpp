@@ -1,0 +1,119 @@
+// Everything about a matrix but its arrays, and what its numbers mean.
+#pragma once
+
+#include <nybble/matrix.h>
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "core/arithmetic.hpp"
+#include "core/dtype.hpp"
+#include "core/subscale.hpp"
+
+namespace nybble::impl {
+
+inline constexpr int64_t whole_row = NYBBLE_WHOLE_ROW;
+
+// Groups are multiples of this, the depth of one tensor-core product.
+inline constexpr int64_t group_granule = 16;
+
+enum class Family {
+  zero_point,  // scale * (code - zero)
+  offset,      // scale * code + offset
+  table        // scale * table[code]
+};
+
+constexpr const char* name_of(Family family) {
+  return family == Family::zero_point ? "integer zero points" : family == Family::offset ? "offsets" : "a table";
+}
+
+using Table = std::array<float, 16>;
+
+// The arrays that hold whole bytes for groups. Slicing and packing move them all alike.
+enum Plane { scale_plane, offset_plane, subscale_plane, suboffset_plane };
+inline constexpr std::array all_planes{scale_plane, offset_plane, subscale_plane, suboffset_plane};
+
+struct PlaneShape {
+  constexpr int64_t row_bytes() const { return values * value_bytes; }
+
+  int64_t values;  // in a row; 0 if the matrix has no such plane
+  int value_bytes;
+  int64_t span;  // the groups that share a value
+};
+
+// A group's weights are scale * level + offset, with the product rounded to f32 first.
+struct Affine {
+  float scale;
+  float offset = -0.0F;  // the one number whose addition changes no bit
+};
+
+struct Format {
+  int64_t n = 0;
+  int64_t k = 0;
+  int64_t group_size = whole_row;
+  int64_t groups = 1;
+  DType scale_type = DType::f16;
+  bool signed_codes = false;
+  bool has_zeros = false;
+  Family family = Family::zero_point;
+  bool float_zeros = false;  // the offset plane holds zero points, and an offset is -scale * zero
+  Subscale subscale = Subscale::none;
+  int64_t scale_span = 1;
+  bool scales_divide = false;
+  Table table = {};
+
+  // The inputs in each group but the last, for a matrix without a group index.
+  constexpr int64_t group_width() const { return group_size == whole_row ? k : group_size; }
+
+  // A two's complement nibble XOR 8 is its value plus 8. Code and zero both move, so their difference stays.
+  constexpr int sign_flip() const { return signed_codes ? 8 : 0; }
+
+  constexpr bool has_subscales() const { return subscale != Subscale::none; }
+
+  constexpr PlaneShape shape_of(Plane plane) const {
+    const bool absent = family != Family::offset && (plane == offset_plane || plane == suboffset_plane);
+    if (plane == subscale_plane || plane == suboffset_plane) return {absent || !has_subscales() ? 0 : groups, 1, 1};
+    return {absent ? 0 : ceil_div(groups, scale_span), size_of(scale_type), scale_span};
+  }
+
+  constexpr int64_t code_row_bytes() const { return nibble_bytes(k); }
+  constexpr int64_t zero_row_bytes() const { return has_zeros ? nibble_bytes(groups) : 0; }
+  constexpr int64_t row_bytes() const {
+    int64_t bytes = code_row_bytes() + zero_row_bytes();
+    for (const Plane plane : all_planes) bytes += shape_of(plane).row_bytes();
+    return bytes;
+  }
+
+  constexpr float level(int code, int zero) const {
+    return family == Family::table ? table[code] : static_cast<float>(family == Family::offset ? code : code - zero);
+  }
+
+  // In any layout: `locate(plane, index)` gives the address of a value of the row.
+  template <class Locate>
+  Affine affine(int64_t group, const Locate& locate) const {
+    const auto combine = [&](Plane coarse, Plane fine) {
+      if (!has_subscales()) return load(scale_type, locate(coarse, group), 0);
+      const float shared = load(scale_type, locate(coarse, group / scale_span), 0);
+      const float own = decode(subscale, *locate(fine, group));
+      return scales_divide ? own / shared : own * shared;
+    };
+    const float scale = combine(scale_plane, subscale_plane);
+    if (family != Family::offset) return {scale};
+    const float offset = combine(offset_plane, suboffset_plane);
+    return {scale, float_zeros ? -scale * offset : offset};
+  }
+
+  bool operator==(const Format&) const = default;
+};
+
+// Refuses sizes and types that no matrix can have.
+void validate(const Format& format);
+
+// The groups in a row of k inputs. Refuses a k or a group size that no matrix can have.
+int64_t count_groups(int64_t k, int64_t group_size);
+
+// The format of a matrix whose groups are these of another, in this order. Its scales span as many as they still can.
+Format with_groups(Format format, std::span<const int32_t> groups);
+
+}  // namespace nybble::impl

@@ -1,0 +1,38 @@
+// The one-byte numbers that refine a scale which several groups share.
+#pragma once
+
+#include <nybble/matrix.h>
+
+#include <bit>
+#include <cstdint>
+#include <limits>
+
+#include "core/dtype.hpp"
+
+namespace nybble::impl {
+
+enum class Subscale : nybble_subscale_type {
+  none = NYBBLE_SUBSCALE_NONE,
+  i8 = NYBBLE_SUBSCALE_I8,
+  e4m3 = NYBBLE_SUBSCALE_E4M3,
+  e8m0 = NYBBLE_SUBSCALE_E8M0
+};
+
+// The low seven bits line up with the top of an f16 whose exponent is 8 too small, subnormals included.
+inline float e4m3_to_float(uint8_t bits) {
+  if ((bits & 0x7f) == 0x7f) return std::numeric_limits<float>::quiet_NaN();
+  return f16_to_float(static_cast<uint16_t>((bits & 0x80) << 8 | (bits & 0x7f) << 7)) * 0x1p8F;
+}
+
+// 2^(bits - 127), which for 0 is subnormal and for 255 infinite.
+inline float e8m0_to_float(uint8_t bits) { return bits == 0 ? 0x1p-127F : std::bit_cast<float>(uint32_t{bits} << 23); }
+
+inline float decode(Subscale type, uint8_t bits) {
+  switch (type) {
+    case Subscale::e4m3: return e4m3_to_float(bits);
+    case Subscale::e8m0: return e8m0_to_float(bits);
+    default: return static_cast<int8_t>(bits);
+  }
+}
+
+}  // namespace nybble::impl

@@ -1,0 +1,152 @@
+// compressed-tensors. Its integer layout has w = weight_scale * (weight_packed - weight_zero_point), with codes packed
+// along K and zero points along N, both plus 8. Its others are MXFP4, and NVFP4 with a global scale that divides.
+#include <algorithm>
+#include <cstring>
+
+#include "formats/fp4.hpp"
+
+namespace nybble::impl::formats {
+namespace {
+
+// A transform that is not folded into the weights must be applied to x or y.
+void require_no_transform(const Config& config) {
+  for (const char* location : {"input", "output"}) {
+    if (!config.anywhere("apply.location").contains(location)) continue;
+    fail(NYBBLE_UNSUPPORTED, "the config's transform_config rotates the {} of layers as they run", location);
+  }
+}
+
+void recognize_fp4(const Module& module, const Tensor& codes, Layer& layer) {
+  const Tensor& subscales = module.get("weight_scale");
+  const bool is_nvfp4 = subscales.type == "F8_E4M3";
+  layer.format += is_nvfp4 ? " NVFP4" : " MXFP4";
+  layer.set_shape(unpacked_shape(codes, 2));
+  module.allow_only({"weight_packed", "weight_scale", "weight_global_scale", "weight_shape"});
+  Format kind = is_nvfp4 ? nvfp4 : mxfp4;
+  kind.scales_divide = true;
+  const char* global = "weight_global_scale";
+  set_fp4_reader(kind, codes, subscales, is_nvfp4 ? &module.get(global) : module.find(global), layer);
+}
+
+// Only weight_shape tells how many codes a word holds.
+int64_t inputs_of(const Tensor& shape) {
+  if ((shape.type != "I64" && shape.type != "I32") || shape.elements() < 2) {
+    fail(NYBBLE_BAD_FILE, "tensor '{}' is {}; it must list the layer's dimensions", shape.name, shape.type_and_shape());
+  }
+  const auto last = static_cast<int64_t>(shape.elements()) - 1;
+  return shape.type == "I64" ? load_unaligned<int64_t>(shape.contents().data(), last)
+                             : load_unaligned<int32_t>(shape.contents().data(), last);
+}
+
+void require_4_bits(const Tensor& codes, Layer& layer) {
+  for (const int64_t bits : {4, 8, 2, 3, 5, 6, 7, 1}) {
+    // Older writers leave the top bits of a word unused where the width does not divide it.
+    const int64_t words = codes.shape.back();
+    if (words != ceil_div<int64_t>(layer.k() * bits, 32) && words != ceil_div(layer.k(), 32 / bits)) continue;
+    if (bits == 4) return;
+    layer.format += fmt::format(" {}-bit", bits);
+    fail(NYBBLE_UNSUPPORTED, "it is {}-bit compressed-tensors", bits);
+  }
+  fail(NYBBLE_BAD_FILE, "tensor '{}' is {}, which does not hold rows of {} codes", codes.name, codes.type_and_shape(),
+       layer.k());
+}
+
+// Scales and zero points may serve a band of rows, or all of them.
+int64_t rows_per_band(int64_t n, int64_t bands, const Config& config) {
+  if (bands == n || bands == 1) return n / bands;
+  if (const auto rows = labelled_size(n, bands, config, "weights.block_structure")) return *rows;
+  fail(NYBBLE_BAD_FILE, "its {} outputs have {} rows of scales; it needs a config with a block_structure that fits", n,
+       bands);
+}
+
+struct IntegerLayer {
+  QuantizedMatrix operator()(int64_t expert, const Threads& threads) const {
+    QuantizedMatrix matrix(format);
+    copy_rows(codes->slab(expert, experts), 4 * codes->shape.back(), format.n, matrix.codes, threads);
+    const int64_t scale_bytes = format.shape_of(scale_plane).row_bytes();
+    const uint8_t* expert_scales = scales->slab(expert, experts);
+    threads.for_each(format.n, 8 * format.groups, [&](int64_t row) {
+      std::memcpy(matrix.plane_row(scale_plane, row), expert_scales + row / band_rows * scale_bytes, scale_bytes);
+      if (zeros != nullptr) read_zeros(zeros->slab(expert, experts), row, matrix.zero_row(row));
+    });
+    if (group_index != nullptr) read_group_index(*group_index, matrix);
+    return matrix;
+  }
+
+  void read_zeros(const uint8_t* from, int64_t row, uint8_t* to) const {
+    const bool packed = zeros->type == "I32";
+    for (int64_t group = 0; group < format.groups; ++group) {
+      const int zero = packed ? get_nibble(from, 8 * (row / 8 * format.groups + group) + row % 8)
+                              : static_cast<int8_t>(from[row / band_rows * format.groups + group]) + 8;
+      if (zero < 0 || zero > 15) fail(NYBBLE_BAD_FILE, "it has a zero point of {}; it must be from -8 to 7", zero - 8);
+      set_nibble(to, group, zero);
+    }
+  }
+
+  Format format;
+  int64_t experts;
+  int64_t band_rows;
+  const Tensor* codes;
+  const Tensor* scales;
+  const Tensor* zeros;
+  const Tensor* group_index;
+};
+
+const Tensor* find_zeros(const Module& module, const Config& config, const Tensor& scales, const Layer& layer) {
+  const Tensor* zeros = module.find("weight_zero_point");
+  if (zeros == nullptr && config.anywhere("weights.symmetric") != Config::Values{"false"}) return nullptr;
+  if (zeros != nullptr && zeros->type == "I8") return &module.get("weight_zero_point", "I8", scales.shape);
+  Shape shape = layer.with_columns(scales.shape.size() < 2 ? 1 : scales.shape.back());
+  shape[shape.size() - 2] = ceil_div<int64_t>(layer.n(), 8);
+  return &module.get("weight_zero_point", "I32", shape);
+}
+
+// The library fills it with -1 where the groups are in order.
+const Tensor* find_group_index(const Module& module, const Layer& layer) {
+  if (module.find("weight_g_idx") == nullptr) return nullptr;
+  const Tensor& index = module.get("weight_g_idx", "I32", {layer.k()});
+  return load_unaligned<int32_t>(index.contents().data()) != -1 ? &index : nullptr;
+}
+
+void recognize_integers(const Module& module, const Config& config, const Tensor& codes, Layer& layer) {
+  module.allow_only({"weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"});
+  Shape shape = unpacked_shape(codes, 1);
+  shape.back() = inputs_of(module.get("weight_shape"));
+  layer.set_shape(shape);
+  require_4_bits(codes, layer);
+
+  const Tensor& scales = module.get("weight_scale");
+  const bool one_scale = scales.elements() == 1 && layer.experts() == 1;
+  const size_t rank = shape.size();
+  if (!scales.float_type() || scales.elements() == 0 ||
+      !(one_scale || (scales.shape.size() == rank && (rank == 2 || scales.shape[0] == shape[0])))) {
+    fail(NYBBLE_BAD_FILE, "tensor '{}' is {}; it must have a float for each group", scales.name,
+         scales.type_and_shape());
+  }
+  const int64_t groups = one_scale ? 1 : scales.shape.back();
+  const Tensor* group_index = find_group_index(module, layer);
+  const Tensor* zeros = find_zeros(module, config, scales, layer);
+  const Format format = layer.complete({.group_size = group_size_of(layer.k(), groups, group_index != nullptr, config),
+                                        .scale_type = scales.float_type().value(),
+                                        .has_zeros = zeros != nullptr},
+                                       groups);
+  const int64_t band_rows = rows_per_band(layer.n(), one_scale ? 1 : scales.shape[rank - 2], config);
+  layer.read = IntegerLayer{format, layer.experts(), band_rows, &codes, &scales, zeros, group_index};
+}
+
+}  // namespace
+
+bool recognize_compressed_tensors(const Module& module, const Config& config, Layer& layer) {
+  const Tensor* codes = module.find("weight_packed");
+  if (codes == nullptr) return false;
+  layer.format = "compressed-tensors";
+  require_no_transform(config);
+  if (codes->type == "U8") {
+    recognize_fp4(module, *codes, layer);
+  } else {
+    recognize_integers(module, config, module.get("weight_packed", "I32", codes->shape), layer);
+  }
+  return true;
+}
+
+}  // namespace nybble::impl::formats

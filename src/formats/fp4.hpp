@@ -1,0 +1,38 @@
+// What MXFP4 and NVFP4 share, whoever writes them: w = E2M1[code] * subscale, and perhaps a scale for the whole matrix.
+#pragma once
+
+#include "formats/packing.hpp"
+
+namespace nybble::impl::formats {
+
+inline constexpr Table e2m1_table{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+
+constexpr Format fp4_format(int64_t group_size, Subscale subscale) {
+  return {.group_size = group_size,
+          .scale_type = DType::f32,
+          .family = Family::table,
+          .subscale = subscale,
+          .scale_span = whole_row,
+          .table = e2m1_table};
+}
+
+inline constexpr Format mxfp4 = fp4_format(32, Subscale::e8m0);
+inline constexpr Format nvfp4 = fp4_format(16, Subscale::e4m3);
+
+// One number for a layer or one for each expert; 1 if there is no such tensor.
+class GlobalScale {
+ public:
+  GlobalScale(const Tensor* tensor, const Layer& layer);
+
+  // Every row gets its own copy, and so keeps it when matrices are joined.
+  void fill(int64_t expert, QuantizedMatrix& matrix) const;
+
+ private:
+  const Tensor* tensor_;
+};
+
+// Completes a layer that has its shape, and whose codes and subscales are dense rows in the matrix's own order.
+void set_fp4_reader(const Format& kind, const Tensor& codes, const Tensor& subscales, const Tensor* global_scale,
+                    Layer& layer);
+
+}  // namespace nybble::impl::formats

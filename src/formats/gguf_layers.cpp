@@ -1,0 +1,140 @@
+// GGUF's 4-bit types. A row is a run of blocks, and reading it deals each block's fields out to the matrix's arrays.
+#include <algorithm>
+
+#include "formats/fp4.hpp"
+#include "formats/gguf_blocks.hpp"
+#include "formats/packing.hpp"
+
+namespace nybble::impl::formats {
+namespace {
+
+// Appends to the arrays of one row.
+class RowWriter {
+ public:
+  RowWriter(QuantizedMatrix& matrix, int64_t row) : codes_(matrix.code_row(row)) {
+    for (const Plane plane : all_planes) planes_[plane] = matrix.plane_row(plane, row);
+  }
+
+  template <class Value>
+  void add(Plane plane, const Value& value) {
+    store_unaligned(std::exchange(planes_[plane], planes_[plane] + sizeof value), 0, value);
+  }
+
+  template <size_t count>
+  void add_codes(const SplitCodes<count>& split) {
+    const auto pairs = std::bit_cast<std::array<uint16_t, count / 2>>(split);
+    Bytes<count> in_order;
+#pragma omp simd
+    for (size_t i = 0; i < count / 2; ++i) {
+      in_order[i] = (pairs[i] & 0x0f) | (pairs[i] >> 4 & 0xf0);
+      in_order[i + count / 2] = (pairs[i] >> 4 & 0x0f) | (pairs[i] >> 8 & 0xf0);
+    }
+    store_unaligned(std::exchange(codes_, codes_ + count), 0, in_order);
+  }
+
+ private:
+  uint8_t* codes_;
+  std::array<uint8_t*, all_planes.size()> planes_;
+};
+
+void deal(const BlockQ4_0& block, RowWriter& row) {
+  row.add(scale_plane, block.scale);
+  row.add_codes(block.codes);
+}
+
+void deal(const BlockQ4_1& block, RowWriter& row) {
+  row.add(scale_plane, block.scale);
+  row.add(offset_plane, block.offset);
+  row.add_codes(block.codes);
+}
+
+void deal(const BlockQ4_K& block, RowWriter& row) {
+  row.add(scale_plane, block.scale);
+  row.add(offset_plane, block.offset);
+  for (int i = 0; i < 8; ++i) {
+    row.add<int8_t>(subscale_plane, block.pairs.subscale(i));
+    row.add<int8_t>(suboffset_plane, -block.pairs.minimum(i));
+  }
+  for (const auto& codes : block.codes) row.add_codes(codes);
+}
+
+void deal(const BlockIQ4_XS& block, RowWriter& row) {
+  row.add(scale_plane, block.scale);
+  for (int i = 0; i < 8; ++i) {
+    const int biased = get_nibble(block.low_subscale_bits.data(), i) | (block.high_subscale_bits >> 2 * i & 3) << 4;
+    row.add<int8_t>(subscale_plane, biased - 32);
+    row.add_codes(block.codes[i]);
+  }
+}
+
+void deal(const BlockMXFP4& block, RowWriter& row) {
+  row.add(subscale_plane, block.exponent);
+  row.add_codes(block.codes);
+}
+
+// ggml's E4M3 has no sign, and its NaN reads as 0.
+void deal(const BlockNVFP4& block, RowWriter& row) {
+  for (const uint8_t subscale : block.subscales)
+    row.add<uint8_t>(subscale_plane, subscale == 0x7f ? 0 : subscale & 0x7f);
+  for (const auto& codes : block.codes) row.add_codes(codes);
+}
+
+template <class Block>
+void read_row(const uint8_t* blocks, int64_t row, QuantizedMatrix& matrix) {
+  RowWriter writer(matrix, row);
+  const int64_t count = matrix.format.k / Block::weights;
+  for (int64_t i = 0; i < count; ++i) deal(load_unaligned<Block>(blocks, row * count + i), writer);
+}
+
+constexpr Table iq4_table{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+
+struct Type {
+  std::string_view name;
+  decltype(&read_row<BlockQ4_0>) read;
+  Format format;  // but for its sizes
+};
+
+constexpr auto types = std::to_array<Type>({
+    {"Q4_0", read_row<BlockQ4_0>, {.group_size = 32}},
+    {"Q4_1", read_row<BlockQ4_1>, {.group_size = 32, .family = Family::offset}},
+    {"Q4_K",
+     read_row<BlockQ4_K>,
+     {.group_size = 32, .family = Family::offset, .subscale = Subscale::i8, .scale_span = 8}},
+    {"IQ4_NL", read_row<BlockQ4_0>, {.group_size = 32, .family = Family::table, .table = iq4_table}},
+    {"IQ4_XS",
+     read_row<BlockIQ4_XS>,
+     {.group_size = 32, .family = Family::table, .subscale = Subscale::i8, .scale_span = 8, .table = iq4_table}},
+    {"MXFP4", read_row<BlockMXFP4>, mxfp4},
+    {"NVFP4", read_row<BlockNVFP4>, nvfp4},
+});
+
+}  // namespace
+
+bool recognize_gguf(const Module& module, const Config& /*config*/, Layer& layer) {
+  const Tensor* weight = module.find("weight");
+  if (weight == nullptr || !weight->in_blocks) return false;
+  const Type* type = std::ranges::find(types, weight->type, &Type::name);
+  if (type == types.end()) return false;
+  layer.format = weight->type;
+
+  // Writers differ on whether they keep leading dimensions of 1.
+  Shape shape = weight->shape;
+  while (shape.size() > 2 && shape[0] == 1) shape.erase(shape.begin());
+  while (shape.size() < 2) shape.insert(shape.begin(), 1);
+  layer.set_shape(shape);
+
+  const bool fp4 = type->format.table == e2m1_table;
+  fp4 ? module.allow_only({"weight", "scale"}) : module.allow_only({"weight"});
+  const GlobalScale global_scale(module.find("scale"), layer);
+  const Format format = layer.complete(type->format);
+  layer.read = [=, experts = layer.experts()](int64_t expert, const Threads& threads) {
+    QuantizedMatrix matrix(format);
+    const uint8_t* blocks = weight->slab(expert, experts);
+    threads.for_each(format.n, format.k, [&](int64_t row) { type->read(blocks, row, matrix); });
+    if (fp4) global_scale.fill(expert, matrix);
+    return matrix;
+  };
+  return true;
+}
+
+}  // namespace nybble::impl::formats

@@ -1,0 +1,57 @@
+#include "formats/group_size.hpp"
+
+#include <bit>
+#include <cstdlib>
+
+#include "core/error.hpp"
+#include "core/format.hpp"
+
+namespace nybble::impl::formats {
+namespace {
+
+bool cuts_into(int64_t count, int64_t size, int64_t piece) {
+  return piece > 0 && piece < size && ceil_div(size, piece) == count;
+}
+
+}  // namespace
+
+std::optional<int64_t> labelled_size(int64_t size, int64_t count, const Config& config, std::string_view key) {
+  std::optional<int64_t> found;
+  for (const std::string& value : config.anywhere(key)) {
+    const int64_t piece = std::strtoll(value.c_str(), nullptr, 10);
+    if (!cuts_into(count, size, piece)) continue;
+    if (found) return std::nullopt;
+    found = piece;
+  }
+  return found;
+}
+
+std::optional<int64_t> labelled_group_size(int64_t k, int64_t groups, const Config& config) {
+  if (const auto size = config.integer({"group_size", "q_group_size"}); size && cuts_into(groups, k, *size))
+    return size;
+  if (const auto size = labelled_size(k, groups, config, "group_size")) return size;
+  return labelled_size(k, groups, config, "weights.block_structure");
+}
+
+int64_t even_group_size(int64_t k, int64_t groups) {
+  if (groups == 0 || k % groups != 0) fail(NYBBLE_BAD_FILE, "its {} inputs do not make {} equal groups", k, groups);
+  return k / groups;
+}
+
+// Shapes alone can leave two readings: 192 inputs make two groups of 96 or of 128.
+int64_t group_size_of(int64_t k, int64_t groups, bool has_index, const Config& config) {
+  if (groups < 1 || groups > k) fail(NYBBLE_BAD_FILE, "it has {} groups for {} inputs", groups, k);
+  if (groups == 1) return k;
+  if (const auto labelled = labelled_group_size(k, groups, config)) return *labelled;
+  const int64_t even = ceil_div(k, groups);
+  const auto power_of_two = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(even)));
+  const bool even_fits = k % groups == 0 && even % group_granule == 0;
+  const bool power_fits = ceil_div(k, power_of_two) == groups;
+  if (even == power_of_two || (power_fits && (has_index || !even_fits))) return power_of_two;
+  if (even_fits && !power_fits) return even;
+  if (has_index) return round_up(even, group_granule);
+  fail(NYBBLE_BAD_FILE, "its shapes leave open how {} inputs make {} groups; it needs a config with its group_size", k,
+       groups);
+}
+
+}  // namespace nybble::impl::formats

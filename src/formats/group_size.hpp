@@ -1,0 +1,20 @@
+// Files record how many groups a row has, and leave their size to be worked out.
+#pragma once
+
+#include "formats/config.hpp"
+
+namespace nybble::impl::formats {
+
+// The one value under that key, anywhere in the config, that cuts `size` into `count` pieces.
+std::optional<int64_t> labelled_size(int64_t size, int64_t count, const Config& config, std::string_view key);
+
+// The config's group size, if it cuts k inputs into that many groups. It may not: a layer can have its own.
+std::optional<int64_t> labelled_group_size(int64_t k, int64_t groups, const Config& config);
+
+// Where all groups are of one size.
+int64_t even_group_size(int64_t k, int64_t groups);
+
+// Where the last may be short. With a group index the size is only for show.
+int64_t group_size_of(int64_t k, int64_t groups, bool has_index, const Config& config);
+
+}  // namespace nybble::impl::formats
