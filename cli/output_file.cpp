@@ -22,8 +22,9 @@ fs::path partial_path_beside(const fs::path& path) {
 OutputFile::OutputFile(const fs::path& path) : path_(path) {
   // A rename would put a plain file in the place of a device, or of a link.
   const fs::file_status earlier = fs::status(path);
-  if (fs::exists(earlier) && !fs::is_regular_file(earlier))
+  if (fs::exists(earlier) && !fs::is_regular_file(earlier)) {
     fail("cannot write {}: it is not a regular file", path.string());
+  }
   while (fs::is_symlink(path_)) path_ = path_.parent_path() / fs::read_symlink(path_);
   partial_path_ = partial_path_beside(path_);
   descriptor_ = open(partial_path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);

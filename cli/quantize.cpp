@@ -56,8 +56,9 @@ void copy_companions(const fs::path& from, const fs::path& to) {
     const auto weights = {".safetensors", ".index.json", ".bin", ".pt",      ".pth", ".ckpt",  ".gguf",
                           ".onnx",        ".onnx_data",  ".h5",  ".msgpack", ".ot",  ".tflite"};
     if (!file.is_regular_file() || name.starts_with('.') || name == "config.json" ||
-        std::ranges::any_of(weights, is_ending))
+        std::ranges::any_of(weights, is_ending)) {
       continue;
+    }
     fs::copy_file(file.path(), to / name);
   }
 }
@@ -85,11 +86,13 @@ void print_report(const Selection& selection, const std::vector<Loss>& losses) {
   }
   table.print();
   fmt::print("\n");
-  for (const auto& [stem, reason] : selection.kept_matrices)
+  for (const auto& [stem, reason] : selection.kept_matrices) {
     fmt::print("Not quantized: {} ({})\n", printable(stem), reason);
+  }
   for (const Entry& entry : selection.copied) {
-    if (entry.shape.size() > 2)
+    if (entry.shape.size() > 2) {
       fmt::print("Not quantized: {} ({} is no matrix)\n", printable(entry.name), format_shape(entry.shape));
+    }
   }
   fmt::print("Quantized {}, with a relative L2 error of {} in the weights.\n", format_count(losses.size(), "layer"),
              total.percent());

@@ -19,8 +19,9 @@ std::optional<int64_t> parse_size(std::string_view text, int64_t least = 1) {
   while (text.ends_with(' ')) text.remove_suffix(1);
   const char* end = text.data() + text.size();
   int64_t size = -1;
-  if (std::from_chars(text.data(), end, size).ptr != end || size < least || size > int64_t{1} << 30)
+  if (std::from_chars(text.data(), end, size).ptr != end || size < least || size > int64_t{1} << 30) {
     return std::nullopt;
+  }
   return size;
 }
 

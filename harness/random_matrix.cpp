@@ -129,8 +129,9 @@ MatrixData random_matrix_data(const MatrixFormat& format, uint64_t seed) {
                   .subscales = random_subscales(format.subscale_type, format.n * groups, random),
                   .suboffsets = {}};
   data.offsets = random_offsets(format, data.scales, random);
-  if (format.levels == Levels::offsets)
+  if (format.levels == Levels::offsets) {
     data.suboffsets = random_subscales(format.subscale_type, format.n * groups, random);
+  }
   return data;
 }
 

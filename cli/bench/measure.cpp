@@ -27,8 +27,9 @@ class MatrixBench {
         check_(matrix) {
     if (settings.plan) rotation_.force(*settings.plan);
     for (const Launch launch : settings.launches) read_seconds_[launch] = time_plain_read(launch);
-    if (!settings.without_cublas && timer.dense_product() != nullptr)
+    if (!settings.without_cublas && timer.dense_product() != nullptr) {
       dense_.emplace(rotation_.next(), settings.dtype, timer);
+    }
   }
 
   void measure_batch(int64_t batch, std::vector<Measurement>& results) {

@@ -27,8 +27,9 @@ const char* role_of(std::string_view stem) {
     return std::ranges::count(names, name) != 0;
   };
   if (holds(name, "emb") || is_one_of({"wte", "wpe", "shared", "relative_attention_bias"})) return "an embedding";
-  if (stem == "output" || is_one_of({"lm_head", "output_layer", "head", "score", "classifier"}))
+  if (stem == "output" || is_one_of({"lm_head", "output_layer", "head", "score", "classifier"})) {
     return "an output head";
+  }
   return is_one_of({"gate", "router", "shared_expert_gate"}) ? "a router" : nullptr;
 }
 
@@ -70,8 +71,9 @@ Selection select_layers(const Checkpoint& model, int64_t group_size, std::span<c
     if (dtype && entry.name.ends_with(suffix) && entry.shape.size() == 2 && entry.bytes != 0) {
       const std::string stem = entry.name.substr(0, entry.name.size() - suffix.size());
       const char* reason = role_of(stem);
-      if (std::ranges::any_of(ignored, [&](const std::string& text) { return holds(entry.name, text); }))
+      if (std::ranges::any_of(ignored, [&](const std::string& text) { return holds(entry.name, text); })) {
         reason = "ignored";
+      }
       if (reason == nullptr && entry.k() % smallest_group != 0) reason = "K is no multiple of 32";
       if (reason == nullptr) {
         // The format's library takes only whole groups.

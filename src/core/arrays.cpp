@@ -55,8 +55,9 @@ QuantizedMatrix matrix_from_arrays(const nybble_arrays& arrays) {
   const int64_t stride = arrays.code_row_stride == NYBBLE_DENSE ? row_bytes : arrays.code_row_stride;
   require(stride >= row_bytes && stride <= INT64_MAX / arrays.n,
           "code_row_stride is {}; it must be NYBBLE_DENSE, or at least the {} bytes of a row", stride, row_bytes);
-  for (int64_t row = 0; row < arrays.n; ++row)
+  for (int64_t row = 0; row < arrays.n; ++row) {
     std::memcpy(matrix.code_row(row), arrays.codes + row * stride, row_bytes);
+  }
 
   const auto fill = [](auto& to, const void* from) {
     if (!to.empty()) std::memcpy(to.data(), from, std::span(to).size_bytes());

@@ -44,8 +44,9 @@ void lay_out_tile(const QuantizedMatrix& stored, const Layout& layout, int64_t f
   const Format& format = stored.format;
   const int64_t rows = std::min(tile_rows, format.n - first_row);
   interleave<uint8_t>(stored.code_row(first_row), rows, format.code_row_bytes(), tile);
-  if (format.signed_codes)
+  if (format.signed_codes) {
     std::for_each_n(tile, tile_rows * format.code_row_bytes(), [](uint8_t& pair) { pair ^= 0x88; });
+  }
 
   for (const Plane plane : all_planes) {
     const PlaneShape shape = format.shape_of(plane);

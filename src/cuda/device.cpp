@@ -103,8 +103,9 @@ class CudaDevice final : public Device {
       const int64_t count = std::min(plan.launch_tokens, x.rows - first);
       View rows = x.slice_rows(first, count);
       const Epilogue ending = slice_rows(epilogue, first, count);
-      if (plan.prepares_x())
+      if (plan.prepares_x()) {
         rows = launch_prepare(rows, weights, options.scratch, gpu_.multiprocessors, overlap, stream);
+      }
       switch (plan.method) {
         case Method::none: launch_plain(rows, weights, ending, stream); break;
         case Method::decode: launch_decode(rows, weights, ending, plan, overlap, stream); break;

@@ -84,8 +84,9 @@ void for_each_group(const Format& format, const Layout& layout, int strip, int c
 float largest_scale(const QuantizedMatrix& stored, int64_t row) {
   float largest = 0;
   for (int64_t group = 0; row < stored.format.n && group < stored.format.groups; ++group) {
-    if (const float scale = stored.affine(row, group).scale; std::isfinite(scale))
+    if (const float scale = stored.affine(row, group).scale; std::isfinite(scale)) {
       largest = std::max(largest, std::abs(scale));
+    }
   }
   return largest;
 }

@@ -43,8 +43,9 @@ std::optional<Entry> layer_entry(const Module& module, const Config& config) {
   const std::string& stem = module.stem;
   Entry entry{.name = stem};
   try {
-    if (std::ranges::none_of(packings, [&](auto recognize) { return recognize(module, config, entry.layer); }))
+    if (std::ranges::none_of(packings, [&](auto recognize) { return recognize(module, config, entry.layer); })) {
       return {};
+    }
     const Shape outputs(entry.layer.shape.begin(), entry.layer.shape.end() - 1);
     if (module.find("bias") != nullptr) entry.bias = &module.get_floats("bias", outputs);
   } catch (const Error& error) {

@@ -194,8 +194,9 @@ GgufFile read_gguf(const std::shared_ptr<const MappedFile>& file) {
   cursor.take(4);
   check_version(cursor);
   const auto count = cursor.number<uint64_t>();
-  if (count > max_tensors)
+  if (count > max_tensors) {
     fail(NYBBLE_BAD_FILE, "{} has {} tensors; the limit is {}", file->name(), count, max_tensors);
+  }
   const Settings settings = read_settings(cursor, cursor.number<uint64_t>());
 
   std::vector<Record> records;

@@ -74,8 +74,9 @@ void deal(const BlockMXFP4& block, RowWriter& row) {
 
 // ggml's E4M3 has no sign, and its NaN reads as 0.
 void deal(const BlockNVFP4& block, RowWriter& row) {
-  for (const uint8_t subscale : block.subscales)
+  for (const uint8_t subscale : block.subscales) {
     row.add<uint8_t>(subscale_plane, subscale == 0x7f ? 0 : subscale & 0x7f);
+  }
   for (const auto& codes : block.codes) row.add_codes(codes);
 }
 

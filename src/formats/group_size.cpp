@@ -27,8 +27,9 @@ std::optional<int64_t> labelled_size(int64_t size, int64_t count, const Config& 
 }
 
 std::optional<int64_t> labelled_group_size(int64_t k, int64_t groups, const Config& config) {
-  if (const auto size = config.integer({"group_size", "q_group_size"}); size && cuts_into(groups, k, *size))
+  if (const auto size = config.integer({"group_size", "q_group_size"}); size && cuts_into(groups, k, *size)) {
     return size;
+  }
   if (const auto size = labelled_size(k, groups, config, "group_size")) return size;
   return labelled_size(k, groups, config, "weights.block_structure");
 }

@@ -73,8 +73,10 @@ const Tensor& Module::get_floats(std::string_view part, const Shape& shape) cons
 
 void Module::allow_only(std::initializer_list<std::string_view> known) const {
   for (const auto& [part, tensor] : parts) {
-    if (part == "bias" || std::ranges::count(known, part) != 0 || std::ranges::count(activation_statistics, part) != 0)
+    if (part == "bias" || std::ranges::count(known, part) != 0 ||
+        std::ranges::count(activation_statistics, part) != 0) {
       continue;
+    }
     fail(NYBBLE_UNSUPPORTED, "it has a tensor '{}' {}", tensor->name,
          part.ends_with("pre_quant_scale") ? "by which x must first be multiplied"
                                            : "whose effect on the product is unknown");

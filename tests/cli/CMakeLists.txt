@@ -5,7 +5,7 @@ target_link_libraries(nybble_faulty_matmul PRIVATE ${CMAKE_DL_LIBS})
 
 nybble_add_test(cli_test
   SOURCES bench_test.cpp check_test.cpp inspect_test.cpp matmul_test.cpp npy_file.cpp program.cpp published_test.cpp
-          usage_test.cpp
+          quantize_test.cpp usage_test.cpp
   LIBRARIES nybble_harness nybble_test_support nlohmann_json::nlohmann_json)
 target_compile_definitions(cli_test PRIVATE
   NYBBLE_PROGRAM="$<TARGET_FILE:nybble_cli>" NYBBLE_FAULTY_MATMUL="$<TARGET_FILE:nybble_faulty_matmul>")

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cli/npy_file.hpp"
 #include "cli/program.hpp"
 #include "support/model_files.hpp"
 
@@ -57,6 +58,20 @@ TEST_F(Inspect, GivesNoBitsPerWeightWhereTheShapeIsUnknown) {
   EXPECT_EQ(entry.at("kind"), "unsupported");
   EXPECT_EQ(entry.at("shape"), nullptr);
   EXPECT_EQ(entry.at("bits_per_weight"), nullptr);
+}
+
+TEST_F(Inspect, EveryCommandShowsALayersWarning) {
+  const TestLayer layer = random_layer();
+  folder().write("model.safetensors", safetensors_file(gptq_tensors("up", layer, GptqWriter::v2)));
+  folder().write("config.json", gptq_config(layer));
+  folder().write("x.npy", npy_file(harness::HostArray(DType::f32, 1, layer.k)));
+  for (const char* arguments :
+       {"inspect .", "inspect . --json", "check . --device cpu", "bench . --batch 1 --device cpu",
+        "matmul . --layer up --input x.npy --output y.npy --device cpu"}) {
+    const Result result = run(arguments);
+    EXPECT_EQ(result.status, 0) << arguments;
+    EXPECT_TRUE(contains(result.out + result.err, "labelled GPTQ v1")) << arguments;
+  }
 }
 
 TEST_F(Inspect, SaysWhenThereAreNoTensors) {

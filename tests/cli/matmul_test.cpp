@@ -166,6 +166,17 @@ TEST_F(Matmul, NamesWhatItCannotFindOrUse) {
   EXPECT_EQ(files_in_folder(), 2);
 }
 
+TEST_F(Matmul, TakesOneExpertWithItsBias) {
+  folder().write("experts.gguf", gguf_file({{"up.weight", "Q4_0", {2, 1, 32}, std::string(36, '\0')},
+                                            float_tensor("up.bias", {2, 1}, {3, 5})}));
+  folder().write("x.npy", npy_file(gaussian(DType::f32, 1, 32, 1)));
+  const std::string call = "matmul experts.gguf --layer up --input x.npy --output y.npy --device cpu";
+  EXPECT_TRUE(failed_with(run(call), 2, "--expert"));
+  EXPECT_TRUE(failed_with(run(call + " --expert 2"), 1, "from 0 to 1"));
+  output_of(call + " --expert 1");
+  EXPECT_EQ(load_npy(output(), DType::f32, 1, 1).get(0, 0), 5);
+}
+
 TEST_F(Matmul, AFailedWriteLeavesTheEarlierOutputAndNothingElse) {
   folder().write("x.npy", npy_file(gaussian(DType::f32, 64, k, 1)));
   folder().write("y.npy", "earlier");

@@ -17,7 +17,7 @@ TEST_F(Usage, PrintsTheVersion) { EXPECT_EQ(output_of("--version"), std::string(
 
 TEST_F(Usage, HasHelpForEveryCommand) {
   const std::string overview = output_of("--help");
-  for (const std::string command : {"devices", "inspect", "matmul", "check", "bench"}) {
+  for (const std::string command : {"devices", "inspect", "matmul", "check", "bench", "quantize"}) {
     EXPECT_TRUE(contains(overview, "  " + command + " "));
     EXPECT_TRUE(contains(output_of(command + " --help"), "nybble " + command));
   }

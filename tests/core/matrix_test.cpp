@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "core/refusal.hpp"
 #include "harness/checks.hpp"
@@ -24,35 +25,71 @@ HostArray block_of(const HostArray& weights, int64_t row, int64_t rows, int64_t 
   return {DType::f32, {weights.row(row).data(), DType::f32, rows, columns, weights.columns(), column * sizeof(float)}};
 }
 
+float subscale_by_definition(SubscaleType type, int byte) {
+  if (type == SubscaleType::i8) return static_cast<float>(byte < 128 ? byte : byte - 256);
+  if (type == SubscaleType::e8m0) return std::ldexp(1.0F, byte - 127);
+  const int exponent = byte / 8 % 16;
+  const float magnitude =
+      std::ldexp(static_cast<float>(byte % 8 + (exponent == 0 ? 0 : 8)), std::max(exponent, 1) - 10);
+  return byte % 128 == 127 ? NAN : byte < 128 ? magnitude : -magnitude;
+}
+
 // From the description of the arrays in matrix.h, sharing no code with the library.
 HostArray weights_by_definition(const MatrixData& data) {
   const MatrixFormat& format = data.format;
+  const int64_t groups = data.arrays().groups;
   const auto nibble = [&](const std::vector<uint8_t>& bytes, int64_t per_row, int64_t row, int64_t column) {
     const int byte = bytes[row * ((per_row + 1) / 2) + column / 2];
     const int value = column % 2 == 0 ? byte % 16 : byte / 16;
     return format.signed_codes && value >= 8 ? value - 16 : value;
   };
-  const int default_zero = format.signed_codes ? 0 : 8;
+  const auto refined = [&](const HostArray& shared, const std::vector<uint8_t>& own, int64_t row, int64_t group) {
+    const auto value =
+        static_cast<float>(shared.get(row, format.scale_span == whole_row ? 0 : group / format.scale_span));
+    if (own.empty()) return value;
+    const float subscale = subscale_by_definition(format.subscale_type, own[row * groups + group]);
+    return format.scales_divide ? subscale / value : subscale * value;
+  };
+  const auto weight = [&](int64_t row, int64_t group, int code) {
+    const float scale = refined(data.scales, data.subscales, row, group);
+    if (format.levels == Levels::table) return scale * data.table[code];
+    if (format.levels == Levels::integers) {
+      const int zero = format.zero_points ? nibble(data.zeros, groups, row, group) : format.signed_codes ? 0 : 8;
+      return scale * static_cast<float>(code - zero);
+    }
+    const float offset = refined(data.offsets, data.suboffsets, row, group);
+    return scale * static_cast<float>(code) + (format.levels == Levels::offsets ? offset : -scale * offset);
+  };
   HostArray weights(DType::f32, format.n, format.k);
   for (int64_t input = 0; input < format.k; ++input) {
     int64_t group = format.group_size == whole_row ? 0 : input / format.group_size;
     if (format.act_order) group = data.group_index[input];
     for (int64_t row = 0; row < format.n; ++row) {
-      const int zero = format.zero_points ? nibble(data.zeros, data.scales.columns(), row, group) : default_zero;
-      weights.set(row, input, data.scales.get(row, group) * (nibble(data.codes, format.k, row, input) - zero));
+      weights.set(row, input, weight(row, group, nibble(data.codes, format.k, row, input)));
     }
   }
   return weights;
 }
 
-MatrixFormat draw_format(Random& random) {
+MatrixFormat draw_format(Random& random, Levels levels) {
+  const bool has_subscales = levels != Levels::float_zeros && random.one_in(2);
   return {.n = random.between(1, 9),
           .k = random.between(1, 200),
           .group_size = random.pick<int64_t>({16, 32, 48, 128, whole_row}),
           .scale_type = random.pick({DType::f16, DType::bf16, DType::f32}),
-          .zero_points = random.one_in(2),
-          .signed_codes = random.one_in(2),
-          .act_order = random.one_in(3)};
+          .zero_points = levels == Levels::integers && random.one_in(2),
+          .signed_codes = levels == Levels::integers && random.one_in(2),
+          .act_order = random.one_in(3),
+          .levels = levels,
+          .subscale_type = has_subscales ? random.pick({SubscaleType::i8, SubscaleType::e4m3, SubscaleType::e8m0})
+                                         : SubscaleType::none,
+          .scale_span = has_subscales ? random.pick<int64_t>({1, 2, 3, 8, whole_row}) : 1,
+          .scales_divide = has_subscales && random.one_in(3)};
+}
+
+MatrixFormat draw_format(Random& random) {
+  return draw_format(
+      random, random.pick({Levels::integers, Levels::integers, Levels::float_zeros, Levels::offsets, Levels::table}));
 }
 
 TEST(Matrix, DecodesAWorkedExample) {
@@ -72,12 +109,47 @@ TEST(Matrix, DecodesAWorkedExample) {
 
 TEST(Matrix, DecodesEveryFormatAndSurvivesItsOwnArrays) {
   Random random(1);
-  for (int trial = 0; trial < 200; ++trial) {
+  for (int trial = 0; trial < 600; ++trial) {
     const MatrixData data = random_matrix_data(draw_format(random), trial);
     const QuantizedMatrix matrix = data.matrix();
     ASSERT_TRUE(weights_of(matrix) == weights_by_definition(data)) << describe(data.format);
     ASSERT_TRUE(same_matrix(QuantizedMatrix(matrix.arrays()), matrix)) << describe(data.format);
   }
+}
+
+TEST(Matrix, DecodesEverySubscale) {
+  for (const SubscaleType type : {SubscaleType::i8, SubscaleType::e4m3, SubscaleType::e8m0}) {
+    MatrixData data = random_matrix_data({.n = 256, .k = 1, .subscale_type = type}, 1);
+    data.scales.fill(1);
+    for (int byte = 0; byte < 256; ++byte) std::tie(data.codes[byte], data.subscales[byte]) = std::pair(9, byte);
+    const HostArray weights = weights_of(data.matrix());
+    for (int byte = 0; byte < 256; ++byte) {
+      const double expected = subscale_by_definition(type, byte);
+      EXPECT_TRUE(std::isnan(expected) ? std::isnan(weights.get(byte, 0)) : weights.get(byte, 0) == expected) << byte;
+    }
+  }
+  EXPECT_EQ(subscale_by_definition(SubscaleType::e4m3, 0x7e), 448);
+  EXPECT_EQ(subscale_by_definition(SubscaleType::e4m3, 0x01), 0x1p-9);
+}
+
+// MatMulNBits pads each row to whole blocks, even where K is less than one.
+TEST(Matrix, TakesOnnxArraysAsTheyAre) {
+  std::array<uint8_t, 32> codes{};
+  codes.fill(0xff);
+  codes[0] = 0x21;
+  codes[16] = 0x09;
+  const std::array<float, 2> scales{2, -0.5};
+  const std::array<float, 2> zeros{0.5, 8};
+  Arrays arrays{.n = 2,
+                .k = 2,
+                .group_size = 32,
+                .scale_type = DType::f32,
+                .codes = codes.data(),
+                .scales = scales.data(),
+                .code_row_stride = 16};
+  EXPECT_EQ(weights_of(QuantizedMatrix(arrays)).values(), (std::vector<double>{-14, -12, -0.5, 4}));
+  arrays.float_zeros = zeros.data();
+  EXPECT_EQ(weights_of(QuantizedMatrix(arrays)).values(), (std::vector<double>{1, 3, -0.5, 4}));
 }
 
 TEST(Matrix, CopiesUnalignedArraysAndGivesThemBack) {
@@ -138,9 +210,32 @@ TEST(Matrix, RefusesBadArrays) {
   }
 }
 
+TEST(Matrix, RefusesArraysThatDoNotGoTogether) {
+  MatrixData data = random_matrix_data({.n = 2, .k = 64, .group_size = 32, .levels = Levels::table}, 6);
+  const auto with = [&](auto field, auto value) {
+    Arrays arrays = data.arrays();
+    arrays.*field = value;
+    return [arrays] { QuantizedMatrix{arrays}; };
+  };
+  const uint8_t* bytes = data.codes.data();
+  EXPECT_TRUE(refuses(with(&Arrays::zeros, bytes), "at most one"));
+  EXPECT_TRUE(refuses(with(&Arrays::signed_codes, true), "must be unsigned"));
+  EXPECT_TRUE(refuses(with(&Arrays::subscales, bytes), "both or neither"));
+  EXPECT_TRUE(refuses(with(&Arrays::suboffsets, bytes), "the suboffsets are given"));
+  EXPECT_TRUE(refuses(with(&Arrays::scale_span, 2), "there are no subscales"));
+  EXPECT_TRUE(refuses(with(&Arrays::code_row_stride, 31), "at least the 32 bytes"));
+  data.table[3] = INFINITY;
+  EXPECT_TRUE(refuses([&] { data.matrix(); }, "the table holds inf"));
+
+  data = random_matrix_data({.n = 2, .k = 64, .levels = Levels::offsets, .subscale_type = SubscaleType::i8}, 6);
+  EXPECT_TRUE(refuses(with(&Arrays::suboffsets, nullptr), "the suboffsets are null"));
+  EXPECT_TRUE(refuses(with(&Arrays::subscale_type, SubscaleType{4}), "the subscales have type 4"));
+  EXPECT_TRUE(refuses(with(&Arrays::scale_span, -1), "the scale span is -1"));
+}
+
 TEST(Slices, HoldTheSameWeights) {
   Random random(7);
-  for (int trial = 0; trial < 300; ++trial) {
+  for (int trial = 0; trial < 900; ++trial) {
     const MatrixFormat format = draw_format(random);
     const QuantizedMatrix matrix = random_matrix(format, trial);
     const int64_t row = random.between(0, format.n - 1);
@@ -161,6 +256,14 @@ TEST(Slices, AtGroupBoundariesNeedNoIndex) {
   EXPECT_EQ(slice.arrays().groups, 4);
 }
 
+TEST(Slices, ShareScalesAsFarAsTheyCan) {
+  const QuantizedMatrix matrix =
+      random_matrix({.n = 2, .k = 1024, .group_size = 32, .subscale_type = SubscaleType::i8, .scale_span = 8}, 8);
+  EXPECT_EQ(matrix.slice_k(256, 900).arrays().scale_span, 8);
+  EXPECT_EQ(matrix.slice_k(128, 900).arrays().scale_span, 4);
+  EXPECT_EQ(matrix.slice_k(32, 900).arrays().scale_span, 1);
+}
+
 TEST(Slices, MustLieWithinTheMatrix) {
   const QuantizedMatrix matrix = random_matrix({4, 64}, 9);
   EXPECT_TRUE(refuses([&] { matrix.slice_n(-1, 2); }, "the slice of N runs from -1 to 2"));
@@ -175,9 +278,9 @@ TEST(Joins, UndoSlices) {
 
 TEST(Joins, OfUnlikePartsChangeNoWeight) {
   Random random(11);
-  for (int trial = 0; trial < 200; ++trial) {
+  for (int trial = 0; trial < 600; ++trial) {
     const MatrixFormat top = draw_format(random);
-    MatrixFormat bottom = draw_format(random);
+    MatrixFormat bottom = draw_format(random, top.levels == Levels::float_zeros ? Levels::offsets : top.levels);
     bottom.k = top.k;
     bottom.group_size = top.group_size;
     const MatrixData first = random_matrix_data(top, trial);
@@ -197,6 +300,14 @@ TEST(Joins, RefusePartsThatGroupTheirInputsDifferently) {
   EXPECT_TRUE(refuses(joining({2, 128, 64}), "part 1 has groups of 64"));
   EXPECT_TRUE(refuses(joining({.n = 2, .k = 128, .group_size = 32, .act_order = true}), "act-order"));
   EXPECT_TRUE(refuses([] { join({}); }, "no parts"));
+}
+
+TEST(Joins, RefusePartsOfDifferentKinds) {
+  MatrixData data = random_matrix_data({.n = 2, .k = 64, .levels = Levels::table}, 12);
+  const QuantizedMatrix first = data.matrix();
+  EXPECT_TRUE(refuses([&] { join({first, random_matrix({2, 64}, 13)}); }, "part 1 has integer zero points"));
+  data.table[0] += 1;
+  EXPECT_TRUE(refuses([&] { join({first, data.matrix()}); }, "different tables"));
 }
 
 TEST(Reference, IsTheOperationInFloat64) {

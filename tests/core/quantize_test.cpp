@@ -60,7 +60,28 @@ TEST(Quantize, PicksTheNearestLevel) {
 TEST(Quantize, LosesWhatSixteenLevelsMust) {
   const HostArray weights = gaussian(DType::f32, 64, 1024, 2);
   for (const bool zero_points : {false, true}) {
-    EXPECT_NEAR(relative_error(round_trip(weights, {.zero_points = zero_points}), weights), 0.35 / std::sqrt(12), 0.01);
+    const HostArray rounded = round_trip(weights, {.zero_points = zero_points, .search_scales = false});
+    EXPECT_NEAR(relative_error(rounded, weights), 0.35 / std::sqrt(12), 0.01);
+  }
+}
+
+// A row is one group here.
+TEST(Quantize, SearchBeatsSpanningOverallAndLosesInNoGroup) {
+  for (const int64_t size : {32, 64, 128}) {
+    const HostArray weights = gaussian(DType::bf16, 300, size, size);
+    for (const bool zero_points : {false, true}) {
+      const HostArray spanned = round_trip(weights, {size, DType::bf16, zero_points, false});
+      const HostArray searched = round_trip(weights, {size, DType::bf16, zero_points, true});
+      EXPECT_LT(relative_error(searched, weights), 0.97 * relative_error(spanned, weights)) << size;
+      for (int64_t row = 0; row < weights.rows(); ++row) {
+        const auto error = [&](const HostArray& rounded) {
+          double sum = 0;
+          for (int64_t i = 0; i < size; ++i) sum += std::pow(rounded.get(row, i) - weights.get(row, i), 2);
+          return sum;
+        };
+        ASSERT_LE(error(searched), error(spanned) * (1 + 1e-5)) << size << ", row " << row;
+      }
+    }
   }
 }
 

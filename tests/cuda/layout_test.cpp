@@ -67,7 +67,7 @@ TEST(CudaLayout, GivesTheArraysBack) {
       read_layout(blob.data(), back, {});
       back.normalize();
       EXPECT_EQ(back.codes, matrix.codes);
-      EXPECT_EQ(back.scales, matrix.planes[scale_plane]);
+      EXPECT_EQ(back.planes[scale_plane], matrix.planes[scale_plane]);
       EXPECT_EQ(back.zeros, matrix.zeros);
     }
   }

@@ -51,16 +51,33 @@ TEST_F(Entries, UnknownNameGetsTheNearest) {
 
 TEST_F(Entries, OtherQuantizedLayersAreNotTakenForDense) {
   const Checkpoint checkpoint =
-      model({blank_words("ct.weight_packed", 2, 4), blank_halves("ct.weight_scale", 2, 1),
-             blank_halves("bnb.weight", 16, 1), blank_tensor("bnb.weight.quant_state.bitsandbytes__nf4", "U8", {1}, 1),
-             blank_tensor("mlx.weight", "U32", {1, 8}, 32), blank_halves("mlx.scales", 1, 1),
-             blank_tensor("fp8.weight", "F8_E4M3", {2, 2}, 4)});
-  EXPECT_EQ(checkpoint.entries().size(), 4U);
-  for (const auto& [name, format] :
-       {std::pair{"ct", "compressed-tensors"}, {"bnb", "bitsandbytes NF4"}, {"mlx", "MLX"}, {"fp8", "F8_E4M3"}}) {
+      model({blank_tensor("bnb.weight", "I8", {2, 2}, 4), float_tensor("bnb.SCB", {2}, {1, 1}),
+             blank_halves("hqq.W_q", 2, 2), blank_words("exl2.q_invperm", 1, 2), blank_words("exl3.trellis", 2, 2),
+             blank_words("marlin.B", 2, 2), blank_tensor("fp8.weight", "F8_E4M3", {2, 2}, 4)});
+  EXPECT_EQ(checkpoint.entries().size(), 6U);
+  for (const auto& [name, format] : {std::pair{"bnb", "bitsandbytes 8-bit"},
+                                     {"hqq", "HQQ"},
+                                     {"exl2", "EXL2"},
+                                     {"exl3", "EXL3"},
+                                     {"marlin", "Marlin"},
+                                     {"fp8", "F8_E4M3"}}) {
     EXPECT_EQ(checkpoint.find(name).kind, EntryKind::unsupported);
-    EXPECT_TRUE(refuses_layer(checkpoint, name, NYBBLE_UNSUPPORTED, {name, format, "nybble reads"}));
+    EXPECT_TRUE(refuses_layer(checkpoint, name, NYBBLE_UNSUPPORTED, {name, format, "nybble multiplies"}));
   }
+}
+
+TEST_F(Entries, DenseTensorsAreReadAsNumbers) {
+  const std::vector<float> values{1, -2, 3, 0.5, 5, 6};
+  const Checkpoint checkpoint =
+      model(awq_tensors("up", random_layer()) + TestTensors{float_tensor("cube.weight", {3, 1, 2}, values, DType::bf16),
+                                                            float_tensor("scalar", {}, {7}),
+                                                            blank_tensor("positions", "I64", {2}, 16)});
+  EXPECT_EQ(tensor_values(checkpoint, "cube", 3, 2), values);
+  EXPECT_EQ(tensor_values(checkpoint, "scalar", 1, 1), std::vector<float>{7});
+  EXPECT_EQ(std::string(static_cast<const char*>(checkpoint.find("scalar").data), 4), bytes_of(7.0F));
+  EXPECT_TRUE(fails([&] { tensor_values(checkpoint, "cube", 2, 3); }, NYBBLE_INVALID_ARGUMENT, {"view"}));
+  EXPECT_TRUE(fails([&] { tensor_values(checkpoint, "positions", 1, 2); }, NYBBLE_UNSUPPORTED, {"I64"}));
+  EXPECT_TRUE(fails([&] { tensor_values(checkpoint, "up", 16, 64); }, NYBBLE_INVALID_ARGUMENT, {"4-bit layer"}));
 }
 
 TEST_F(Entries, MatrixOutlivesItsCheckpointOnAnyThreads) {
@@ -103,8 +120,8 @@ TEST_F(Damage, AnywhereInAFileGivesARefusalOrAMatrixOfTheListedShape) {
         const Checkpoint checkpoint(folder.write("damaged", bytes));
         for (const Entry& entry : checkpoint.entries()) {
           if (entry.kind != EntryKind::layer) continue;
-          const QuantizedMatrix matrix = checkpoint.layer(entry.name);
-          ASSERT_EQ(entry.shape, (std::vector{matrix.n(), matrix.k()})) << trial;
+          const QuantizedMatrix matrix = checkpoint.expert(entry.name, entry.experts() - 1);
+          ASSERT_EQ(std::pair(entry.n(), entry.k()), std::pair(matrix.n(), matrix.k())) << trial;
         }
       } catch (const Error& error) {
         ASSERT_TRUE(error.status() == NYBBLE_BAD_FILE || error.status() == NYBBLE_UNSUPPORTED) << error.what();

@@ -3,7 +3,10 @@
 #include <gtest/gtest.h>
 #include <nybble/checkpoint.hpp>
 
+#include <array>
+#include <cmath>
 #include <initializer_list>
+#include <random>
 #include <string_view>
 
 #include "support/model_files.hpp"
@@ -17,6 +20,13 @@ inline std::vector<float> weights_of(const QuantizedMatrix& matrix) {
   std::vector<float> weights(matrix.n() * matrix.k());
   matrix.dequantize({weights.data(), DType::f32, matrix.n(), matrix.k()});
   return weights;
+}
+
+inline std::vector<float> tensor_values(const Checkpoint& checkpoint, const std::string& name, int64_t rows,
+                                        int64_t columns) {
+  std::vector<float> values(rows * columns);
+  checkpoint.read_tensor(name, {values.data(), DType::f32, rows, columns});
+  return values;
 }
 
 inline testing::AssertionResult holds(const Checkpoint& checkpoint, const std::string& name, const TestLayer& layer) {
@@ -64,6 +74,26 @@ inline TestTensor blank_words(const std::string& name, int64_t rows, int64_t col
 inline TestTensor blank_halves(const std::string& name, int64_t rows, int64_t columns) {
   return blank_tensor(name, "F16", {rows, columns}, 2 * rows * columns);
 }
+
+inline std::string random_bytes(size_t count, unsigned seed = 1) {
+  std::mt19937 random(seed);
+  std::string bytes(count, '\0');
+  for (char& byte : bytes) byte = static_cast<char>(random());
+  return bytes;
+}
+
+// The low nibble of a byte comes first.
+inline int nibble_at(std::string_view bytes, int64_t index) {
+  return static_cast<uint8_t>(bytes.at(index / 2)) >> index % 2 * 4 & 15;
+}
+
+inline float e2m1(int code) {
+  constexpr std::array<float, 8> magnitudes{0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  return code < 8 ? magnitudes.at(code) : -magnitudes.at(code - 8);
+}
+
+// Of a positive, normal number.
+inline float e4m3(int byte) { return std::ldexp(static_cast<float>(8 + byte % 8), byte / 8 - 10); }
 
 class FilesTest : public testing::Test {
  protected:

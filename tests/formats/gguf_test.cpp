@@ -52,12 +52,12 @@ TEST_F(Gguf, SkipsSettingsOfEveryType) {
 TEST_F(Gguf, OtherTypesAreNamedAndSpareTheRest) {
   const Checkpoint checkpoint =
       gguf({blank_tensor("old.weight", "31", {4, 32}, 72), blank_tensor("output.weight", "Q6_K", {2, 256}, 420),
-            blank_tensor("fork.weight", "140", {1, 32}, 9), blank_tensor("experts.weight", "Q4_0", {2, 2, 32}, 72),
+            blank_tensor("fork.weight", "140", {1, 32}, 9), blank_tensor("narrow.weight", "Q3_K", {1, 256}, 110),
             blank_tensor("ragged.weight", "Q4_0", {2, 48}, 54), tensor});
   EXPECT_TRUE(refuses_layer(checkpoint, "old", NYBBLE_UNSUPPORTED, {"old.weight", "retired type 31", "Q4_0"}));
-  EXPECT_TRUE(refuses_layer(checkpoint, "output", NYBBLE_UNSUPPORTED, {"output.weight", "Q6_K", "Q4_0"}));
+  EXPECT_TRUE(refuses_layer(checkpoint, "output", NYBBLE_UNSUPPORTED, {"output.weight", "dense Q6_K", "Q4_0"}));
   EXPECT_TRUE(refuses_layer(checkpoint, "fork", NYBBLE_UNSUPPORTED, {"unknown type 140"}));
-  EXPECT_TRUE(refuses_layer(checkpoint, "experts", NYBBLE_UNSUPPORTED, {"[2, 2, 32]"}));
+  EXPECT_TRUE(refuses_layer(checkpoint, "narrow", NYBBLE_UNSUPPORTED, {"narrow.weight", "Q3_K"}));
   EXPECT_TRUE(refuses_layer(checkpoint, "ragged", NYBBLE_BAD_FILE, {"rows of 48", "blocks of 32"}));
   EXPECT_EQ(checkpoint.find("output").bytes, 420U);
   EXPECT_TRUE(holds(checkpoint, "a", layer));
@@ -70,12 +70,42 @@ TEST_F(Gguf, TruncationCostsOnlyTheTensorsThatItCuts) {
   EXPECT_TRUE(refuses_layer(checkpoint, "b", NYBBLE_BAD_FILE, {"model.gguf is truncated", "b.weight"}));
 }
 
-TEST_F(Gguf, RefusesOtherVersionsAndParts) {
+TEST_F(Gguf, RefusesOtherVersions) {
   EXPECT_TRUE(refuses_file(write(gguf_file({}, {.version = 1})), NYBBLE_UNSUPPORTED, {"version 1", "2 and 3"}));
   EXPECT_TRUE(refuses_file(write(gguf_file({}, {.version = 3 << 24})), NYBBLE_UNSUPPORTED, {"big-endian"}));
   EXPECT_TRUE(refuses_file(write("<html>Not found</html>"), NYBBLE_BAD_FILE, {"not a GGUF file"}));
-  const GgufOptions part{.settings = {setting("split.count", 2, bytes_of<uint16_t>(3))}};
-  EXPECT_TRUE(refuses_file(write(gguf_file({tensor}, part)), NYBBLE_UNSUPPORTED, {"one of 3 parts"}));
+}
+
+TEST_F(Gguf, SplitModelOpensFromAnyPartOrItsFolder) {
+  const auto part = [](uint16_t number, const TestTensor& held) {
+    return gguf_file({held}, {.settings = {setting("split.no", 2, bytes_of(number)),
+                                           setting("split.count", 2, bytes_of<uint16_t>(2))}});
+  };
+  const std::vector<float> bias{1, 2, 3, 4, 5};
+  const auto first = folder.write("split/m-00001-of-00002.gguf", part(0, tensor));
+  EXPECT_TRUE(refuses_file(first, NYBBLE_NOT_FOUND, {"m-00002-of-00002.gguf"}));
+  const auto second = folder.write("split/m-00002-of-00002.gguf", part(0, tensor));
+  EXPECT_TRUE(refuses_file(first, NYBBLE_BAD_FILE, {"m-00002-of-00002.gguf", "part 1 of 2"}));
+  EXPECT_TRUE(refuses_file(write(part(0, tensor)), NYBBLE_BAD_FILE, {"one of 2 parts", "-00001-of-00002.gguf"}));
+
+  folder.write(second, part(1, float_tensor("a.bias", {5}, bias)));
+  for (const auto& path : {first, second, first.parent_path()}) {
+    EXPECT_TRUE(holds(Checkpoint(path), "a", layer)) << path;
+    EXPECT_EQ(Checkpoint(path).bias("a"), bias) << path;
+  }
+}
+
+TEST_F(Gguf, StackOfExpertsIsReadOneAtATime) {
+  const TestLayer second = random_layer({.n = 5, .k = 96, .seed = 2});
+  const Checkpoint checkpoint =
+      gguf({{"up_exps.weight", "Q4_0", {2, 5, 96}, tensor.bytes + q4_0_tensor("", second).bytes}});
+  EXPECT_EQ(checkpoint.find("up_exps").experts(), 2);
+  EXPECT_EQ(weights_of(checkpoint.expert("up_exps", 0)), layer.weights());
+  EXPECT_EQ(weights_of(checkpoint.expert("up_exps", 1)), second.weights());
+  EXPECT_TRUE(refuses_layer(checkpoint, "up_exps", NYBBLE_INVALID_ARGUMENT, {"stack of 2 experts"}));
+  for (const int64_t index : {-1, 2}) {
+    EXPECT_TRUE(fails([&] { checkpoint.expert("up_exps", index); }, NYBBLE_INVALID_ARGUMENT, {"from 0 to 1"}));
+  }
 }
 
 TEST_F(Gguf, RefusesSizesThatWouldOverflow) {

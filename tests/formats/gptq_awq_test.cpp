@@ -29,6 +29,10 @@ TestLayer with_zeros(const std::vector<int>& zeros) {
   return layer;
 }
 
+bool warns(const Checkpoint& checkpoint, std::string_view words) {
+  return checkpoint.warning("a").value_or("").find(words) != std::string::npos;
+}
+
 TEST_F(Gptq, ReadsEveryVersionShapeAndOrder) {
   for (LayerOptions options : shapes) {
     for (const GptqWriter writer : {GptqWriter::v1_autogptq, GptqWriter::v1_gptqmodel, GptqWriter::v2}) {
@@ -70,25 +74,40 @@ TEST_F(Gptq, ZeroPointsOf0And15) {
   }
 }
 
-TEST_F(Gptq, WrappedZeroOfAnUnknownWriterIsReadOnlyWhereAllAgree) {
-  const TestLayer lossy = with_zeros({0, 8, 8, 8, 8, 8, 8, 8});
-  const std::string no_writer = gptq_config(lossy, GptqWriter::v1_autogptq);
-  EXPECT_TRUE(refuses_layer(model(gptq_tensors("a", lossy, GptqWriter::v1_autogptq), no_writer), "a", NYBBLE_BAD_FILE,
-                            {"'a'", "wrapped", "0xffffffff"}));
-  const std::string old_writer = R"({"sym": false, "meta": {"quantizer": "gptqmodel:0.8.1"}})";
-  EXPECT_TRUE(refuses_layer(model(gptq_tensors("a", lossy), old_writer, "quantize_config.json"), "a", NYBBLE_BAD_FILE,
-                            {"0x7777776f"}));
+TEST_F(Gptq, WrappedZeroIsReadAsItsWriterReadsItWithAWarning) {
+  const TestLayer layer = with_zeros({0, 8, 8, 8, 8, 8, 8, 8});
+  const Checkpoint borrowed = model(gptq_tensors("a", layer), gptq_config(layer));
+  EXPECT_TRUE(holds(borrowed, "a", layer));
+  EXPECT_TRUE(warns(borrowed, "as GPTQModel wrote them"));
+
+  // The word is 0xffffffff, and all that is left of the eights.
+  const TestTensors overwritten = gptq_tensors("a", layer, GptqWriter::v1_autogptq);
+  for (const char* config : {R"({"sym": false})", R"({"sym": false, "meta": {"quantizer": "gptqmodel:0.8.1"}})"}) {
+    const Checkpoint checkpoint = model(overwritten, config, "quantize_config.json");
+    EXPECT_TRUE(holds(checkpoint, "a", with_zeros(std::vector(8, 0))));
+    EXPECT_TRUE(warns(checkpoint, "may be wrong"));
+  }
 
   const TestLayer at_the_top = with_zeros({8, 8, 8, 8, 8, 8, 15, 0});
-  EXPECT_TRUE(holds(model(gptq_tensors("a", at_the_top, GptqWriter::v1_autogptq), no_writer), "a", at_the_top));
+  const Checkpoint agreed =
+      model(gptq_tensors("a", at_the_top, GptqWriter::v1_autogptq), gptq_config(at_the_top, GptqWriter::v1_autogptq));
+  EXPECT_TRUE(holds(agreed, "a", at_the_top));
+  EXPECT_EQ(agreed.warning("a"), std::nullopt);
 }
 
 TEST_F(Gptq, SymmetricWordsOutrankTheVersionLabel) {
   const TestLayer layer = random_layer();
   for (const GptqWriter writer : {GptqWriter::v1_gptqmodel, GptqWriter::v2}) {
-    for (const std::string& config : {gptq_config(layer), gptq_config(layer, GptqWriter::v2), std::string()}) {
-      EXPECT_TRUE(holds(model(gptq_tensors("a", layer, writer), config), "a", layer)) << config;
+    const TestTensors tensors = gptq_tensors("a", layer, writer);
+    for (const std::string& config : {gptq_config(layer, writer), std::string()}) {
+      EXPECT_TRUE(holds(model(tensors, config), "a", layer)) << config;
+      EXPECT_EQ(model(tensors, config).warning("a"), std::nullopt) << config;
     }
+    const bool is_v2 = writer == GptqWriter::v2;
+    const Checkpoint mislabelled =
+        model(tensors, gptq_config(layer, is_v2 ? GptqWriter::v1_gptqmodel : GptqWriter::v2));
+    EXPECT_TRUE(holds(mislabelled, "a", layer));
+    EXPECT_TRUE(warns(mislabelled, is_v2 ? "labelled GPTQ v1" : "labelled GPTQ v2"));
   }
   const TestLayer nines = with_zeros(std::vector(8, 9));
   EXPECT_TRUE(holds(model(gptq_tensors("a", nines), gptq_config(nines)), "a", nines));

@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "conformance/target.hpp"
 #include "core/arithmetic.hpp"
 #include "formats/fixture.hpp"
 #include "formats/safetensors.hpp"
@@ -27,9 +28,12 @@ class Published : public FilesTest {
 
 template <class Check>
 void on_every_kernel(const QuantizedMatrix& matrix, const Check& check) {
+  const bool integer_zero_points = matrix.arrays().offsets == nullptr && matrix.arrays().table == nullptr;
   for (const DeviceInfo& info : devices()) {
     if (!info.problem.empty()) continue;
-    const PackedMatrix packed = pack(matrix, Device(info.name));
+    const Device device(info.name);
+    if (!integer_zero_points && !conformance::runs_every_family(device)) continue;
+    const PackedMatrix packed = pack(matrix, device);
     for (const std::string& kernel : unstable::kernels(packed.device())) {
       SCOPED_TRACE(info.name + " " + kernel);
       check(unstable::force(packed, kernel));
@@ -47,11 +51,12 @@ std::vector<float> read_npy(const std::filesystem::path& path) {
 }
 
 class Slice : public Published, public testing::WithParamInterface<std::string> {};
-INSTANTIATE_TEST_SUITE_P(, Slice, testing::Values("q4_0", "gptq", "awq"), [](const auto& test) { return test.param; });
+INSTANTIATE_TEST_SUITE_P(, Slice, testing::Values("q4_0", "q4_k", "iq4_xs", "gptq", "awq", "nf4"),
+                         [](const auto& test) { return test.param; });
 
 TEST_P(Slice, HasItsStoredWeightsAndMultiplies) {
   const std::string stem = data / "slices" / GetParam();
-  const QuantizedMatrix matrix = Checkpoint(GetParam() == "q4_0" ? stem + ".gguf" : stem).layer("layer");
+  const QuantizedMatrix matrix = Checkpoint(std::filesystem::exists(stem) ? stem : stem + ".gguf").layer("layer");
   ASSERT_TRUE(weights_of(matrix) == read_npy(stem + ".weights.npy"));
 
   on_every_kernel(matrix, [&](const PackedMatrix& packed) {
@@ -129,11 +134,9 @@ TEST_F(Published, GemvFilesGiveTheirStoredOutputs) {
   EXPECT_GT(files, 0);
 }
 
-TEST_F(Published, OtherSlicesAreNamed) {
-  for (const auto& [name, format] :
-       {std::pair{"q4_k.gguf", "Q4_K"}, {"q6_k.gguf", "Q6_K"}, {"iq4_xs.gguf", "IQ4_XS"}, {"nf4", "NF4"}}) {
-    EXPECT_TRUE(refuses_layer(Checkpoint(data / "slices" / name), "layer", NYBBLE_UNSUPPORTED, {"layer", format}));
-  }
+TEST_F(Published, SixBitSliceHasItsStoredWeights) {
+  EXPECT_TRUE(tensor_values(Checkpoint(data / "slices/q6_k.gguf"), "layer", 256, 256) ==
+              read_npy(data / "slices/q6_k.weights.npy"));
 }
 
 // Both layers have zero points, so that they can be read only if the config is understood.
@@ -146,6 +149,13 @@ TEST_F(Published, ConfigsAreUnderstood) {
   TestTensors tensors = gptq_tensors("a", short_group);
   tensors.pop_back();
   EXPECT_TRUE(holds(model(tensors, read_file(data / "configs/qwen-7b-chat-int4.config.json")), "a", short_group));
+}
+
+// It says `symmetric`, and that 48 inputs make groups of 32 and not of 24.
+TEST_F(Published, NestedCompressedTensorsConfigIsUnderstood) {
+  const TestLayer layer = random_layer({.k = 48});
+  EXPECT_TRUE(
+      holds(model(compressed_tensors("a", layer), read_file(data / "configs/kimi-k2.5.config.json")), "a", layer));
 }
 
 TEST_F(Published, IndexJoinsALayerThatSpansShards) {

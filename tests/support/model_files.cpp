@@ -25,8 +25,10 @@ std::string json_string(const std::string& text) {
 }
 
 uint32_t gguf_type(const std::string& name) {
-  const std::map<std::string, uint32_t> ids{{"F32", 0},   {"F16", 1},   {"Q4_0", 2}, {"Q8_0", 8},
-                                            {"Q4_K", 12}, {"Q6_K", 14}, {"BF16", 30}};
+  const std::map<std::string, uint32_t> ids{{"F32", 0},     {"F16", 1},   {"Q4_0", 2},   {"Q4_1", 3},
+                                            {"Q5_0", 6},    {"Q5_1", 7},  {"Q8_0", 8},   {"Q3_K", 11},
+                                            {"Q4_K", 12},   {"Q5_K", 13}, {"Q6_K", 14},  {"IQ4_NL", 20},
+                                            {"IQ4_XS", 23}, {"BF16", 30}, {"MXFP4", 39}, {"NVFP4", 40}};
   return ids.contains(name) ? ids.at(name) : std::stoul(name);
 }
 
@@ -166,6 +168,29 @@ TestTensors gptq_tensors(const std::string& stem, const TestLayer& layer, GptqWr
 TestTensors awq_tensors(const std::string& stem, const TestLayer& layer) {
   return {awq_words(stem + ".qweight", layer.codes, layer.n, layer.k),
           awq_words(stem + ".qzeros", layer.zeros, layer.n, layer.groups()), scales_tensor(stem, layer)};
+}
+
+TestTensors compressed_tensors(const std::string& stem, const TestLayer& layer) {
+  std::vector<uint32_t> codes(layer.n * words_for(layer.k));
+  std::vector<uint32_t> zeros(words_for(layer.n) * layer.groups());
+  for (int64_t row = 0; row < layer.n; ++row) {
+    for (int64_t input = 0; input < layer.k; ++input) {
+      codes[row * words_for(layer.k) + input / 8] |= static_cast<uint32_t>(layer.codes[row * layer.k + input])
+                                                     << 4 * (input % 8);
+    }
+    for (int64_t group = 0; group < layer.groups(); ++group) {
+      zeros[row / 8 * layer.groups() + group] |= static_cast<uint32_t>(layer.zeros[row * layer.groups() + group])
+                                                 << 4 * (row % 8);
+    }
+  }
+  TestTensors tensors{{stem + ".weight_packed", "I32", {layer.n, words_for(layer.k)}, bytes_of(codes)},
+                      float_tensor(stem + ".weight_scale", {layer.n, layer.groups()}, layer.scales, layer.scale_type),
+                      {stem + ".weight_shape", "I64", {2}, bytes_of(std::array{layer.n, layer.k})}};
+  if (layer.zero_points) {
+    tensors.push_back({stem + ".weight_zero_point", "I32", {words_for(layer.n), layer.groups()}, bytes_of(zeros)});
+  }
+  if (layer.act_order) tensors.push_back({stem + ".weight_g_idx", "I32", {layer.k}, bytes_of(layer.group_index)});
+  return tensors;
 }
 
 std::string gptq_config(const TestLayer& layer, GptqWriter writer) {

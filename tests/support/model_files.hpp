@@ -81,6 +81,9 @@ TestTensor q4_0_tensor(const std::string& name, const TestLayer& layer);
 TestTensors gptq_tensors(const std::string& stem, const TestLayer& layer, GptqWriter writer = GptqWriter::v1_gptqmodel);
 TestTensors awq_tensors(const std::string& stem, const TestLayer& layer);
 
+// weight_packed, weight_scale, weight_shape and then, if the layer has them, weight_zero_point and weight_g_idx.
+TestTensors compressed_tensors(const std::string& stem, const TestLayer& layer);
+
 // The text of a config.json.
 std::string gptq_config(const TestLayer& layer, GptqWriter writer = GptqWriter::v1_gptqmodel);
 std::string awq_config(const TestLayer& layer);
