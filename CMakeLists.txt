@@ -15,6 +15,7 @@ option(NYBBLE_TESTS "Build the tests" OFF)
 option(NYBBLE_BENCHMARKS "Build the tools for tuning" OFF)
 option(NYBBLE_WERROR "Treat warnings as errors" OFF)
 option(NYBBLE_SANITIZE "Build the host code with ASan and UBSan" OFF)
+option(NYBBLE_FUZZ "Build the tests' fuzz targets; needs Clang" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)

@@ -139,7 +139,8 @@ Model open_folder(const fs::path& folder) {
   }
 
   auto files = names_ending_in(".gguf", folder);
-  files.erase(std::ranges::unique(files, {}, without_part_number).begin(), files.end());
+  const auto same_model = [](const auto& a, const auto& b) { return without_part_number(a) == without_part_number(b); };
+  files.erase(std::unique(files.begin(), files.end(), same_model), files.end());
   if (files.empty()) fail(NYBBLE_NOT_FOUND, "{} holds no .safetensors or .gguf file", folder.string());
   if (files.size() > 1) {
     fail(NYBBLE_BAD_FILE, "{} holds several GGUF files ({}); name one", folder.string(), fmt::join(files, ", "));

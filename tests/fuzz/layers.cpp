@@ -1,0 +1,56 @@
+// Few mutations of a safetensors file leave its sizes consistent, so few reach the packings. Here each line of the
+// input is a tensor, "name type size... =contents", and the file is made to fit.
+#include <sstream>
+
+#include "fuzz/fuzz.hpp"
+
+namespace nybble::fuzz {
+
+using namespace test;
+
+namespace {
+
+TestTensor parse_tensor(const std::string& line) {
+  TestTensor tensor;
+  std::istringstream words(line);
+  words >> tensor.name >> tensor.type;
+  const std::string& type = tensor.type;
+  size_t bytes = type.ends_with("64") ? 8 : type.ends_with("32") ? 4 : type.ends_with("16") ? 2 : 1;
+  for (int64_t size = 0; words >> size; tensor.shape.push_back(size)) bytes *= size;
+  tensor.bytes = line.substr(line.find('=') + 1);
+  tensor.bytes.resize(std::min<size_t>(bytes, 4096));
+  return tensor;
+}
+
+}  // namespace
+
+std::vector<std::string> seeds() {
+  const std::string shape = "\na.weight_shape I32 2 =" + bytes_of<int32_t>(8) + bytes_of<int32_t>(32);
+  const std::string bitsandbytes =
+      "a.weight U8 64 1\na.weight.quant_map F32 16\na.weight.quant_state.bitsandbytes__nf4 U8 ";
+  return {
+      "a.qweight I32 4 8\na.qzeros I32 2 1\na.scales F16 2 8\na.g_idx I32 32 =\1\na.bias F32 8",
+      "a.qweight I32 32 1\na.qzeros I32 2 1\na.scales F16 2 8",
+      "a.weight_packed I32 8 4\na.weight_scale F16 8 2\na.weight_zero_point I32 1 2\na.weight_g_idx I32 32 =\1" + shape,
+      "a.weight_packed I32 2 8 4\na.weight_scale F32 2 1 1\na.weight_zero_point I8 2 1 1 =\1" + shape,
+      "a.weight_packed U8 2 16\na.weight_scale F8_E4M3 2 2\na.weight_global_scale F32 1",
+      "a.weight_packed U8 2 16\na.weight_scale U8 2 1",
+      "a.weight U8 2 1 16\na.weight_scale F8_E4M3 2 1 2\na.weight_scale_2 F32 2",
+      "a_blocks U8 2 3 1 16\na_scales U8 2 3 1\na_bias BF16 2 3",
+      "a.weight U32 2 2 4\na.scales F16 2 2 1\na.biases F16 2 2 1",
+      "a.weight U32 2 4\na.scales U8 2 2",
+      bitsandbytes + R"(31 ={"blocksize":64,"shape":[4,32]})" + "\na.weight.absmax F32 2",
+      bitsandbytes + R"(72 ={"blocksize":64,"shape":[2,2,32],"nested_blocksize":2,"nested_offset":1})" +
+          "\na.weight.absmax U8 2\na.weight.nested_absmax F32 1\na.weight.nested_quant_map F32 256"};
+}
+
+void feed(std::string_view input, const TemporaryFolder& folder) {
+  static const auto model = folder.write("config.json", R"({"quantization_config": {"bits": 4}})").parent_path();
+  TestTensors tensors;
+  std::istringstream lines{std::string(input)};
+  for (std::string line; std::getline(lines, line);) tensors.push_back(parse_tensor(line));
+  folder.write("model.safetensors", safetensors_file(tensors));
+  read_everything(model);
+}
+
+}  // namespace nybble::fuzz
