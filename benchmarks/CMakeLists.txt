@@ -1,3 +1,8 @@
+find_package(Threads REQUIRED)
+
+add_executable(load_checkpoint load_checkpoint.cpp)
+target_link_libraries(load_checkpoint PRIVATE nybble_test_support fmt::fmt Threads::Threads)
+
 if(NYBBLE_CUDA)
   add_executable(sweep_plans sweep_plans.cpp)
   target_link_libraries(sweep_plans PRIVATE nybble::nybble nybble_harness fmt::fmt CUDA::cudart_static)

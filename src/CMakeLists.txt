@@ -4,6 +4,7 @@ add_library(nybble_internal STATIC
   core/column_map.cpp
   core/forced_plan.cpp
   core/format.cpp
+  core/host_memory.cpp
   core/matrix.cpp
   core/operation.cpp
   core/packed.cpp

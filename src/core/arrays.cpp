@@ -45,7 +45,7 @@ Format format_of(const nybble_arrays& arrays) {
   return format;
 }
 
-const uint8_t* data_or_null(const std::vector<uint8_t>& bytes) { return bytes.empty() ? nullptr : bytes.data(); }
+const uint8_t* data_or_null(const HostBytes& bytes) { return bytes.empty() ? nullptr : bytes.data(); }
 
 }  // namespace
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/error.hpp"
+#include "core/riffle.hpp"
 
 namespace nybble::impl {
 namespace {
@@ -61,14 +62,25 @@ ColumnMap map_columns(const QuantizedMatrix& matrix, const Format& stored) {
 QuantizedMatrix to_stored_order(const QuantizedMatrix& matrix, const Format& stored, const ColumnMap& map,
                                 const Threads& threads) {
   QuantizedMatrix result(stored);
-  threads.for_each(stored.n, stored.k, [&](int64_t row) {
-    const uint8_t* from = matrix.code_row(row);
-    const auto code = [from](int32_t input) { return input == no_input ? 0 : get_nibble(from, input); };
-    uint8_t* to = result.code_row(row);
-    for (int64_t pair = 0; pair < stored.k / 2; ++pair) {
-      to[pair] = static_cast<uint8_t>(code(map.inputs[2 * pair]) | code(map.inputs[2 * pair + 1]) << 4);
+  // A band of rows is transposed, so that one vector moves an input's code in all of them.
+  using Column = Lanes<uint16_t>;
+  constexpr int64_t band = sizeof(Column);
+  const int64_t from_pairs = matrix.format.code_row_bytes();
+  const int64_t to_pairs = stored.code_row_bytes();
+  threads.for_each(ceil_div(stored.n, band), band * stored.k, [&](int64_t index) {
+    const int64_t first = index * band;
+    const int64_t rows = std::min(band, stored.n - first);
+    std::vector<Column> from(from_pairs);
+    std::vector<Column> to(to_pairs);
+    const auto codes = [&from](int32_t input) {
+      return input == no_input ? Column::Vector{} : from[input >> 1].values >> (input & 1) * 4 & 0x0f0f;
+    };
+    transpose<uint8_t>(matrix.code_row(first), from_pairs, rows, from_pairs, from.data(), band);
+    for (int64_t pair = 0; pair < to_pairs; ++pair) {
+      to[pair].values = codes(map.inputs[2 * pair]) | codes(map.inputs[2 * pair + 1]) << 4;
     }
-    result.take_groups(row, matrix, map.groups);
+    transpose<uint8_t>(to.data(), band, to_pairs, rows, result.code_row(first), to_pairs);
+    for (int64_t row = first; row < first + rows; ++row) result.take_groups(row, matrix, map.groups);
   });
   return result;
 }

@@ -45,7 +45,7 @@ void drop_redundant_index(QuantizedMatrix& matrix) {
   index.clear();
 }
 
-void clear_spare_nibbles(std::vector<uint8_t>& rows, int64_t nibbles_per_row) {
+void clear_spare_nibbles(HostBytes& rows, int64_t nibbles_per_row) {
   if (nibbles_per_row % 2 == 0) return;
   const auto row_bytes = static_cast<size_t>(nibble_bytes(nibbles_per_row));
   for (size_t last = row_bytes - 1; last < rows.size(); last += row_bytes) rows[last] &= 15;

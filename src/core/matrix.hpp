@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/format.hpp"
+#include "core/host_memory.hpp"
 #include "core/threads.hpp"
 #include "core/view.hpp"
 
@@ -64,9 +65,9 @@ struct QuantizedMatrix {
   }
 
   Format format;
-  std::vector<uint8_t> codes;  // [n, k] nibbles
-  std::vector<uint8_t> zeros;  // [n, groups] nibbles, if format.has_zeros
-  std::array<std::vector<uint8_t>, all_planes.size()> planes;
+  HostBytes codes;  // [n, k] nibbles
+  HostBytes zeros;  // [n, groups] nibbles, if format.has_zeros
+  std::array<HostBytes, all_planes.size()> planes;
   std::vector<int32_t> group_index;  // [k], or empty if groups are consecutive and even
 };
 

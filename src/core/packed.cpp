@@ -81,10 +81,13 @@ QuantizedMatrix read_blob(const std::byte* blob, const Descriptor& descriptor, c
   return to_input_order(stored, descriptor.original, map, threads);
 }
 
-// Host memory that stands in for a blob which the host cannot address; null for one that it can.
-std::unique_ptr<std::byte[]> staging_for(const PackedMatrix& packed) {
-  if (packed.device->info().backend == NYBBLE_CPU) return nullptr;
-  return std::make_unique_for_overwrite<std::byte[]>(packed.descriptor.blob_bytes());
+// Host memory that stands in for a blob which the host cannot address; none for one that it can.
+HostBytes staging_for(const PackedMatrix& packed) {
+  return HostBytes(packed.device->info().backend == NYBBLE_CPU ? 0 : packed.descriptor.blob_bytes());
+}
+
+std::byte* host_blob(const PackedMatrix& packed, HostBytes& staging) {
+  return staging.empty() ? packed.blob : reinterpret_cast<std::byte*>(staging.data());
 }
 
 }  // namespace
@@ -108,9 +111,9 @@ PackedMatrix pack(const QuantizedMatrix& matrix, const std::shared_ptr<const Dev
   } else {
     require_blob(memory, descriptor);
   }
-  const auto staging = staging_for(packed);
-  write_blob(matrix, descriptor, *device, staging ? staging.get() : packed.blob, threads);
-  if (staging) device->write(packed.blob, staging.get(), descriptor.blob_bytes(), stream);
+  HostBytes staging = staging_for(packed);
+  write_blob(matrix, descriptor, *device, host_blob(packed, staging), threads);
+  if (!staging.empty()) device->write(packed.blob, staging.data(), descriptor.blob_bytes(), stream);
   return packed;
 }
 
@@ -125,9 +128,9 @@ PackedMatrix attach(const std::shared_ptr<const Device>& device, std::span<const
 }
 
 QuantizedMatrix unpack(const PackedMatrix& packed, void* stream, const Threads& threads) {
-  const auto staging = staging_for(packed);
-  if (staging) packed.device->read(packed.blob, staging.get(), packed.descriptor.blob_bytes(), stream);
-  QuantizedMatrix matrix = read_blob(staging ? staging.get() : packed.blob, packed.descriptor, *packed.device, threads);
+  HostBytes staging = staging_for(packed);
+  if (!staging.empty()) packed.device->read(packed.blob, staging.data(), packed.descriptor.blob_bytes(), stream);
+  QuantizedMatrix matrix = read_blob(host_blob(packed, staging), packed.descriptor, *packed.device, threads);
   matrix.normalize();
   return matrix;
 }

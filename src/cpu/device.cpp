@@ -8,6 +8,7 @@
 #include <fstream>
 
 #include "core/error.hpp"
+#include "core/host_memory.hpp"
 #include "cpu/layout.hpp"
 #include "cpu/portable.hpp"
 
@@ -30,7 +31,7 @@ class CpuDevice final : public Device {
     if (posix_memalign(&memory, cache_line, bytes) != 0) {
       fail(NYBBLE_OUT_OF_MEMORY, "out of host memory while allocating {} bytes", bytes);
     }
-    return memory;
+    return prefer_huge_pages(memory, bytes);
   }
   void free(void* memory) const noexcept override { std::free(memory); }
   void write(void* memory, const void* from, size_t bytes, void* /*stream*/) const override {

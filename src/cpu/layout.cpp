@@ -3,41 +3,16 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/riffle.hpp"
+
 namespace nybble::impl::cpu {
 namespace {
-
-// Riffles the two halves of a square, which rotates the bits of every index by one place. Half as many riffles as an
-// index has bits thus exchange row and column, and each is one vector instruction for a line of the square.
-template <class Value>
-void transpose(std::array<Value, tile_rows * tile_rows>& square) {
-  constexpr size_t half = tile_rows * tile_rows / 2;
-  for (int64_t sorted = 1; sorted < tile_rows; sorted *= 2) {
-    const auto before = square;
-    for (size_t i = 0; i < half; ++i) {
-      square[2 * i] = before[i];
-      square[2 * i + 1] = before[half + i];
-    }
-  }
-}
 
 // From `rows` dense rows of `count` values to [count][tile_rows].
 template <class Value>
 void interleave(const uint8_t* from, int64_t rows, int64_t count, uint8_t* to) {
-  using Line = std::array<Value, tile_rows>;
-  int64_t first = 0;
-  for (; rows == tile_rows && first + tile_rows <= count; first += tile_rows) {
-    std::array<Value, tile_rows * tile_rows> square;
-    for (int64_t row = 0; row < tile_rows; ++row) {
-      store_unaligned(square.data(), row, load_unaligned<Line>(from + (row * count + first) * sizeof(Value)));
-    }
-    transpose(square);
-    store_unaligned(to, first / tile_rows, square);
-  }
-  for (; first < count; ++first) {
-    Line line{};
-    for (int64_t row = 0; row < rows; ++row) line[row] = load_unaligned<Value>(from, row * count + first);
-    store_unaligned(to, first, line);
-  }
+  if (rows < tile_rows) std::fill_n(to, count * tile_rows * sizeof(Value), 0);
+  transpose<Value>(from, count, rows, count, to, tile_rows);
 }
 
 void lay_out_tile(const QuantizedMatrix& stored, const Layout& layout, int64_t first_row, uint8_t* tile) {

@@ -6,9 +6,8 @@
 namespace nybble::impl::formats {
 namespace {
 
-constexpr NibbleOrder evens_then_odds{0, 2, 4, 6, 1, 3, 5, 7};
-
 QuantizedMatrix read(const Module& module, const Format& format, const Threads& threads) {
+  using enum NibbleOrder;
   QuantizedMatrix matrix(format);
   transpose_nibbles(module.get("qweight").data, format.k, format.n, evens_then_odds, matrix.codes, threads);
   transpose_nibbles(module.get("qzeros").data, format.groups, format.n, evens_then_odds, matrix.zeros, threads);

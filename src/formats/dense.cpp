@@ -37,7 +37,7 @@ float weight(const BlockQ8_0& block, int i) { return times(block.scale, block.co
 template <class Block>
 void read_blocks(const uint8_t* from, const View& row) {
   for (int64_t index = 0; index < row.columns / Block::weights; ++index) {
-    const auto block = load_unaligned<Block>(from, index);
+    const Block& block = reinterpret_cast<const Block*>(from)[index];
     for (int i = 0; i < Block::weights; ++i) store(row.dtype, row.data, index * Block::weights + i, weight(block, i));
   }
 }

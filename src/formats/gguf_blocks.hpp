@@ -25,6 +25,9 @@ struct SixBitPairs {
   Bytes<12> bytes;
 };
 
+// Blocks are read where they lie, at any address.
+#pragma pack(push, 1)
+
 // Also IQ4_NL's.
 struct BlockQ4_0 {
   static constexpr int weights = 32;
@@ -104,5 +107,7 @@ struct BlockQ8_0 {
   uint16_t scale;
   std::array<int8_t, 32> codes;
 };
+
+#pragma pack(pop)
 
 }  // namespace nybble::impl::formats

@@ -1,6 +1,8 @@
 // GGUF's 4-bit types. A row is a run of blocks, and reading it deals each block's fields out to the matrix's arrays.
 #include <algorithm>
+#include <cstring>
 
+#include "core/riffle.hpp"
 #include "formats/fp4.hpp"
 #include "formats/gguf_blocks.hpp"
 #include "formats/packing.hpp"
@@ -16,20 +18,24 @@ class RowWriter {
   }
 
   template <class Value>
-  void add(Plane plane, const Value& value) {
+  void add(Plane plane, Value value) {
     store_unaligned(std::exchange(planes_[plane], planes_[plane] + sizeof value), 0, value);
   }
 
+  // Two neighbouring bytes hold a pair of codes from each half.
   template <size_t count>
   void add_codes(const SplitCodes<count>& split) {
-    const auto pairs = std::bit_cast<std::array<uint16_t, count / 2>>(split);
-    Bytes<count> in_order;
-#pragma omp simd
-    for (size_t i = 0; i < count / 2; ++i) {
-      in_order[i] = (pairs[i] & 0x0f) | (pairs[i] >> 4 & 0xf0);
-      in_order[i + count / 2] = (pairs[i] >> 4 & 0x0f) | (pairs[i] >> 8 & 0xf0);
+    constexpr size_t step = std::min(count, vector_bytes);
+    using Bytes8 [[gnu::vector_size(8)]] = uint8_t;
+    for (size_t i = 0; i < count; i += step) {
+      Lanes<uint16_t>::Vector pairs{};
+      std::memcpy(&pairs, &split.bytes[i], step);
+      const Bytes8 first = __builtin_convertvector((pairs & 0x0f) | (pairs >> 4 & 0xf0), Bytes8);
+      const Bytes8 second = __builtin_convertvector((pairs >> 4 & 0x0f) | (pairs >> 8 & 0xf0), Bytes8);
+      std::memcpy(codes_ + i / 2, &first, step / 2);
+      std::memcpy(codes_ + (count + i) / 2, &second, step / 2);
     }
-    store_unaligned(std::exchange(codes_, codes_ + count), 0, in_order);
+    codes_ += count;
   }
 
  private:
@@ -72,9 +78,10 @@ void deal(const BlockMXFP4& block, RowWriter& row) {
   row.add_codes(block.codes);
 }
 
-// ggml's E4M3 has no sign, and its NaN reads as 0.
+// ggml's E4M3 has no sign, and its NaN reads as 0. It would read 0xff, which it never writes, as 480.
 void deal(const BlockNVFP4& block, RowWriter& row) {
   for (const uint8_t subscale : block.subscales) {
+    if (subscale == 0xff) fail(NYBBLE_BAD_FILE, "it has a scale of 0xff, which is no E4M3 number");
     row.add<uint8_t>(subscale_plane, subscale == 0x7f ? 0 : subscale & 0x7f);
   }
   for (const auto& codes : block.codes) row.add_codes(codes);
@@ -84,7 +91,7 @@ template <class Block>
 void read_row(const uint8_t* blocks, int64_t row, QuantizedMatrix& matrix) {
   RowWriter writer(matrix, row);
   const int64_t count = matrix.format.k / Block::weights;
-  for (int64_t i = 0; i < count; ++i) deal(load_unaligned<Block>(blocks, row * count + i), writer);
+  for (int64_t i = 0; i < count; ++i) deal(reinterpret_cast<const Block*>(blocks)[row * count + i], writer);
 }
 
 constexpr Table iq4_table{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};

@@ -95,7 +95,7 @@ QuantizedMatrix read(const Module& module, Format format, const ZeroLabel& label
   transpose_elements(module.get("qweight"), matrix.codes, threads);
   transpose_elements(module.get("scales"), matrix.planes[scale_plane], threads);
   if (format.has_zeros) {
-    transpose_nibbles(zeros.data(), format.groups, format.n, {0, 1, 2, 3, 4, 5, 6, 7}, matrix.zeros, threads);
+    transpose_nibbles(zeros.data(), format.groups, format.n, NibbleOrder::ascending, matrix.zeros, threads);
   }
   if (const Tensor* g_idx = module.find("g_idx")) read_group_index(*g_idx, matrix);
   return matrix;

@@ -1,110 +1,117 @@
-// Both transposes go through a small tile, so that memory is read and written in whole cache lines. Rows are often a
-// power of two apart, and would evict each other if they were visited word by word.
+// Both transposes go through a block that fits the L2 cache, so that memory is read and written in runs of many
+// cache lines. Rows of a file are often a power of two apart, and would evict each other if read where they lie.
 #include "formats/transpose.hpp"
 
 #include <algorithm>
 #include <cstring>
+#include <memory>
 
 #include "core/arithmetic.hpp"
+#include "core/riffle.hpp"
 
 namespace nybble::impl::formats {
 namespace {
 
-template <class Element, int64_t rows, int64_t columns>
-using Tile = std::array<std::array<Element, columns>, rows>;
+constexpr int64_t cache_line = 64;
+constexpr int64_t rows_ahead = 8;
 
-// Dense rows of bytes. Copies to and from a tile stop at the edges.
-template <class Byte>
-struct Rows {
-  Byte* data;
-  int64_t count;
-  int64_t row_bytes;
+// Runs this short and far apart end before the CPU's own prefetcher has noticed them.
+void prefetch(const uint8_t* first, int64_t bytes) {
+  for (int64_t i = 0; i < bytes; i += cache_line) __builtin_prefetch(first + i);
+}
 
-  template <class Line>
-  void read(int64_t row, int64_t offset, Line& line) const {
-    if (row < count) copy(line.data(), data + row * row_bytes + offset, row_bytes - offset, sizeof line);
-  }
-  template <class Line>
-  void write(int64_t row, int64_t offset, const Line& line) const {
-    if (row < count) copy(data + row * row_bytes + offset, line.data(), row_bytes - offset, sizeof line);
-  }
-
- private:
-  // Two calls, because one of constant length becomes a few vector moves.
-  static void copy(void* to, const void* from, size_t bytes_left, size_t line_bytes) {
-    bytes_left >= line_bytes ? std::memcpy(to, from, line_bytes) : std::memcpy(to, from, bytes_left);
-  }
-};
-
-using Source = Rows<const uint8_t>;
-using Target = Rows<uint8_t>;
-
-template <class Element>
-void transpose_tiles(const Source& from, const Target& to, const Threads& threads) {
-  constexpr int64_t side = 32;
-  constexpr int64_t size = sizeof(Element);
-  threads.for_each(ceil_div(to.count, side), side * from.count, [&](int64_t strip) {
-    Tile<Element, side, side> tile{};
-    for (int64_t first = 0; first < from.count; first += side) {
-      for (int64_t row = 0; row < side; ++row) from.read(first + row, strip * side * size, tile[row]);
-      for (int64_t column = 0; column < side; ++column) {
-        std::array<Element, side> line;
-        for (int64_t row = 0; row < side; ++row) line[row] = tile[row][column];
-        to.write(strip * side + column, first * size, line);
+// fetch(row, first, count, to) gives values of the source, and may write up to a cache line past them.
+template <class Value, class Fetch>
+void transpose_blocks(int64_t rows, int64_t columns, const Fetch& fetch, std::span<uint8_t> to,
+                      const Threads& threads) {
+  constexpr int64_t size = sizeof(Value);
+  constexpr int64_t side = size == 1 ? 512 : 256;
+  constexpr int64_t band = Lanes<Value>::count;
+  const int64_t stride = round_up(std::min(side, columns), cache_line) + cache_line / size;
+  const int64_t to_row_bytes = std::ssize(to) / columns;
+  threads.for_each(ceil_div(columns, side), side * rows, [&](int64_t strip) {
+    const auto block = std::make_unique_for_overwrite<Value[]>(std::min(side, rows) * stride);
+    std::array<std::array<Value, side>, band> lines;
+    const int64_t column = strip * side;
+    const int64_t width = std::min(side, columns - column);
+    for (int64_t row = 0; row < rows; row += side) {
+      const int64_t height = std::min(side, rows - row);
+      for (int64_t i = 0; i < height; ++i) fetch(row + i, column, width, &block[i * stride]);
+      const int64_t run = std::min(height * size, to_row_bytes - row * size);
+      for (int64_t first = 0; first < width; first += band) {
+        const int64_t count = std::min(band, width - first);
+        uint8_t* start = &to[(column + first) * to_row_bytes + row * size];
+        for (int64_t i = 0; i < count; ++i) prefetch(start + i * to_row_bytes, run);
+        transpose<Value>(&block[first], stride, height, count, lines.data(), side);
+        for (int64_t i = 0; i < count; ++i) std::memcpy(start + i * to_row_bytes, lines[i].data(), run);
       }
     }
   });
 }
 
-constexpr int64_t line_words = 16;
-using Line = std::array<uint32_t, line_words>;
+template <class Value>
+void transpose_values(const Tensor& from, std::span<uint8_t> to, const Threads& threads) {
+  const int64_t n = from.shape[1];
+  const auto fetch = [&](int64_t row, int64_t first, int64_t count, Value* values) {
+    const auto address = [&](int64_t at) { return from.data + (at * n + first) * sizeof(Value); };
+    prefetch(address(std::min(row + rows_ahead, from.shape[0] - 1)), count * sizeof(Value));
+    std::memcpy(values, address(row), count * sizeof(Value));
+  };
+  transpose_blocks<Value>(from.shape[0], n, fetch, to, threads);
+}
 
-// Exchanges the two off-diagonal corners of every square of 2 * distance nibbles. Doing that for distances 4, 2 and 1
-// transposes the 8 x 8 nibbles in each column of words.
-template <int distance, uint32_t low_halves>
-void swap_corners(std::array<Line, 8>& lines) {
-  for (int row = 0; row < 8; ++row) {
-    if ((row & distance) != 0) continue;
-    for (int64_t word = 0; word < line_words; ++word) {
-      const uint32_t difference = (lines[row][word] >> 4 * distance ^ lines[row + distance][word]) & low_halves;
-      lines[row][word] ^= difference << 4 * distance;
-      lines[row + distance][word] ^= difference;
-    }
+using Words = Lanes<uint32_t>;
+
+// Exchanges the bits of `mask` with those `distance` above them.
+void swap_fields(Words& words, int distance, uint32_t mask) {
+  const auto difference = (words.values >> distance ^ words.values) & mask;
+  words.values ^= difference | difference << distance;
+}
+
+// Two rows of 32 nibbles become one of 32 bytes.
+std::array<Lanes<uint8_t>, 2> pair_up(std::array<Words, 2> rows, NibbleOrder order) {
+  swap_nibbles(rows[0], rows[1]);
+  if (order == NibbleOrder::evens_then_odds) {
+    // The bytes of a word are now outputs 0, 4, 1, 5 in one vector and 2, 6, 3, 7 in the other.
+    for (Words& words : rows) swap_fields(words, 8, 0x0000ff00);
+    auto pairs = std::bit_cast<std::array<Lanes<uint16_t>, 2>>(rows);
+    transpose<2>(pairs);
+    return std::bit_cast<std::array<Lanes<uint8_t>, 2>>(pairs);
   }
+  auto bytes = std::bit_cast<std::array<Lanes<uint8_t>, 2>>(rows);
+  transpose<2>(bytes);
+  return bytes;
 }
 
 }  // namespace
 
 void transpose_elements(const Tensor& from, std::span<uint8_t> to, const Threads& threads) {
-  const int64_t rows = from.shape[0];
-  const int64_t n = from.shape[1];
-  const Source source{from.data, rows, static_cast<int64_t>(from.bytes) / rows};
-  const Target target{to.data(), n, std::ssize(to) / n};
-  if (source.row_bytes == 2 * n) return transpose_tiles<uint16_t>(source, target, threads);
-  transpose_tiles<uint32_t>(source, target, threads);
+  if (from.bytes == 2 * from.elements()) return transpose_values<uint16_t>(from, to, threads);
+  transpose_values<uint32_t>(from, to, threads);
 }
 
-void transpose_nibbles(const void* from, int64_t rows, int64_t n, const NibbleOrder& order, std::span<uint8_t> to,
+void transpose_nibbles(const void* from, int64_t rows, int64_t n, NibbleOrder order, std::span<uint8_t> to,
                        const Threads& threads) {
-  constexpr int64_t side = 8 * line_words;
-  const Source source{static_cast<const uint8_t*>(from), rows, 4 * ceil_div<int64_t>(n, 8)};
-  const Target target{to.data(), n, std::ssize(to) / n};
-  threads.for_each(ceil_div(n, side), side * rows, [&](int64_t strip) {
-    Tile<uint32_t, side, line_words> tile{};
-    for (int64_t first = 0; first < rows; first += side) {
-      for (int64_t band = 0; band < line_words; ++band) {
-        std::array<Line, 8> lines{};
-        for (int64_t row = 0; row < 8; ++row) source.read(first + 8 * band + row, strip * side / 2, lines[row]);
-        swap_corners<4, 0x0000ffff>(lines);
-        swap_corners<2, 0x00ff00ff>(lines);
-        swap_corners<1, 0x0f0f0f0f>(lines);
-        for (int nibble = 0; nibble < 8; ++nibble) {
-          for (int64_t word = 0; word < line_words; ++word) tile[8 * word + order[nibble]][band] = lines[nibble][word];
-        }
-      }
-      for (int64_t column = 0; column < side; ++column) target.write(strip * side + column, first / 2, tile[column]);
+  const int64_t row_bytes = 4 * ceil_div<int64_t>(n, 8);
+  const auto words_at = [=](int64_t row, int64_t offset) {
+    Words words{};
+    if (row == rows) return words;
+    const auto* start = static_cast<const uint8_t*>(from) + row * row_bytes + offset;
+    if (row_bytes - offset >= int64_t{sizeof words}) return load_unaligned<Words>(start);
+    std::memcpy(&words, start, row_bytes - offset);
+    return words;
+  };
+  const auto fetch = [=](int64_t pair, int64_t first, int64_t count, uint8_t* bytes) {
+    for (const int64_t row : {2 * pair, 2 * pair + 1}) {
+      prefetch(static_cast<const uint8_t*>(from) + std::min(row + rows_ahead, rows - 1) * row_bytes + first / 2,
+               count / 2);
     }
-  });
+    for (int64_t i = 0; i < count; i += 2 * vector_bytes) {
+      const int64_t offset = (first + i) / 2;
+      store_unaligned(bytes + i, 0, pair_up({words_at(2 * pair, offset), words_at(2 * pair + 1, offset)}, order));
+    }
+  };
+  transpose_blocks<uint8_t>(nibble_bytes(rows), n, fetch, to, threads);
 }
 
 }  // namespace nybble::impl::formats

@@ -1,7 +1,6 @@
 // GPTQ and AWQ store a layer with outputs along the rows; a QuantizedMatrix has inputs there.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <span>
 
@@ -15,11 +14,11 @@ namespace nybble::impl::formats {
 // From [rows, n] elements of 2 or 4 bytes.
 void transpose_elements(const Tensor& from, std::span<uint8_t> to, const Threads& threads);
 
-// For each nibble of a word from the lowest, which of the word's eight columns it holds.
-using NibbleOrder = std::array<int, 8>;
+// Which outputs the eight nibbles of a word hold, from the lowest up.
+enum class NibbleOrder { ascending, evens_then_odds };
 
 // From [rows, ceil(n / 8)] words of eight nibbles, which need no alignment.
-void transpose_nibbles(const void* from, int64_t rows, int64_t n, const NibbleOrder& order, std::span<uint8_t> to,
+void transpose_nibbles(const void* from, int64_t rows, int64_t n, NibbleOrder order, std::span<uint8_t> to,
                        const Threads& threads);
 
 }  // namespace nybble::impl::formats

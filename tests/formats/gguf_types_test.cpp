@@ -122,5 +122,10 @@ TEST_F(GgufNvfp4, HasAFactorForEachExpertAndReadsNanAsZero) {
   }
 }
 
+TEST_F(GgufNvfp4, RefusesAScaleThatIsNoNumber) {
+  EXPECT_TRUE(
+      refuses_layer(gguf({{"w.weight", "NVFP4", {1, 64}, std::string(36, '\xff')}}), "w", NYBBLE_BAD_FILE, {"0xff"}));
+}
+
 }  // namespace
 }  // namespace nybble::test

@@ -8,13 +8,14 @@ namespace {
 using Gptq = FilesTest;
 using Awq = FilesTest;
 
-// Either side of the transposes' tiles; short last groups; odd numbers of groups; one group.
+// Either side of the transposes' blocks; short last groups; odd numbers of groups; one group.
 const std::vector<LayerOptions> shapes{
     {.n = 8, .k = 16, .group_size = 16},
     {.n = 136, .k = 384, .group_size = 128, .scale_type = DType::bf16},
     {.n = 264, .k = 592, .group_size = 32, .scale_type = DType::f32},
     {.n = 24, .k = 2192, .group_size = 16},
     {.n = 40, .k = 200, .group_size = 200},
+    {.n = 531, .k = 1100, .group_size = 64},
     {.n = 13, .k = 77, .group_size = 48},
 };
 
