@@ -1,0 +1,78 @@
+"""The few calls of nybble's C interface that these tests need, from the build folder that NYBBLE_BUILD names."""
+
+import ctypes
+import os
+from ctypes import byref, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
+from pathlib import Path
+
+import numpy as np
+
+BUILD = Path(os.environ.get("NYBBLE_BUILD", "build")).resolve()
+F32 = 1
+DENSE = -(2**63)
+
+_library = ctypes.CDLL(BUILD / "libnybble.so")
+_library.nybble_last_error.restype = c_char_p
+
+
+def _fields(kind, names):
+    return [(name, kind) for name in names.split()]
+
+
+class View(ctypes.Structure):
+    _fields_ = [
+        ("struct_size", c_size_t),
+        ("data", c_void_p),
+        ("offset", c_size_t),
+        ("dtype", c_int32),
+        *_fields(c_int64, "rows columns row_stride"),
+    ]
+
+
+class Arrays(ctypes.Structure):
+    _fields_ = [
+        ("struct_size", c_size_t),
+        *_fields(c_int64, "n k group_size groups"),
+        ("scale_type", c_int32),
+        ("signed_codes", c_bool),
+        *_fields(c_void_p, "codes scales zeros float_zeros offsets table group_index"),
+        ("code_row_stride", c_int64),
+        ("subscale_type", c_int32),
+        *_fields(c_void_p, "subscales suboffsets"),
+        ("scale_span", c_int64),
+        ("scales_divide", c_bool),
+    ]
+
+
+def _call(name, *arguments):
+    if getattr(_library, f"nybble_{name}")(*arguments) != 0:
+        raise RuntimeError(_library.nybble_last_error().decode())
+
+
+def _make(name, *arguments):
+    handle = c_void_p()
+    _call(name, *arguments, byref(handle))
+    return handle
+
+
+def _receive(shape, name, *arguments):
+    values = np.empty(shape, np.float32)
+    _call(name, *arguments, byref(View(ctypes.sizeof(View), values.ctypes.data, 0, F32, *shape, DENSE)), None)
+    return values
+
+
+def layer_weights(path, shape, name="layer", expert=0):
+    checkpoint = _make("checkpoint_open", bytes(path))
+    matrix = _make("checkpoint_expert", checkpoint, name.encode(), c_int64(expert), None)
+    return _receive(shape, "matrix_dequantize", matrix)
+
+
+def dense_weights(path, shape, name="layer"):
+    return _receive(shape, "checkpoint_tensor", _make("checkpoint_open", bytes(path)), name.encode())
+
+
+def array_weights(shape, group_size, code_row_stride, **arrays):
+    pointers = {name: array.ctypes.data for name, array in arrays.items()}
+    sizes = {"group_size": group_size, "code_row_stride": code_row_stride, "scale_span": 1}
+    described = Arrays(ctypes.sizeof(Arrays), *shape, scale_type=F32, **sizes, **pointers)
+    return _receive(shape, "matrix_dequantize", _make("matrix_create", byref(described)))
