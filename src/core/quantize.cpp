@@ -14,7 +14,7 @@
 namespace nybble::impl {
 namespace {
 
-// Fractions of the step that spans the range. On Gaussian weights the best lies near 0.95, and more trials gain little.
+// Fractions of the step that spans the range. On Gaussian weights the best one is 0.92 to 0.98, by the group's size.
 constexpr std::array trial_steps{1.05F, 0.97F, 0.94F, 0.91F, 0.87F, 0.82F};
 
 struct Levels {
