@@ -38,7 +38,7 @@ CLI::Option* add_list(CLI::App& command, const char* name, std::vector<Value>& t
   const auto assign = [&target, parse](const std::vector<std::string>& texts) {
     target.clear();
     for (const std::string& text : texts) {
-      const Value value = parse(text);
+      const Value& value = parse(text);
       if (std::ranges::find(target, value) == target.end()) target.push_back(value);
     }
   };

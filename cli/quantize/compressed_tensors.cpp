@@ -91,7 +91,7 @@ void write_layer(const std::string& stem, const QuantizedMatrix& matrix, Safeten
 // Spliced as text, since parsing would lose the NaN and Infinity that Python writes. Opening the model has shown it to
 // be one JSON object.
 std::string config_text(const std::filesystem::path& original, const Selection& selection, bool zero_points) {
-  const std::string ours = Json{{"quantization_config", quantization_config(selection, zero_points)}}.dump(2) + "\n";
+  std::string ours = Json{{"quantization_config", quantization_config(selection, zero_points)}}.dump(2) + "\n";
   std::ifstream file(original, std::ios::binary);
   std::string theirs(std::istreambuf_iterator<char>(file), {});
   if (theirs.find('"') == std::string::npos) return ours;

@@ -23,10 +23,11 @@ std::string model_file() {
 }  // namespace
 
 std::vector<std::string> seeds() {
-  return {gptq_config(ambiguous_layer()), awq_config(ambiguous_layer()),
+  return {gptq_config(ambiguous_layer()),
+          awq_config(ambiguous_layer()),
           R"({"quantization": {"bits": 8, "mlx": {"bits": 4}}, "a": [NaN, -Infinity, "\u00e9"]})",
-          R"({"text_config": {"compression_config": {"config_groups": {"g": {"weights": {"block_structure": [2, 32], )"
-          R"("symmetric": true}}}, "transform_config": {"apply": [{"location": "weight_input"}]}}}})",
+          R"({"compression_config": {"g": {"weights": {"block_structure": [2, 32], "symmetric": true}}}})",
+          R"({"text_config": {"quantization_config": {"transform_config": {"apply": [{"location": "input"}]}}}})",
           R"({"weight_map": {"mlx.weight": "a.safetensors", "mlx.scales": "./b"}})"};
 }
 
