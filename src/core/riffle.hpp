@@ -1,7 +1,6 @@
 // Transposes in 16-byte vectors, which every CPU has.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstddef>

@@ -64,8 +64,9 @@ void write_codes(const QuantizedMatrix& stored, int strip, int chunk, uint8_t* o
   for (int row = 0; row < strip_rows; row += 2) {
     const ChunkRow first = codes_of(strip * strip_rows + row);
     const ChunkRow second = codes_of(strip * strip_rows + row + 1);
-    for (const int half : {0, 1})
+    for (const int half : {0, 1}) {
       store_unaligned(out + quad_offset(row, half), 0, to_words(first, second, half, flip_all));
+    }
   }
 }
 
@@ -74,8 +75,9 @@ void read_codes(const uint8_t* in, int strip, int chunk, QuantizedMatrix& stored
   const uint64_t flip_all = format.sign_flip() * 0x1111111111111111U;
   std::array<ChunkRow, strip_rows> rows{};
   for (int row = 0; row < strip_rows; row += 2) {
-    for (const int half : {0, 1})
+    for (const int half : {0, 1}) {
       from_words(load_unaligned<Quad>(in + quad_offset(row, half)), half, flip_all, rows[row], rows[row + 1]);
+    }
   }
   for (int row = 0; row < strip_rows && strip * strip_rows + row < format.n; ++row) {
     std::copy_n(rows[row].data(), bytes_in_chunk(format, chunk),

@@ -1,4 +1,4 @@
-// Files from outside the project, in the folder that NYBBLE_TEST_DATA names. docs/formats.md lists them.
+// Files from outside the project, in the folder that NYBBLE_TEST_DATA names. docs/testing.md lists them.
 #include <nybble/unstable.hpp>
 
 #include <cstring>
