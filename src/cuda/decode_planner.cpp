@@ -28,9 +28,12 @@ void choose_ring(DecodePlan& plan, const Problem& problem, const Gpu& gpu) {
   const auto geometry = [&] { return DecodeGeometry(problem.layout, problem.x_type, plan); };
   const auto stages_that_fit = [&] { return (half - geometry().ring_offset) / geometry().stage_bytes; };
   if (plan.stage_chunks == 0) {
-    // Short copies are slow to issue, but a ring of two stages is worse.
+    // Short copies are slow to issue, but a ring of two stages is worse, and so is waiting for all of K at once.
     plan.stage_chunks = std::max(plan.phases, plan.band_strips == 1 ? 4 : 2);
-    while (plan.stage_chunks > plan.phases && stages_that_fit() < 3) plan.stage_chunks /= 2;
+    while (plan.stage_chunks > plan.phases &&
+           (stages_that_fit() < 3 || plan.stage_chunks >= geometry().stretch_chunks)) {
+      plan.stage_chunks /= 2;
+    }
   }
   const int all_of_k = ceil_div(geometry().stretch_chunks, plan.stage_chunks);
   plan.stages = or_else(plan.stages, std::min(all_of_k, std::clamp(stages_that_fit(), 2, max_stages)));

@@ -42,8 +42,8 @@ struct Patch {
     panels = call.geometry.band_panels.size(band);
     first_strip = call.geometry.band_panels.first(band) * Form::panel_strips;
     strips = min(panels * Form::panel_strips, call.w.layout.strips - first_strip);
-    first_token = (first_slab + in_section % width) * Form::slab_tokens;
-    tokens = min(Form::slab_tokens, static_cast<int>(call.x.rows) - first_token);
+    first_token = (first_slab + in_section % width) * call.geometry.slab_tokens;
+    tokens = min(call.geometry.slab_tokens, static_cast<int>(call.x.rows) - first_token);
   }
 
   int panels;

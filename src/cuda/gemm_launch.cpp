@@ -28,11 +28,12 @@ auto choose_kernel(const GemmCall& call) {
 }
 
 // A prepared f32 x is described as the bf16 rows that it is.
-CUtensorMap describe_x(const View& x, int slab_rows) {
+CUtensorMap describe_x(const View& x, int slab_tokens) {
   const cuuint64_t rows = x.rows * x_rows_per_token(x.dtype);
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(x.columns), rows};
   const cuuint64_t pitch = (rows > 1 ? x.row_stride : x.columns) * 2;
-  const cuuint32_t box[] = {GemmGeometry::half_columns, static_cast<cuuint32_t>(slab_rows)};
+  const cuuint32_t box[] = {GemmGeometry::half_columns,
+                            static_cast<cuuint32_t>(slab_tokens * x_rows_per_token(x.dtype))};
   const cuuint32_t steps[] = {1, 1};
   CUtensorMap map;
   const CUresult status = driver().encode_tensor_map(
@@ -66,11 +67,12 @@ void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, cons
                  bool overlap, cudaStream_t stream) {
   const GemmPlan& gemm = plan.gemm;
   const bool bulk_copies = has_clusters(plan.kernel);
+  const GemmGeometry geometry(w.layout, x.rows, gemm);
   const GemmCall call{
-      .x_map = bulk_copies && !gemm.gather_x ? describe_x(x, gemm.slab_rows) : CUtensorMap{},
+      .x_map = bulk_copies && !gemm.gather_x ? describe_x(x, geometry.slab_tokens) : CUtensorMap{},
       .w = w,
       .plan = gemm,
-      .geometry = GemmGeometry(w.layout, x.rows, gemm),
+      .geometry = geometry,
       .bulk_copies = bulk_copies,
       .stores_pairs = holds_pairs(epilogue.y, x.dtype) && (epilogue.c.empty() || holds_pairs(epilogue.c, x.dtype)),
       .x = x,

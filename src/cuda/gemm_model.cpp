@@ -75,7 +75,8 @@ struct Load {
   float panels;
 };
 
-float clocks_per_chunk(const GemmPlan& plan, const Load& load, const Problem& problem, int64_t tokens, const Gpu& gpu) {
+float clocks_per_chunk(const GemmPlan& plan, const Load& load, const Problem& problem, float slab_tokens,
+                       const Gpu& gpu) {
   const Layout& layout = problem.layout;
   const GemmShape& shape = gemm_shapes[plan.shape];
   const Loop& loop = shape.wgmma ? wgmma_loop : mma_loop;
@@ -85,7 +86,6 @@ float clocks_per_chunk(const GemmPlan& plan, const Load& load, const Problem& pr
   const float multiplying = load.panels * steps * (loop.shared.of(shape) + scaling);
   const float waiting = real(load.waves) * steps * (loop.alone.of(shape) + scaling);
 
-  const float slab_tokens = real(std::min<int64_t>(tokens, shape.slab_tokens()));
   const float x_bytes = real(load.patches) * slab_tokens * chunk_columns * (shape.f32_x ? 4.0F : 2.0F);
   const float copying =
       (x_bytes + load.panels * real(shape.panel_strips() * layout.chunk_bytes)) / copy_bytes_per_clock;
@@ -117,7 +117,8 @@ float estimate_clocks(const GemmPlan& plan, const Problem& problem, const Gpu& g
   const Load load(plan, geometry, gpu);
 
   const float memory = real(layout.bytes()) / (read_efficiency * real(gpu.memory_bytes_per_clock));
-  const float loop = real(geometry.rank_chunks.size(0)) * clocks_per_chunk(plan, load, problem, tokens, gpu);
+  const float loop =
+      real(geometry.rank_chunks.size(0)) * clocks_per_chunk(plan, load, problem, real(geometry.slab_tokens), gpu);
   const bool overlaps_next = has_clusters(gpu.best_kernel) && load.patches < plan.residents;
   const float preparing = preparing_clocks + real(tokens * layout.columns) / prepared_elements_per_clock;
   const float launch = overlapped(memory, loop * (overlaps_next ? landing_slowdown(plan, geometry, load, gpu) : 1)) +

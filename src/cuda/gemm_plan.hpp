@@ -124,6 +124,7 @@ struct GemmGeometry {
   EvenParts band_panels;
   EvenParts rank_chunks;
   int slabs;
+  int slab_tokens;  // evened out, because a tensor copy is slower at making up rows past M than at fetching real ones
   int patches;
   int owned_pieces;  // of eight rows of x, that each block of a cluster finishes
   int weights_offset;
@@ -144,6 +145,7 @@ struct GemmGeometry {
         band_panels(ceil_div(layout.strips, shape.panel_strips()), plan.bands),
         rank_chunks(layout.chunks, plan.split),
         slabs(static_cast<int>(ceil_div<int64_t>(tokens, shape.slab_tokens()))),
+        slab_tokens(static_cast<int>(ceil_div<int64_t>(tokens, slabs))),
         patches(slabs * plan.bands),
         owned_pieces(ceil_div(shape.slab_rows / operand_rows, plan.split)),
         weights_offset(2 * shape.slab_rows * x_pitch),
