@@ -1,7 +1,9 @@
 // How good the CUDA planner's choices are: times them beside every other plan that can be forced, on the layers of real
 // models, whole and in shards. Each timing is short, so single figures are rougher than those of `nybble bench`.
 //
-//   sweep_plans [KERNEL [MODEL]] > timings.csv      the timings, to fit a model to; the verdict goes to standard error
+//   sweep_plans [KERNEL [MODEL [FORMAT]]] > timings.csv
+//
+// The timings are to fit a model to, and the verdict goes to standard error.
 #include <cuda_runtime_api.h>
 #include <fmt/format.h>
 #include <nybble/unstable.hpp>
@@ -13,8 +15,8 @@
 #include <stdexcept>
 
 #include "harness/device_array.hpp"
+#include "harness/named_formats.hpp"
 #include "harness/random.hpp"
-#include "harness/random_matrix.hpp"
 
 namespace nybble::benchmarks {
 namespace {
@@ -32,7 +34,7 @@ constexpr std::array models{Model{"llama-8b", 4096, 4096, 1024, 14336},    Model
                             Model{"mistral-24b", 5120, 4096, 1024, 32768}, Model{"gpt-oss", 2880, 4096, 512, 2880}};
 
 // Rising, so that the heat of large batches does not slow the small ones.
-constexpr std::array<int64_t, 10> batches{16, 17, 32, 48, 64, 96, 128, 192, 256, 512};
+constexpr std::array<int64_t, 12> batches{1, 8, 16, 17, 32, 48, 64, 96, 128, 192, 256, 512};
 
 using Shape = std::pair<int64_t, int64_t>;
 
@@ -61,8 +63,11 @@ std::vector<std::string> candidates(const std::string& kernel, int64_t n, int64_
   check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
   std::vector<std::string> plans;
   for (int split = 1; split <= 8; ++split) {
-    for (int strips = 1; strips <= 8 && m <= 48; ++strips)
-      plans.push_back(fmt::format("{} split={} strips={}", kernel, split, strips));
+    for (int phases = 1; phases <= 8 && m <= 48; phases *= 2) {
+      for (int strips = 1; strips * phases <= 8; ++strips) {
+        plans.push_back(fmt::format("{} split={} strips={} phases={}", kernel, split, strips, phases));
+      }
+    }
     for (const int slab : {16, 32, 64, 128, 192, 256}) {
       if (m <= 16 || slab >= 2 * m || slab * 16 <= m) continue;
       for (const auto& [tiles, warpgroups] : {std::pair{1, 1}, {1, 2}, {1, 3}, {1, 4}, {2, 1}, {2, 2}}) {
@@ -81,8 +86,8 @@ std::vector<std::string> candidates(const std::string& kernel, int64_t n, int64_
 // Times graphs of calls that rotate through copies of one matrix, too many for L2.
 class Stopwatch {
  public:
-  Stopwatch(const Device& device, Shape shape)
-      : first_(pack(harness::random_matrix({shape.first, shape.second}, 1), device)),
+  Stopwatch(const Device& device, Shape shape, const harness::NamedFormat& format)
+      : first_(pack(harness::random_matrix(format.of_shape(shape.first, shape.second), 1), device)),
         x_(device, harness::gaussian(DType::bf16, batches.back(), shape.second, 2)),
         y_(device, DType::bf16, batches.back(), shape.first) {
     constexpr size_t rotated_bytes = 200'000'000;
@@ -169,7 +174,15 @@ Cell sweep_cell(const Stopwatch& stopwatch, const std::string& kernel, Shape sha
   return {of_chosen, std::min(of_chosen, stopwatch.microseconds(by_time.begin()->second, m, careful_replays))};
 }
 
-void sweep(const std::string& wanted_kernel, std::string_view model) {
+harness::NamedFormat format_called(std::string_view name) {
+  if (name.empty()) return {};
+  const auto* found = std::ranges::find(harness::named_formats, name, &harness::NamedFormat::name);
+  if (found == harness::named_formats.end())
+    throw std::invalid_argument(fmt::format("there is no format called '{}'", name));
+  return *found;
+}
+
+void sweep(const std::string& wanted_kernel, std::string_view model, std::string_view format) {
   const Device device("cuda");
   const std::string kernel = wanted_kernel.empty() ? unstable::kernels(device).front() : wanted_kernel;
   const std::set<Shape> shapes = layer_shapes(model);
@@ -177,7 +190,7 @@ void sweep(const std::string& wanted_kernel, std::string_view model) {
   int inversions = 0;
   fmt::print("n,k,m,microseconds,chosen,plan\n");
   for (const Shape& shape : shapes) {
-    const Stopwatch stopwatch(device, shape);
+    const Stopwatch stopwatch(device, shape, format_called(format));
     double slowest = 0;
     for (const int64_t m : batches) {
       const Cell cell = sweep_cell(stopwatch, kernel, shape, m);
@@ -203,7 +216,7 @@ void sweep(const std::string& wanted_kernel, std::string_view model) {
 
 int main(int argc, char** argv) {
   try {
-    nybble::benchmarks::sweep(argc > 1 ? argv[1] : "", argc > 2 ? argv[2] : "");
+    nybble::benchmarks::sweep(argc > 1 ? argv[1] : "", argc > 2 ? argv[2] : "", argc > 3 ? argv[3] : "");
   } catch (const std::exception& error) {
     std::fprintf(stderr, "sweep_plans: %s\n", error.what());
     return 1;

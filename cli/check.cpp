@@ -8,7 +8,7 @@
 #include "commands.hpp"
 #include "error.hpp"
 #include "harness/checks.hpp"
-#include "harness/random_matrix.hpp"
+#include "harness/named_formats.hpp"
 #include "layers.hpp"
 #include "progress.hpp"
 #include "text.hpp"
@@ -29,6 +29,8 @@ constexpr std::array generated_formats{
     MatrixFormat{.n = 200, .k = 1001, .group_size = whole_row, .scale_type = DType::f32},
     MatrixFormat{.n = 130, .k = 400, .group_size = 48, .zero_points = true, .signed_codes = true},
     MatrixFormat{.n = 192, .k = 768, .group_size = 128, .zero_points = true, .act_order = true},
+    harness::q4_k.of_shape(70, 1280),
+    harness::nvfp4.of_shape(100, 528),
 };
 
 constexpr std::array call_kinds{

@@ -110,10 +110,14 @@ void add_bench(CLI::App& app) {
                      "Weights per scale: a multiple of 16, or row (default 128)")
                ->type_name("SIZE"),
            command.add_flag("--zero-points", format.zero_points, "Give each group a zero point"),
+           add_value(command, "--format", format.named, parse_format,
+                     "Instead of those: q4_k, nf4, mxfp4, nvfp4 and others")
+               ->type_name("NAME"),
            command.add_flag("--act-order", format.act_order, "Assign the inputs to groups in shuffled order"),
        }) {
     option->group("Generated weights")->excludes(checkpoint);
   }
+  command.get_option("--format")->excludes("--group", "--zero-points");
   add_list(command, "--batch", settings.batches, parse_batch, "Rows of activations (default 1,8,16)")->type_name("M");
   add_value(command, "--dtype", settings.dtype, parse_dtype, "f32, f16 or bf16 (the default)")->type_name("TYPE");
   add_list(command, "--launch", settings.launches, parse_launch, "On a GPU: chain (the default), spaced or serial")

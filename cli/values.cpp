@@ -55,6 +55,11 @@ const Model* parse_model(std::string_view text) {
   return &choose("--model", text, models, [](const Model& model) { return model.name; });
 }
 
+const harness::NamedFormat* parse_format(std::string_view text) {
+  return &choose("--format", text, harness::named_formats,
+                 [](const harness::NamedFormat& named) { return named.name; });
+}
+
 Shape parse_shape(std::string_view text) {
   constexpr int64_t max_weights = int64_t{1} << 33;
   const size_t cross = text.find_first_of("xX");

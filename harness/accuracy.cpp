@@ -9,12 +9,18 @@
 namespace nybble::harness {
 namespace {
 
-double promised_error(const CallKind& kind, double rounding) {
+double promised_error(const CallKind& kind, bool rounded_table, double rounding) {
   if (kind.x_type == DType::f32) return kind.y_type == DType::f32 ? f32_error : f32_error + rounding;
-  return (may_round_weights(kind) ? 2 : 1.1) * rounding;
+  return (may_round_weights(kind) ? 2 : rounded_table ? 1.4 : 1.1) * rounding;
 }
 
 }  // namespace
+
+bool may_round_table(const QuantizedMatrix& w, DType x_type) {
+  if (w.arrays().table == nullptr) return false;
+  const View table{w.arrays().table, DType::f32, 1, 16};
+  return HostArray(x_type, table).values() != HostArray(DType::f32, table).values();
+}
 
 double relative_error(const HostArray& values, const HostArray& exact) {
   const std::vector<double> got = values.values();
@@ -34,10 +40,10 @@ HostArray exact_product(const HostArray& x, const QuantizedMatrix& w) {
   return y;
 }
 
-Accuracy measure_accuracy(const HostArray& y, const HostArray& exact, const CallKind& kind) {
+Accuracy measure_accuracy(const HostArray& y, const HostArray& exact, const CallKind& kind, bool rounded_table) {
   const HostArray rounded(kind.y_type == DType::f32 ? kind.x_type : kind.y_type, exact.view());
   const double rounding = relative_error(rounded, exact);
-  return {relative_error(y, exact), rounding, promised_error(kind, rounding)};
+  return {relative_error(y, exact), rounding, promised_error(kind, rounded_table, rounding)};
 }
 
 Accuracy sample_accuracy(const HostArray& x, const QuantizedMatrix& w, const HostArray& y, bool batch_invariant) {
@@ -46,7 +52,7 @@ Accuracy sample_accuracy(const HostArray& x, const QuantizedMatrix& w, const Hos
   std::vector<int64_t> rows(count);
   for (int64_t i = 1; i < count; ++i) rows[i] = i * (x.rows() - 1) / (count - 1);
   return measure_accuracy(y.select_rows(rows), exact_product(x.select_rows(rows), w),
-                          {x.rows(), x.dtype(), y.dtype(), batch_invariant});
+                          {x.rows(), x.dtype(), y.dtype(), batch_invariant}, may_round_table(w, x.dtype()));
 }
 
 }  // namespace nybble::harness

@@ -35,13 +35,16 @@ constexpr bool may_round_weights(const CallKind& kind) {
   return kind.x_type != DType::f32 && (kind.m > 16 || kind.batch_invariant);
 }
 
+// Whether the matrix has a table that x's 16-bit type cannot hold, which any call may round.
+bool may_round_table(const QuantizedMatrix& w, DType x_type);
+
 double relative_error(const HostArray& values, const HostArray& exact);
 
 // x * w^T in float64.
 HostArray exact_product(const HostArray& x, const QuantizedMatrix& w);
 
 // `y` and `exact` hold any rows that came from calls of this kind.
-Accuracy measure_accuracy(const HostArray& y, const HostArray& exact, const CallKind& kind);
+Accuracy measure_accuracy(const HostArray& y, const HostArray& exact, const CallKind& kind, bool rounded_table = false);
 
 // For one call's y = x * w^T, on as few rows as suffice, spread from the first to the last. Quick at any M.
 Accuracy sample_accuracy(const HostArray& x, const QuantizedMatrix& w, const HostArray& y,

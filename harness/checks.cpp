@@ -89,7 +89,8 @@ Verdict check_accuracy(const QuantizedMatrix& matrix, const PackedMatrix& packed
     std::ranges::copy(x.bytes(), all_x.row(call * kind.m).data());
     std::ranges::copy(y.bytes(), all_y.row(call * kind.m).data());
   }
-  const Accuracy accuracy = measure_accuracy(all_y, exact_product(all_x, matrix), kind);
+  const Accuracy accuracy =
+      measure_accuracy(all_y, exact_product(all_x, matrix), kind, may_round_table(matrix, kind.x_type));
   return {name, accuracy.kept() ? Outcome::passed : Outcome::failed, accuracy.error,
           fmt::format("error {:.2e}, promised {:.2e}; rounding alone gives {:.2e}", accuracy.error, accuracy.bound,
                       accuracy.rounding)};

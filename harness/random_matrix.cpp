@@ -39,10 +39,14 @@ HostArray random_offsets(const MatrixFormat& format, const HostArray& scales, Ra
   return {format.scale_type, {offsets.data(), DType::f64, scales.rows(), scales.columns()}};
 }
 
-// Uneven steps that are the same for every seed, and exact in 16 bits.
+// Uneven steps that are the same for every seed. Only an f32 table has any that 16 bits cannot hold.
 std::vector<float> make_table(const MatrixFormat& format) {
-  if (format.levels != Levels::table) return {};
-  return {0.5, -7, 3, 0, 9, -1.25, 6, -4, 1.75, -9.5, 2, -0.25, 4.5, -2.5, -5, 7.5};
+  if (format.levels != Levels::table && format.levels != Levels::f32_table) return {};
+  std::vector<float> table{0.5, -7, 3, 0, 9, -1.25, 6, -4, 1.75, -9.5, 2, -0.25, 4.5, -2.5, -5, 7.5};
+  if (format.levels == Levels::f32_table) {
+    for (float& level : table) level *= std::sqrt(std::abs(level) / 7);
+  }
+  return table;
 }
 
 // Each within a few times of 1.
@@ -79,7 +83,7 @@ std::vector<int32_t> shuffled_groups(int64_t k, int64_t width, Random& random) {
 }  // namespace
 
 std::string describe(const MatrixFormat& format) {
-  constexpr std::array levels{"", ", float zeros", ", offsets", ", a table"};
+  constexpr std::array levels{"", ", float zeros", ", offsets", ", a table", ", an f32 table"};
   constexpr std::array subscale_types{"", "i8", "e4m3", "e8m0"};
   const std::string subscales =
       format.subscale_type == SubscaleType::none

@@ -9,7 +9,7 @@
 
 namespace nybble::harness {
 
-enum class Levels { integers, float_zeros, offsets, table };
+enum class Levels { integers, float_zeros, offsets, table, f32_table };
 
 struct MatrixFormat {
   int64_t n = 0;

@@ -20,7 +20,7 @@ target_compile_definitions(nybble_internal PUBLIC NYBBLE_VERSION="${PROJECT_VERS
 target_link_libraries(nybble_internal PUBLIC fmt::fmt PRIVATE OpenMP::OpenMP_CXX)
 
 # A blob is attached only by a build that would have laid it out alike.
-file(GLOB layout_sources */layout.?pp core/column_map.?pp core/format.?pp core/packed.?pp)
+file(GLOB layout_sources */layout*.?pp core/column_map.?pp core/format.?pp core/packed.?pp)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${layout_sources})
 set(layouts_hash ${PROJECT_VERSION})
 foreach(source IN LISTS layout_sources)

@@ -60,7 +60,8 @@ harness::Accuracy OutputCheck::measure(const HostArray& x, const HostArray& y, b
   }
 
   harness::Accuracy accuracy = harness::measure_accuracy(sample, harness::exact_product(x.select_rows(rows), bands_),
-                                                         {x.rows(), x.dtype(), y.dtype(), batch_invariant});
+                                                         {x.rows(), x.dtype(), y.dtype(), batch_invariant},
+                                                         harness::may_round_table(bands_, x.dtype()));
   // The promise is about averages. A product too small for it is held to two steps of its type.
   if (x.columns() < harness::min_accuracy_inputs || sample.rows() * sample.columns() < harness::min_accuracy_outputs) {
     accuracy.bound = std::max(accuracy.bound, 2 * epsilon(y.dtype()));

@@ -83,7 +83,9 @@ Json to_json(const BenchArguments& arguments, const Device& device, const std::v
   if (arguments.checkpoint) {
     document["checkpoint"] = *arguments.checkpoint;
   } else {
-    document["group_size"] = arguments.format.group_size;
+    const harness::NamedFormat* named = arguments.format.named;
+    if (named != nullptr) document["format"] = named->name;
+    document["group_size"] = named != nullptr ? named->format.group_size : arguments.format.group_size;
     document["zero_points"] = arguments.format.zero_points;
     document["act_order"] = arguments.format.act_order;
   }
@@ -146,6 +148,10 @@ class SpeedTable {
 std::string describe_weights(const BenchArguments& arguments) {
   if (arguments.checkpoint) return "one layer of each shape and format in " + printable(*arguments.checkpoint);
   const GeneratedFormat& format = arguments.format;
+  if (format.named != nullptr) {
+    return fmt::format("random codes and scales in the form of {}{}", format.named->name,
+                       format.act_order ? ", act-order" : "");
+  }
   return fmt::format("Gaussian, quantized to 4 bits with one f16 scale per {}{}{}",
                      format.group_size == whole_row ? "row" : fmt::format("{} weights", format.group_size),
                      format.zero_points ? ", zero points" : "", format.act_order ? ", act-order" : "");

@@ -10,6 +10,8 @@
 #include <string_view>
 #include <vector>
 
+#include "harness/named_formats.hpp"
+
 namespace nybble::cli {
 
 struct Shape {
@@ -31,6 +33,7 @@ inline constexpr std::array models{
 };
 
 struct GeneratedFormat {
+  const harness::NamedFormat* named = nullptr;  // or else integer zero points, by the next two
   int64_t group_size = 128;
   bool zero_points = false;
   bool act_order = false;

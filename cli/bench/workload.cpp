@@ -11,7 +11,7 @@ namespace {
 
 constexpr uint64_t seed = 1;
 
-// Deals the inputs out to the groups at random. The weights are alike in every column, so they stay Gaussian.
+// Deals the inputs out to the groups at random. The weights are alike in every column, so they stay as they were.
 QuantizedMatrix with_act_order(const QuantizedMatrix& matrix) {
   Arrays arrays = matrix.arrays();
   const harness::MatrixData shuffled =
@@ -20,14 +20,18 @@ QuantizedMatrix with_act_order(const QuantizedMatrix& matrix) {
   return QuantizedMatrix(arrays);
 }
 
+QuantizedMatrix generate_band(const Shape& shape, const GeneratedFormat& format) {
+  if (format.named != nullptr) return harness::random_matrix(format.named->of_shape(shape.n, shape.k), seed);
+  const harness::HostArray weights = harness::gaussian(DType::f32, shape.n, shape.k, seed, {.deviation = 0.02F});
+  return quantize(weights.view(),
+                  {.group_size = format.group_size, .zero_points = format.zero_points, .search_scales = false});
+}
+
 // Quantizing all of a large layer would take longer than timing it, so one band of rows is repeated. Its height is a
 // prime: a kernel that mixes up two tiles still gets a wrong result.
 QuantizedMatrix generate(const Shape& shape, const GeneratedFormat& format) {
   constexpr int64_t band_rows = 251;
-  const harness::HostArray weights =
-      harness::gaussian(DType::f32, std::min(band_rows, shape.n), shape.k, seed, {.deviation = 0.02F});
-  QuantizedMatrix band = quantize(
-      weights.view(), {.group_size = format.group_size, .zero_points = format.zero_points, .search_scales = false});
+  QuantizedMatrix band = generate_band({std::min(band_rows, shape.n), shape.k}, format);
   if (format.act_order) band = with_act_order(band);
 
   std::vector<QuantizedMatrix> parts(shape.n / band_rows, band);

@@ -1,6 +1,7 @@
 # The layout and the planners are plain C++, so their tests need neither a GPU nor the toolkit.
 target_sources(nybble_internal PRIVATE
-  decode_model.cpp decode_planner.cpp gemm_model.cpp gemm_planner.cpp layout.cpp plan.cpp plan_text.cpp)
+  decode_model.cpp decode_planner.cpp gemm_model.cpp gemm_planner.cpp layout.cpp layout_tail.cpp plan.cpp
+  plan_text.cpp)
 
 if(NOT NYBBLE_CUDA)
   target_sources(nybble_internal PRIVATE absent.cpp)

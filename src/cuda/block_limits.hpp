@@ -1,7 +1,7 @@
 // What the plans of both tensor-core kernels are bound by.
 #pragma once
 
-#include "core/dtype.hpp"
+#include "cuda/layout.hpp"
 
 namespace nybble::impl::cuda {
 
@@ -11,6 +11,13 @@ inline constexpr int barrier_bytes = 384;  // three a stage and one for the sums
 
 // The hardware keeps this much shared memory for itself, with every block.
 inline constexpr int reserved_shared_bytes = 1024;
+
+// Of shared memory: see lookup.cuh.
+inline constexpr int subscale_lookup_bytes = 1024;
+inline constexpr int level_lookup_bytes = 32768;
+constexpr int lookup_bytes(const Layout& layout) {
+  return (layout.has_lookups() ? subscale_lookup_bytes : 0) + (layout.family == Family::table ? level_lookup_bytes : 0);
+}
 
 // Tensor cores take activations eight rows at a time. An f32 token takes two such rows: see gather.cuh.
 inline constexpr int operand_rows = 8;

@@ -26,9 +26,10 @@ constexpr int max_block_threads = max_block_warps * warp_lanes;
 }
 
 // Two of the largest blocks fit a multiprocessor: one of this call, and one of the next that is already fetching.
-template <class Operand, int XTiles, int SumSteps>
+template <class Decoder, int XTiles>
 __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __grid_constant__ DecodeCall call) {
 #if __CUDA_ARCH__ >= 800
+  using Operand = typename Decoder::Operand;
   extern __shared__ __align__(128) std::byte memory[];
   const ptx::SharedAddress shared = ptx::pinned(ptx::shared_address(memory));
   const int warp = ptx::pinned(threadIdx.x / warp_lanes);
@@ -42,10 +43,15 @@ __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __gr
   if (call.plan.split > 1) ptx::sync_cluster();  // from here on, the other blocks can be sent sums
 
   if (warp > call.plan.x_warps) {
+    const ptx::SharedAddress lookups = shared + call.geometry.lookups_offset;
+    const WarpWork part(call, warp);
+    const Decoder decoder(call.w, work.first_strip + part.strip, ptx::pinned_lane(), lookups);
+    SharedLookups::fill<Operand, Decoder::family>(call.w, lookups, threadIdx.x - (1 + call.plan.x_warps) * warp_lanes,
+                                                  call.geometry.multiply_warps * warp_lanes);
     if (call.plan.admits_next_early) admit_next_kernel();
     float totals[strip_tiles][XTiles][4] = {};
-    if (const WarpWork part(call, warp); part.strip < work.strips) {
-      Multiplier<Operand, XTiles, SumSteps>(call, ptx::pinned_lane()).run(work, part, ring_of(call, shared), totals);
+    if (part.strip < work.strips) {
+      Multiplier<Decoder, XTiles>(call, decoder, ptx::pinned_lane()).run(work, part, ring_of(call, shared), totals);
     }
     // Worked out again, because the loop has no registers to spare for keeping it.
     reducer().push(WarpWork(call, threadIdx.x / warp_lanes), totals);
@@ -69,17 +75,22 @@ __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __gr
 
 using DecodeKernel = void (*)(DecodeCall);
 
-template <class Operand, int XTiles>
-constexpr std::array<DecodeKernel, 4> by_sum_steps{decode_kernel<Operand, XTiles, 1>, decode_kernel<Operand, XTiles, 2>,
-                                                   decode_kernel<Operand, XTiles, 4>,
-                                                   decode_kernel<Operand, XTiles, 8>};
+// By the operand's type and the tiles of x.
+template <template <class, int> class Decoder, int SumSteps>
+constexpr std::array<DecodeKernel, 4> kernels_with{
+    decode_kernel<Decoder<F16, SumSteps>, 1>, decode_kernel<Decoder<F16, SumSteps>, 2>,
+    decode_kernel<Decoder<BF16, SumSteps>, 1>, decode_kernel<Decoder<BF16, SumSteps>, 2>};
 
-constexpr std::array kernels{by_sum_steps<F16, 1>, by_sum_steps<F16, 2>, by_sum_steps<BF16, 1>, by_sum_steps<BF16, 2>};
+constexpr std::array kernels{kernels_with<IntegerDecoder, 1>, kernels_with<IntegerDecoder, 2>,
+                             kernels_with<IntegerDecoder, 4>, kernels_with<IntegerDecoder, 8>,
+                             kernels_with<OffsetDecoder, 1>,  kernels_with<OffsetDecoder, 2>,
+                             kernels_with<TableDecoder, 1>,   kernels_with<TableDecoder, 2>};
 
 DecodeKernel choose_kernel(const DecodeCall& call) {
-  const int group_steps = call.w.layout.group_steps;
-  const int log_sum_steps = group_steps % chunk_steps == 0 ? 3 : group_steps == 4 ? 2 : group_steps == 2 ? 1 : 0;
-  return kernels[(call.x.dtype == DType::f16 ? 0 : 2) + (call.geometry.x_rows > operand_rows ? 1 : 0)][log_sum_steps];
+  const Family family = call.w.layout.family;
+  const int first = family == Family::zero_point ? 0 : family == Family::offset ? 4 : 6;
+  return kernels[first + std::countr_zero<unsigned>(sum_steps(call.w.layout))]
+                [(call.x.dtype == DType::f16 ? 0 : 2) + (call.geometry.x_rows > operand_rows ? 1 : 0)];
 }
 
 }  // namespace

@@ -73,7 +73,7 @@ float estimate_clocks(const DecodePlan& plan, const Problem& problem, const Gpu&
   const int busiest_scheduler = ceil_div(at_once * std::max(geometry.multiply_warps, schedulers), schedulers);
   const float sharing = std::max(lone_warp_slowdown, real(busiest_scheduler));
   const float multiplying = real(ceil_div(geometry.stretch_chunks, plan.phases)) * sharing *
-                            (multiply_clocks[kind] + real(layout.slots) * clocks_per_group[kind]);
+                            (multiply_clocks[kind] + real(chunk_steps / sum_steps(layout)) * clocks_per_group[kind]);
 
   const float adding_up = (real(geometry.multiply_warps) * source_clocks + real(geometry.split_bits) * split_clocks) *
                           real(geometry.x_rows) / operand_rows;

@@ -5,18 +5,19 @@
 #pragma once
 
 #include "cuda/decode_block.cuh"
-#include "cuda/integer_decoder.cuh"
+#include "cuda/decode_decoders.cuh"
+#include "cuda/decode_offsets.cuh"
 
 namespace nybble::impl::cuda {
 
-// Every `phases`-th chunk of one strip, times XTiles x 8 rows of x. Sums are scaled every SumSteps steps; with 1,
-// groups may have any size.
-template <class Operand, int XTiles, int SumSteps>
+// Every `phases`-th chunk of one strip, times XTiles x 8 rows of x.
+template <class Decoder, int XTiles>
 class Multiplier {
  public:
   using Sums = float[strip_tiles][XTiles][4];
 
-  __device__ Multiplier(const DecodeCall& call, int lane) : call_(call), decoder_(call.w.layout, lane), lane_(lane) {}
+  __device__ Multiplier(const DecodeCall& call, const Decoder& decoder, int lane)
+      : call_(call), decoder_(decoder), lane_(lane) {}
 
   __device__ void run(const BlockWork& work, const WarpWork& part, Ring ring, Sums& totals) {
     constexpr int x_chunk_bytes = DecodeGeometry::x_chunk_bytes;
@@ -46,29 +47,35 @@ class Multiplier {
   }
 
  private:
+  using Operand = typename Decoder::Operand;
+  static constexpr int sum_steps = Decoder::sum_steps;
+  static constexpr bool has_offsets = Decoder::family == Family::offset;
+
   // Groups are independent, and ptxas overlaps as many as it can see until it runs out of registers. A test for the
   // end of K, at this interval, limits its view.
-  static constexpr int checked_steps = SumSteps == 1 ? 2 : XTiles > 1 && SumSteps < chunk_steps ? 4 : chunk_steps;
+  static constexpr int checked_steps = [] {
+    if (Decoder::family != Family::zero_point) return XTiles == 1 ? 4 * sum_steps : has_offsets ? sum_steps : 2;
+    return sum_steps == 1 ? 2 : XTiles > 1 && sum_steps < chunk_steps ? 4 : chunk_steps;
+  }();
 
   __device__ void multiply_chunk(int index, ptx::SharedAddress chunk, ptx::SharedAddress x_row, Sums& totals) {
     const Layout& layout = call_.w.layout;
-    const int group_steps = SumSteps == 1 ? layout.group_steps : SumSteps;
-    int step_in_group = SumSteps == 1 ? static_cast<unsigned>(index * chunk_steps) % group_steps : 0;
-    int slot = 0;
     uint32_t words[strip_tiles][4];  // four steps
     uint32_t x[XTiles][4];           // two steps
     Sums sums;
+    OffsetTerms<Operand, XTiles, std::min(sum_steps, 2)> offsets(lane_);
+    decoder_.begin_chunk(chunk, index);
 
 #pragma unroll
     for (int step = 0; step < chunk_steps; ++step) {
       if (step > 0 && step % checked_steps == 0 && index * chunk_columns + step * step_columns >= layout.columns) break;
-      const bool ends_sum = (step + 1) % SumSteps == 0;
+      const bool ends_sum = (step + 1) % sum_steps == 0;
       if (step % 4 == 0) {
 #pragma unroll
         for (int t = 0; t < strip_tiles; ++t) ptx::load_words(words[t], chunk + 4 * Layout::word_index(t, step, lane_));
       }
-      if (step % SumSteps == 0) {
-        decoder_.load_zeros(chunk, slot);
+      if (step % sum_steps == 0) {
+        decoder_.begin_sum(step);
         memset(sums, 0, sizeof sums);
       }
       if (step % 2 == 0) {
@@ -77,7 +84,9 @@ class Multiplier {
           ptx::load_matrices(x[i], x_row + i * operand_rows * call_.geometry.x_pitch + step * step_columns * 2);
         }
       }
-      if (ends_sum) decoder_.load_scales(chunk, slot);
+      if constexpr (has_offsets) offsets.add_step(step, x);
+      float scales[4];
+      if (ends_sum) decoder_.end_sum(step, scales);
 #pragma unroll
       for (int t = 0; t < strip_tiles; ++t) {
         uint32_t levels[4];
@@ -85,18 +94,15 @@ class Multiplier {
 #pragma unroll
         for (int i = 0; i < XTiles; ++i) {
           Operand::mma(sums[t][i], levels, x[i][step % 2 * 2], x[i][step % 2 * 2 + 1]);
-          if (ends_sum) decoder_.add_scaled(t, sums[t][i], totals[t][i]);
+          if (ends_sum) add_scaled(scales + 2 * t, sums[t][i], totals[t][i]);
         }
       }
-      if (++step_in_group == group_steps) {
-        step_in_group = 0;
-        ++slot;
-      }
     }
+    if constexpr (has_offsets) offsets.add_to(totals, decoder_.own());
   }
 
   const DecodeCall& call_;
-  IntegerDecoder<Operand> decoder_;
+  Decoder decoder_;
   int lane_;
 };
 

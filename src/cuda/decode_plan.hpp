@@ -21,6 +21,13 @@ inline constexpr int max_multiply_warps = 8;
 inline constexpr int max_block_warps = 10;  // which leaves two blocks 96 registers a thread
 inline constexpr int max_x_rows = 2 * operand_rows;
 
+// The steps after which the kernel scales its sums.
+constexpr int sum_steps(const Layout& layout) {
+  const int steps = layout.groups.steps;
+  if (layout.family != Family::zero_point) return steps % 2 == 0 ? 2 : 1;
+  return layout.groups.drifts() ? 1 : std::min(steps, chunk_steps);
+}
+
 struct DecodePlan {
   int tokens = 0;  // in one pass over the weights; a larger M takes more passes
   int split = 0;   // a power of two, and at most the chunks in K
@@ -36,7 +43,7 @@ struct DecodePlan {
   int shared_bytes = 0;            // may be more than is used, to hold the number of blocks on a multiprocessor
 };
 
-// Shared memory holds the barriers, then the warps' sums, then a ring of stages. A stage is a stretch of K:
+// Shared memory holds the barriers, the warps' sums, any lookups and then a ring of stages. A stage is a stretch of K:
 //
 //   weights   [strip of the band][chunk]
 //   x         [row][column]               rows 16 bytes longer than their data, so that ldmatrix meets no bank twice
@@ -55,7 +62,8 @@ struct DecodeGeometry {
         x_rows(plan.tokens * x_rows_per_token(x_type)),
         tile_sums_bytes(ceil_div(x_rows, 2) * pair_sums_bytes),
         source_bytes(ceil_div(plan.band_strips * strip_tiles, plan.split) * tile_sums_bytes),
-        ring_offset(barrier_bytes + plan.split * plan.phases * source_bytes),
+        lookups_offset(barrier_bytes + plan.split * plan.phases * source_bytes),
+        ring_offset(lookups_offset + lookup_bytes(layout)),
         strip_pitch(plan.stage_chunks * layout.chunk_bytes),
         x_offset(round_up(plan.band_strips * strip_pitch, 128)),
         x_pitch(plan.stage_chunks * x_chunk_bytes + 16),
@@ -72,6 +80,7 @@ struct DecodeGeometry {
   int x_rows;
   int tile_sums_bytes;  // see decode_reducer.cuh
   int source_bytes;
+  int lookups_offset;
   int ring_offset;
   int strip_pitch;
   int x_offset;

@@ -63,14 +63,7 @@ class CudaDevice final : public Device {
     copy(to, memory, bytes, cudaMemcpyDeviceToHost, static_cast<cudaStream_t>(stream));
   }
 
-  size_t layout_bytes(const Format& stored) const override {
-    if (stored.family != Family::zero_point || stored.has_subscales()) {
-      fail(NYBBLE_UNSUPPORTED,
-           "the matrix has {}; {} runs integer zero points without subscales, and the cpu any matrix",
-           stored.family != Family::zero_point ? name_of(stored.family) : "subscales", info().name);
-    }
-    return Layout(stored).bytes();
-  }
+  size_t layout_bytes(const Format& stored) const override { return Layout(stored).bytes(); }
   void lay_out(const QuantizedMatrix& stored, std::byte* layout, const Threads& threads) const override {
     cuda::lay_out(stored, layout, threads);
   }

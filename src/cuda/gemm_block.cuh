@@ -11,6 +11,7 @@ template <int Shape, class GroupType, bool OneGroup>
 struct GemmForm {
   using Group = GroupType;
   using Operand = typename Group::Operand;
+  static constexpr Family family = Group::family;
   static constexpr bool one_group = OneGroup;
   static constexpr bool wgmma = gemm_shapes[Shape].wgmma;
   static constexpr bool f32_x = gemm_shapes[Shape].f32_x;
@@ -63,12 +64,8 @@ struct Place {
 
   // The first of the lane's two rows in one of its warp's tiles.
   template <class Form>
-  __device__ unsigned row_in_band(int tile) const {
-    return (warp() * Form::tiles + tile) * tile_rows + lane() / 4 * 2;
-  }
-  template <class Form>
   __device__ unsigned row(const Patch<Form>& patch, int tile) const {
-    return patch.first_strip * strip_rows + row_in_band<Form>(tile);
+    return patch.first_strip * strip_rows + (warp() * Form::tiles + tile) * tile_rows + lane() / 4 * 2;
   }
 
   unsigned thread;

@@ -19,13 +19,15 @@ struct GemmCall {
   Epilogue epilogue;
 };
 
-// A shape's kernels, by their operands. A shape for f32 x has only `bf16`.
+// A shape's kernels, by family and by whether x is f16. Null where there is none.
 struct GemmKernels {
-  using BySize = std::array<void (*)(GemmCall), 2>;  // first where no group ends inside a chunk
+  using Kernel = void (*)(GemmCall);
+  using BySize = std::array<Kernel, 2>;  // first where no group ends inside a chunk
 
-  BySize f16 = {};
-  BySize bf16 = {};
+  std::array<BySize, 2> zero_point = {};
   BySize bf16_without_zeros = {};
+  std::array<Kernel, 2> offset = {};
+  std::array<Kernel, 2> table = {};
 };
 
 template <int Shape>

@@ -7,7 +7,7 @@
 namespace nybble::impl::cuda {
 
 // Weights that are rounded to x's type must lie in its range, whatever their scales. So each row is multiplied by a
-// factor, which the epilogue takes out again. If x's type cannot hold the scales, the factor also makes the largest a
+// factor, which the epilogue takes out again. If x's type cannot hold the scales, the factor also makes their bound a
 // power of two: where all of a row's are the same, the error of rounding them would not average out.
 template <class Form>
 class RowFactors {
@@ -17,14 +17,19 @@ class RowFactors {
   // `row` is the first of the two, and may lie in the padding or past it.
   __device__ RowFactors(const Weights& w, unsigned row) {
     if constexpr (!Form::f32_x) {
-      const auto* largest = reinterpret_cast<const uint2*>(w.blob + w.layout.largest_scales_offset());
-      const uint2 pair = __ldg(largest + min(row, w.layout.rows - 1U) / 2);
-      const bool exact = w.layout.scale_type == DType::bf16 || (Operand::is_f16 && w.layout.scale_type == DType::f16);
+      const auto* bounds = reinterpret_cast<const uint2*>(w.blob + w.layout.scale_bounds_offset());
+      const uint2 pair = __ldg(bounds + min(row, w.layout.rows - 1U) / 2);
+      const DType type = w.layout.scale_type;
+      const bool exact = (type == DType::bf16 || (Operand::is_f16 && type == DType::f16)) &&
+                         (Form::family == Family::zero_point || !(w.layout.has_subscales || w.layout.rounds_table));
       factors_ = {factor_for(pair.x, exact), factor_for(pair.y, exact)};
     }
   }
 
-  __device__ float2 times(float2 scales) const { return {scales.x * factors_.x, scales.y * factors_.y}; }
+  __device__ void apply(float (&values)[2]) const {
+    values[0] = __fmul_rn(values[0], factors_.x);
+    values[1] = __fmul_rn(values[1], factors_.y);
+  }
 
   // Returns the unit in which each row's sums count. The sums themselves take what would make it overflow, or what
   // would let a huge alpha overflow before it is applied.
@@ -49,10 +54,10 @@ class RowFactors {
  private:
   using Operand = typename Form::Operand;
 
-  __device__ static float factor_for(uint32_t largest_bits, bool exact) {
-    const int exponent = static_cast<int>(largest_bits >> 23) - 127;
+  __device__ static float factor_for(uint32_t bound_bits, bool exact) {
+    const int exponent = static_cast<int>(bound_bits >> 23) - 127;
     const int shift = min(max(exponent, Operand::least_scale_exponent), Operand::most_scale_exponent) - exponent;
-    const float mantissa = __uint_as_float(127 << 23 | (exact ? 0 : largest_bits & 0x7fffff));
+    const float mantissa = __uint_as_float(127 << 23 | (exact ? 0 : bound_bits & 0x7fffff));
     return __int_as_float((127 + min(shift, 125)) << 23) * ptx::reciprocal(mantissa);
   }
 
@@ -65,59 +70,67 @@ class GemmDecoder {
   using Group = typename Form::Group;
 
   __device__ GemmDecoder(const GemmCall& call, unsigned row, RowFactors<Form> factors, unsigned lane)
-      : layout_(call.w.layout),
-        steps_(call.geometry.groups),
-        factors_(factors),
-        in_slot_(Layout::group_index(0, row % strip_rows)),
-        lane_(lane),
-        phase_(Form::one_group ? 0
-                               : ptx::pinned<unsigned>(first_chunk_of_block(call) * chunk_steps) %
-                                     ptx::pinned<unsigned>(steps_.steps)) {}
+      : layout_(call.w.layout), reader_(call.w, row, lane), factors_(factors) {
+    if constexpr (!Form::one_group) reader_.find_slots(0);
+  }
 
   // Where groups are small, the four lanes that share these rows each convert the groups of two steps, and hand them
-  // round. That costs the same for any size of group, and takes no branch.
-  __device__ void begin_chunk(ptx::SharedAddress chunk) {
-    if constexpr (Form::one_group) {
-      groups_[0] = load_group(chunk, 0);
+  // round. Odd steps need their own only if groups have an odd number.
+  __device__ void begin_chunk(ptx::SharedAddress chunk, int index, const SharedLookups& lookups) {
+    if (!Form::one_group && __builtin_expect(layout_.runs_drift, 0)) reader_.find_slots(index);
+    if (!Form::one_group && has_odd_groups()) {
+      load_groups<2>(chunk, lookups);
     } else {
-      groups_[0] = load_group(chunk, steps_.slot(phase_, lane_ % 4 * 2));
-      groups_[1] = load_group(chunk, steps_.slot(phase_, lane_ % 4 * 2 + 1));
-      phase_ = steps_.next_phase(phase_);
+      load_groups<1>(chunk, lookups);
     }
   }
 
-  __device__ Group group_of(int step) const {
-    if constexpr (Form::one_group) {
-      return groups_[0];
+  // The part of decoding a step that waits for shared memory.
+  __device__ void fetch(int step, uint32_t word, const SharedLookups& lookups) {
+    if constexpr (Form::family == Family::table) {
+      lookups.levels(word, fetched_);
     } else {
-      uint32_t words[sizeof(Group) / 4];
-      memcpy(words, &groups_[step % 2], sizeof words);
+      fetched_ = word;
+    }
+    if constexpr (!Form::one_group) {
+      uint32_t own[sizeof(Group) / 4];
+      uint32_t words[sizeof(Group) / 4] = {};
+      memcpy(own, &own_[step % 2], sizeof own);
+      if (step % 2 == 1) memcpy(words, &group_, sizeof words);
 #pragma unroll
-      for (uint32_t& word : words) word = __shfl_sync(~0U, word, step / 2, 4);
-      Group group;
-      memcpy(&group, words, sizeof words);
-      return group;
+      for (size_t i = 0; i < std::size(words); ++i) {
+        words[i] = ptx::from_quad_or(step % 2 == 0 || has_odd_groups(), own[i], step / 2, words[i]);
+      }
+      memcpy(&group_, words, sizeof words);
     }
   }
+
+  __device__ void decode(uint32_t (&operand)[4]) const { group().decode(fetched_, operand); }
+
+  __device__ const Group& group() const { return Form::one_group ? own_[0] : group_; }
 
  private:
-  __device__ Group load_group(ptx::SharedAddress chunk, int slot) const {
-    const int at = slot * strip_rows + in_slot_;
-    const bool f32 = layout_.scale_type == DType::f32;
-    const float2 scales =
-        ptx::load_two_floats(chunk + chunk_code_bytes + at * (f32 ? 4 : 2), f32, layout_.scale_type == DType::f16);
-    const bool has_zeros = Group::takes_zeros && layout_.has_zeros;
-    const uint32_t zeros = ptx::load_byte_or(has_zeros, chunk + layout_.zeros_offset + (at >> 1), 0x88);
-    return Group::make(factors_.times(scales), zeros);
+  __device__ bool has_odd_groups() const { return layout_.groups.steps & 1; }
+
+  template <int Steps>
+  __device__ void load_groups(ptx::SharedAddress chunk, const SharedLookups& lookups) {
+    Affines<2> affines[Steps];
+    reader_.read(chunk, lookups, affines);
+#pragma unroll
+    for (int i = 0; i < Steps; ++i) {
+      factors_.apply(affines[i].scales);
+      if constexpr (Form::family == Family::offset) factors_.apply(affines[i].offsets);
+      const ptx::SharedAddress zeros = chunk + layout_.zeros_offset + reader_.group_index(i) / 2;
+      own_[i] = Group::make(affines[i], ptx::load_byte_or(Group::takes_zeros && layout_.has_zeros, zeros, 0x88));
+    }
   }
 
   const Layout& layout_;
-  const GroupSteps& steps_;
+  AffineReader<Form::family, 2> reader_;
   RowFactors<Form> factors_;
-  int in_slot_;
-  unsigned lane_;
-  int phase_;  // of the next chunk
-  Group groups_[Form::one_group ? 1 : 2];
+  Group own_[2] = {};
+  Group group_;
+  std::conditional_t<Form::family == Family::table, uint32_t[4], uint32_t> fetched_;
 };
 
 }  // namespace nybble::impl::cuda

@@ -3,7 +3,7 @@
 
 #include "cuda/elements.cuh"
 #include "cuda/gemm_block.cuh"
-#include "cuda/integer_decoder.cuh"
+#include "cuda/operand.cuh"
 
 namespace nybble::impl::cuda {
 

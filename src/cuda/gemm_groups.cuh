@@ -1,77 +1,149 @@
 // What the GEMM kernel keeps of one group of a lane's two rows, and how it decodes a word with that. Each kind is made
-// from the two scales and a byte of zero points. A new family of weights adds one here.
+// from the rows' scales and offsets, and a byte of zero points. A new family of weights adds its own here.
+//
+// For 16-bit x a word becomes weights, rounded to x's type. For f32 x those would be too coarse, so it becomes exact
+// levels, and the scales are left to multiply the sums.
 #pragma once
 
-#include <concepts>
-
-#include "cuda/integer_decoder.cuh"
+#include "cuda/affine_reader.cuh"
+#include "cuda/integer_levels.cuh"
 
 namespace nybble::impl::cuda {
 
-// For f32 x, where weights rounded to 16 bits would be too coarse. The scales are left to multiply the sums.
-template <class OperandType>
-struct ExactLevels {
+template <class OperandType, Family OfFamily, bool TakesZeros = false>
+struct GroupKind {
   using Operand = OperandType;
-  static constexpr bool takes_zeros = true;
+  static constexpr Family family = OfFamily;
+  static constexpr bool takes_zeros = TakesZeros;
+};
 
-  __device__ static ExactLevels make(float2 scales, uint32_t zeros) {
-    return {negated_levels<Operand>(zeros * 0x1001, 0), scales.x, scales.y};
+template <class Operand>
+__device__ void scale_rows(uint32_t (&operand)[4], typename Operand::Pair scales) {
+  using Pair = typename Operand::Pair;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const auto scale = i % 2 == 0 ? scales.x : scales.y;
+    reinterpret_cast<Pair&>(operand[i]) = __hmul2(as_pair<Operand>(operand[i]), Pair(scale, scale));
+  }
+}
+
+// Integer zero points.
+
+struct ExactLevels : GroupKind<BF16, Family::zero_point, true> {
+  __device__ static ExactLevels make(const Affines<2>& rows, uint32_t zeros) {
+    return {{}, negated_levels<BF16>(zeros * 0x1001, 0), {rows.scales[0], rows.scales[1]}};
   }
 
   __device__ void decode(uint32_t word, uint32_t (&levels)[4]) const {
-    decode_levels<Operand>(word, minus_zeros.x, minus_zeros.y, levels);
+    decode_levels<BF16>(word, minus_zeros.x, minus_zeros.y, levels);
   }
 
-  typename Operand::Pair minus_zeros;
-  float first_scale;
-  float second_scale;
+  BF16::Pair minus_zeros;
+  float scales[2];
 };
 
-// Exact levels, times the scales: the weights rounded to x's type.
-template <class OperandType>
-struct ScaledLevels {
-  using Operand = OperandType;
-  using Pair = typename Operand::Pair;
-  static constexpr bool takes_zeros = true;
-
-  __device__ static ScaledLevels make(float2 scales, uint32_t zeros) {
-    return {negated_levels<Operand>(zeros * 0x1001, 0), Operand::round(scales.x, scales.y)};
+template <class Operand>
+struct ScaledLevels : GroupKind<Operand, Family::zero_point, true> {
+  __device__ static ScaledLevels make(const Affines<2>& rows, uint32_t zeros) {
+    return {{}, negated_levels<Operand>(zeros * 0x1001, 0), Operand::round(rows.scales[0], rows.scales[1])};
   }
 
   __device__ void decode(uint32_t word, uint32_t (&weights)[4]) const {
     decode_levels<Operand>(word, minus_zeros.x, minus_zeros.y, weights);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const auto scale = i % 2 == 0 ? scales.x : scales.y;
-      reinterpret_cast<Pair&>(weights[i]) = __hmul2(as_pair<Operand>(weights[i]), Pair(scale, scale));
-    }
+    scale_rows<Operand>(weights, scales);
   }
 
-  Pair minus_zeros;
-  Pair scales;
+  typename Operand::Pair minus_zeros;
+  typename Operand::Pair scales;
 };
 
 // The same weights for half the 16-bit arithmetic, whose time adds to the tensor cores'. Where the zero point is 8, its
 // product with the scale is exact, so the scale can join the magnifier. Only bf16 has the range for that.
-template <std::same_as<BF16> OperandType>
-struct ScaledCodes {
-  using Operand = OperandType;
-  using Pair = typename Operand::Pair;
-  static constexpr bool takes_zeros = false;
-
-  __device__ static ScaledCodes make(float2 scales, uint32_t /*zeros*/) {
-    const Pair multipliers = Operand::round(scales.x * __uint_as_float(Operand::magnifier << 16),
-                                            scales.y * __uint_as_float(Operand::high_magnifier << 16));
+struct ScaledCodes : GroupKind<BF16, Family::zero_point> {
+  __device__ static ScaledCodes make(const Affines<2>& rows, uint32_t /*zeros*/) {
+    const BF16::Pair multipliers = BF16::round(rows.scales[0] * __uint_as_float(BF16::magnifier << 16),
+                                               rows.scales[1] * __uint_as_float(BF16::high_magnifier << 16));
     constexpr uint32_t minus_eights = 0x8080'8008;  // in the high nibble and in the low one
-    return {multipliers, __hmul2(multipliers, as_pair<Operand>(minus_eights))};
+    return {{}, multipliers, __hmul2(multipliers, as_pair<BF16>(minus_eights))};
   }
 
   __device__ void decode(uint32_t word, uint32_t (&weights)[4]) const {
-    fuse_nibbles<Operand>(word, multipliers, addends.x, addends.y, weights);
+    fuse_nibbles<BF16>(word, multipliers, addends.x, addends.y, weights);
   }
 
-  Pair multipliers;
-  Pair addends;
+  BF16::Pair multipliers;
+  BF16::Pair addends;
+};
+
+// Offsets.
+
+struct ExactOffsets : GroupKind<BF16, Family::offset> {
+  __device__ static ExactOffsets make(const Affines<2>& rows, uint32_t /*zeros*/) {
+    return {{}, {rows.scales[0], rows.scales[1]}, {rows.offsets[0], rows.offsets[1]}};
+  }
+
+  __device__ void decode(uint32_t word, uint32_t (&levels)[4]) const {
+    const auto zeros = as_pair<BF16>(0);
+    decode_levels<BF16>(word, zeros.x, zeros.y, levels);
+  }
+
+  float scales[2];
+  float offsets[2];
+};
+
+// As scale * (code - 8) + (offset + 8 * scale). Uncentred, both terms are larger than the weight, and so are the errors
+// of rounding the scale and the offset.
+template <class Operand>
+struct ScaledOffsets : GroupKind<Operand, Family::offset> {
+  using Pair = typename Operand::Pair;
+
+  __device__ static ScaledOffsets make(const Affines<2>& rows, uint32_t /*zeros*/) {
+    const auto centre = [&](int i) { return __fmaf_rn(8, rows.scales[i], rows.offsets[i]) / Operand::unit; };
+    return {{}, Operand::round(rows.scales[0], rows.scales[1]), Operand::round(centre(0), centre(1))};
+  }
+
+  __device__ void decode(uint32_t word, uint32_t (&weights)[4]) const {
+    constexpr uint32_t minus_eights = Operand::minus_eights;
+    decode_levels<Operand>(word, as_pair<Operand>(minus_eights).x, as_pair<Operand>(minus_eights).y, weights);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto scale = i % 2 == 0 ? scales.x : scales.y;
+      const auto centre = i % 2 == 0 ? centres.x : centres.y;
+      reinterpret_cast<Pair&>(weights[i]) =
+          __hfma2(as_pair<Operand>(weights[i]), Pair(scale, scale), Pair(centre, centre));
+    }
+  }
+
+  Pair scales;
+  Pair centres;
+};
+
+// Tables, whose words have been looked up.
+
+struct ExactTable : GroupKind<BF16, Family::table> {
+  __device__ static ExactTable make(const Affines<2>& rows, uint32_t /*zeros*/) {
+    return {{}, {rows.scales[0], rows.scales[1]}};
+  }
+
+  __device__ void decode(const uint32_t (&looked_up)[4], uint32_t (&levels)[4]) const {
+    memcpy(levels, looked_up, sizeof levels);
+  }
+
+  float scales[2];
+};
+
+template <class Operand>
+struct ScaledTable : GroupKind<Operand, Family::table> {
+  __device__ static ScaledTable make(const Affines<2>& rows, uint32_t /*zeros*/) {
+    return {{}, Operand::round(rows.scales[0], rows.scales[1])};
+  }
+
+  __device__ void decode(const uint32_t (&levels)[4], uint32_t (&weights)[4]) const {
+    memcpy(weights, levels, sizeof weights);
+    scale_rows<Operand>(weights, scales);
+  }
+
+  typename Operand::Pair scales;
 };
 
 }  // namespace nybble::impl::cuda

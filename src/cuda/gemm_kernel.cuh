@@ -35,7 +35,7 @@ __device__ void multiply_patch(const GemmCall& call, const Patch<Form>& patch, p
 #pragma unroll
   for (int t = 0; t < Form::tiles; ++t) factors[t] = {call.w, before.row(patch, t)};
   typename Form::Sums sums = {};
-  GemmMultiplier<Form>(call, before, factors).run(ring, sums);
+  GemmMultiplier<Form>(call, patch, before, factors, shared).run(ring, sums);
 
   const Place place;
   int first_token = patch.first_token;
@@ -94,6 +94,9 @@ __global__ void __maxnreg__(Form::registers) gemm_kernel(const __grid_constant__
       if (splits) ptx::sync_cluster();
     } else {
       if constexpr (shifts_registers) ptx::raise_registers<multiplier_registers>();
+      SharedLookups::fill<typename Form::Operand, Form::family>(call.w, shared + call.geometry.lookups_offset,
+                                                                threadIdx.x - warpgroup_threads,
+                                                                blockDim.x - warpgroup_threads);
       Ring ring = ring_of(call, shared);
       for_each_patch<Form>(call, [&](const Patch<Form>& patch) { multiply_patch(call, patch, shared, ring); });
     }
@@ -102,13 +105,19 @@ __global__ void __maxnreg__(Form::registers) gemm_kernel(const __grid_constant__
 
 template <int Shape>
 GemmKernels instantiate_gemm() {
-  const auto of = []<class Group>(Group) {
-    return GemmKernels::BySize{gemm_kernel<GemmForm<Shape, Group, true>>, gemm_kernel<GemmForm<Shape, Group, false>>};
+  const auto any_groups = []<class Group>(Group) { return gemm_kernel<GemmForm<Shape, Group, false>>; };
+  const auto by_size = [=]<class Group>(Group group) {
+    return GemmKernels::BySize{gemm_kernel<GemmForm<Shape, Group, true>>, any_groups(group)};
   };
   if constexpr (gemm_shapes[Shape].f32_x) {
-    return {.bf16 = of(ExactLevels<BF16>{})};
+    return {.zero_point = {by_size(ExactLevels{})},
+            .offset = {any_groups(ExactOffsets{})},
+            .table = {any_groups(ExactTable{})}};
   } else {
-    return {of(ScaledLevels<F16>{}), of(ScaledLevels<BF16>{}), of(ScaledCodes<BF16>{})};
+    return {.zero_point = {by_size(ScaledLevels<BF16>{}), by_size(ScaledLevels<F16>{})},
+            .bf16_without_zeros = by_size(ScaledCodes{}),
+            .offset = {any_groups(ScaledOffsets<BF16>{}), any_groups(ScaledOffsets<F16>{})},
+            .table = {any_groups(ScaledTable<BF16>{}), any_groups(ScaledTable<F16>{})}};
   }
 }
 

@@ -21,10 +21,10 @@ const GemmKernels& kernels_of(int shape) {
 auto choose_kernel(const GemmCall& call) {
   const GemmKernels& all = kernels_of(call.plan.shape);
   const Layout& layout = call.w.layout;
-  const GemmKernels::BySize& kernels = call.x.dtype == DType::f16                       ? all.f16
-                                       : call.x.dtype == DType::f32 || layout.has_zeros ? all.bf16
-                                                                                        : all.bf16_without_zeros;
-  return kernels[layout.slots == 1 ? 0 : 1];
+  const size_t type = call.x.dtype == DType::f16 ? 1 : 0;
+  if (layout.family != Family::zero_point) return (layout.family == Family::offset ? all.offset : all.table)[type];
+  const bool fuses_scales = call.x.dtype == DType::bf16 && !layout.has_zeros;
+  return (fuses_scales ? all.bf16_without_zeros : all.zero_point[type])[is_one_group(layout) ? 0 : 1];
 }
 
 // A prepared f32 x is described as the bf16 rows that it is.
@@ -55,7 +55,7 @@ void load_gemm_kernels(int max_shared_bytes, bool with_wgmma) {
   for (int shape = 0; shape < std::ssize(gemm_shapes); ++shape) {
     if (gemm_shapes[shape].wgmma && !with_wgmma) continue;
     const GemmKernels& all = kernels_of(shape);
-    for (const GemmKernels::BySize& kernels : {all.f16, all.bf16, all.bf16_without_zeros}) {
+    for (const auto& kernels : {all.zero_point[0], all.zero_point[1], all.bf16_without_zeros, all.offset, all.table}) {
       for (const auto kernel : kernels) {
         if (kernel != nullptr) allow_shared_bytes(kernel, max_shared_bytes);
       }

@@ -81,7 +81,7 @@ float clocks_per_chunk(const GemmPlan& plan, const Load& load, const Problem& pr
   const GemmShape& shape = gemm_shapes[plan.shape];
   const Loop& loop = shape.wgmma ? wgmma_loop : mma_loop;
   const float steps = real(chunk_steps * shape.warp_tiles) * (has_clusters(gpu.best_kernel) ? 1 : warp_copies_slowdown);
-  const float scaling = (layout.slots == 1 ? 0 : loop.small_groups + (shape.f32_x ? real(shape.slab_rows) / 2 : 0)) -
+  const float scaling = (is_one_group(layout) ? 0 : loop.small_groups + (shape.f32_x ? real(shape.slab_rows) / 2 : 0)) -
                         (problem.x_type == DType::bf16 && !layout.has_zeros ? fused_scale_saving : 0);
   const float multiplying = load.panels * steps * (loop.shared.of(shape) + scaling);
   const float waiting = real(load.waves) * steps * (loop.alone.of(shape) + scaling);

@@ -2,7 +2,7 @@
 //
 // Weights are the operand that comes from registers, where they were decoded, and the slab of x is the one from shared
 // memory. So the accumulators hold y transposed. For 16-bit x they run on through all of K untouched. For f32 x each
-// group's sums are scaled and added to the totals, as in the decode kernel.
+// group's sums are scaled and added to the totals, as in the decode kernel; so are its sums of x, for an offset.
 #pragma once
 
 #include "cuda/gemm_decoder.cuh"
@@ -15,13 +15,15 @@ class GemmMultiplier {
  public:
   using Sums = typename Form::Sums;
 
-  __device__ GemmMultiplier(const GemmCall& call, Place place, const RowFactors<Form> (&factors)[Form::tiles])
+  __device__ GemmMultiplier(const GemmCall& call, const Patch<Form>& patch, Place place,
+                            const RowFactors<Form> (&factors)[Form::tiles], ptx::SharedAddress shared)
       : call_(call),
         chunk_offset_(ptx::pinned(call.geometry.weights_offset +
                                   place.warp() * Form::tiles / strip_tiles * call.w.layout.chunk_bytes)),
         words_offset_(4 * Layout::word_index(place.warp() * Form::tiles % strip_tiles, 0, place.lane())),
         lane_(place.lane()),
-        decoders_(make_decoders(place, factors, std::make_index_sequence<Form::tiles>())) {}
+        lookups_(shared + call.geometry.lookups_offset, lane_),
+        decoders_(make_decoders(patch, place, factors, std::make_index_sequence<Form::tiles>())) {}
 
   // Adds the block's stretch of K to `totals`.
   __device__ void run(Ring& ring, Sums& totals) {
@@ -43,20 +45,29 @@ class GemmMultiplier {
         uint32_t operands[batch_steps][Form::tiles][4];
 #pragma unroll
         for (int t = 0; t < Form::tiles; ++t) {
-          if (step % 4 == 0) ptx::load_words(words[t], weights + words_offset_ + 4 * Layout::word_index(t, step, 0));
-          if (step == 0) decoders_[t].begin_chunk(weights);
+          const auto fetch = [&](int of_step) {
+            if (of_step % 4 == 0)
+              ptx::load_words(words[t], weights + words_offset_ + 4 * Layout::word_index(t, of_step, 0));
+            if (of_step == 0) decoders_[t].begin_chunk(weights, first_chunk_of_block(call_) + chunk, lookups_);
+            decoders_[t].fetch(of_step, words[t][of_step % 4], lookups_);
+          };
 #pragma unroll
-          for (int i = 0; i < batch_steps; ++i) {
-            decoders_[t].group_of(step + i).decode(words[t][(step + i) % 4], operands[i][t]);
+          for (int i = step; i < step + batch_steps; ++i) {
+            if (!fetches_ahead || i == 0) fetch(i);
+            decoders_[t].decode(operands[i - step][t]);
+            if (fetches_ahead && i + 1 < chunk_steps) fetch(i + 1);
           }
         }
 
         if constexpr (Form::f32_x) {
           multiply(ring.stage(), step, operands, group_sums, step % sum_steps == 0);
           if ((step + batch_steps) % sum_steps == 0) {
-            wait_for(group_sums);
-#pragma unroll
-            for (int t = 0; t < Form::tiles; ++t) add_scaled(decoders_[t].group_of(step), group_sums[t], totals[t]);
+            add_to_totals(decoders_[0].group().scales, group_sums, totals);
+          }
+          if constexpr (Form::family == Family::offset) {
+            for (uint32_t& operand : operands[0][0]) operand = Operand::ones;
+            multiply(ring.stage(), step, operands, group_sums, true);
+            add_to_totals(decoders_[0].group().offsets, group_sums, totals);
           }
         } else {
           multiply(ring.stage(), step, operands, totals, false);
@@ -83,6 +94,9 @@ class GemmMultiplier {
   static constexpr int batch_steps = Form::f32_x && sum_steps == 1 ? 1 : Form::batch_steps;
   static_assert(Form::wgmma || batch_steps == 1);
 
+  // ptxas moves no load across a wgmma, so a lone warp would wait for each shuffle and lookup in turn.
+  static constexpr bool fetches_ahead = Form::wgmma && !Form::f32_x && !Form::one_group && batch_steps <= 2;
+
   // With mma.sync, ptxas overlaps as many steps as it can see until it runs out of registers. Skipping the second half
   // of a chunk in which K has ended limits its view.
   static constexpr bool checks_halfway = !Form::wgmma && (!Form::one_group || (Form::tiles > 1 && !Form::f32_x));
@@ -91,9 +105,10 @@ class GemmMultiplier {
   static constexpr bool releases_late = Form::wgmma && !Form::f32_x;
 
   template <size_t... Tiles>
-  __device__ Decoders make_decoders(Place place, const RowFactors<Form> (&factors)[Form::tiles],
+  __device__ Decoders make_decoders(const Patch<Form>& patch, Place place,
+                                    const RowFactors<Form> (&factors)[Form::tiles],
                                     std::index_sequence<Tiles...>) const {
-    return {GemmDecoder<Form>(call_, place.row_in_band<Form>(Tiles), factors[Tiles], lane_)...};
+    return {GemmDecoder<Form>(call_, place.row(patch, Tiles), factors[Tiles], lane_)...};
   }
 
   // With wgmma, the batch is only begun on return, and the one before it complete.
@@ -135,15 +150,11 @@ class GemmMultiplier {
     }
   }
 
-  __device__ static void add_scaled(const typename Form::Group& group, const float (&sums)[Form::pieces][4],
-                                    float (&totals)[Form::pieces][4]) {
+  __device__ static void add_to_totals(const float (&factors)[2], Sums& sums, Sums& totals) {
+    static_assert(Form::tiles == 1);
+    wait_for(sums);
 #pragma unroll
-    for (int piece = 0; piece < Form::pieces; ++piece) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        totals[piece][i] = __fmaf_rn(i < 2 ? group.first_scale : group.second_scale, sums[piece][i], totals[piece][i]);
-      }
-    }
+    for (int piece = 0; piece < Form::pieces; ++piece) add_scaled(factors, sums[0][piece], totals[0][piece]);
   }
 
   __device__ static void wait_for(Sums& sums) {
@@ -157,6 +168,7 @@ class GemmMultiplier {
   int chunk_offset_;
   int words_offset_;
   unsigned lane_;
+  SharedLookups lookups_;
   Decoders decoders_;
 };
 

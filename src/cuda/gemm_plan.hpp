@@ -57,6 +57,11 @@ inline constexpr std::array<GemmShape, 11> gemm_shapes{{
     {false, true, 32, 1, 1, 3, 128},
 }};
 
+// Whether the kernel for groups that end only with chunks serves a matrix. Only integer zero points have one.
+constexpr bool is_one_group(const Layout& layout) {
+  return layout.family == Family::zero_point && layout.groups.slots == 1;
+}
+
 struct GemmPlan {
   int slab_rows = 0;
   int warp_tiles = 0;
@@ -82,27 +87,7 @@ struct EvenParts {
   int larger_parts;
 };
 
-// Finds the slot of a step with no division. A group longer than a chunk counts as its last eight steps.
-struct GroupSteps {
-  constexpr explicit GroupSteps(int group_steps)
-      : steps(group_steps),
-        skipped(std::max(0, steps - chunk_steps)),
-        reciprocal(256 / (steps - skipped) + 1),  // exact for so few steps
-        chunk_remainder(chunk_steps % steps) {}
-
-  // `phase` is how far into its group a chunk begins.
-  constexpr int slot(int phase, int step) const { return (std::max(0, phase - skipped) + step) * reciprocal >> 8; }
-  constexpr int next_phase(int phase) const {
-    return phase + chunk_remainder - (phase + chunk_remainder >= steps ? steps : 0);
-  }
-
-  int steps;
-  int skipped;
-  int reciprocal;
-  int chunk_remainder;
-};
-
-// Shared memory holds a ring of stages, and then the barriers. A stage is one chunk of K:
+// Shared memory holds a ring of stages, then the barriers and any lookups. A stage is one chunk of K:
 //
 //   x         [half][row][64 columns]   the 16-byte units of row i change places by XOR with i % 8, as bulk tensor
 //   weights   [strip of the band]       copies write them and wgmma reads them; ldmatrix then meets no bank twice
@@ -120,7 +105,6 @@ struct GemmGeometry {
       : GemmGeometry(layout, tokens, plan, gemm_shapes[plan.shape]) {}
 
   int64_t strip_bytes;
-  GroupSteps groups;
   EvenParts band_panels;
   EvenParts rank_chunks;
   int slabs;
@@ -130,6 +114,7 @@ struct GemmGeometry {
   int weights_offset;
   int stage_bytes;
   int barriers_offset;
+  int lookups_offset;
   int used_bytes;
 
  private:
@@ -141,7 +126,6 @@ struct GemmGeometry {
 
   constexpr GemmGeometry(const Layout& layout, int64_t tokens, const GemmPlan& plan, const GemmShape& shape)
       : strip_bytes(layout.strip_bytes()),
-        groups(layout.group_steps),
         band_panels(ceil_div(layout.strips, shape.panel_strips()), plan.bands),
         rank_chunks(layout.chunks, plan.split),
         slabs(static_cast<int>(ceil_div<int64_t>(tokens, shape.slab_tokens()))),
@@ -152,7 +136,8 @@ struct GemmGeometry {
         stage_bytes(
             round_up(weights_offset + plan.warpgroups * shape.panel_strips() * layout.chunk_bytes, swizzle_bytes)),
         barriers_offset(std::max(plan.stages * stage_bytes, received_bytes(plan, owned_pieces))),
-        used_bytes(barriers_offset + barrier_bytes) {}
+        lookups_offset(barriers_offset + barrier_bytes),
+        used_bytes(lookups_offset + lookup_bytes(layout)) {}
 };
 
 }  // namespace nybble::impl::cuda

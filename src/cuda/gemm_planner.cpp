@@ -82,7 +82,9 @@ class Search {
     const int room = (gpu_.shared_bytes - plan_.prepare_x * reserved_shared_bytes) / plan_.residents / 128 * 128 -
                      reserved_shared_bytes;
     plan_.stages =
-        fixed_.stages != 0 ? fixed_.stages : std::min(max_stages, (room - barrier_bytes) / geometry().stage_bytes);
+        fixed_.stages != 0
+            ? fixed_.stages
+            : std::min(max_stages, (room - barrier_bytes - lookup_bytes(problem_.layout)) / geometry().stage_bytes);
     plan_.shared_bytes = room;
     if (plan_.stages >= 2 && geometry().used_bytes <= room) {
       best_.keep_faster({plan_, estimate_clocks(plan_, problem_, gpu_)});

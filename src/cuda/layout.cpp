@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <limits>
 
 #include "core/riffle.hpp"
+#include "cuda/layout_tail.hpp"
 
 namespace nybble::impl::cuda {
 namespace {
@@ -20,14 +20,16 @@ int64_t quad_offset(int row, int half) {
   return int64_t{4} * Layout::word_index(row / tile_rows, 4 * half, row % tile_rows / 2 * 4);
 }
 
-// After swap_nibbles the first row has the even columns of both, and the second the odd ones. A step of a row is 64
-// bits, so the two transposes take the bytes from [odd][step][column / 8][lane] to [lane][step][odd][column / 8].
-Quad to_words(const ChunkRow& first, const ChunkRow& second, int half, uint64_t flip) {
+// A step of a row is 64 bits, so the two transposes take the bytes from [row][step][column / 8][lane] to
+// [lane][step][row][column / 8]. Unless the codes are a table's, swap_nibbles first gives the first row the even
+// columns of both, and the second the odd ones.
+Quad to_words(const ChunkRow& first, const ChunkRow& second, int half, const Format& format) {
+  const uint64_t flip = format.sign_flip() * 0x1111111111111111U;
   std::array<Lanes<uint64_t>, 4> steps;
   for (int i = 0; i < 2; ++i) {
     steps[i].values = load_unaligned<Lanes<uint64_t>>(first.data(), 2 * half + i).values ^ flip;
     steps[i + 2].values = load_unaligned<Lanes<uint64_t>>(second.data(), 2 * half + i).values ^ flip;
-    swap_nibbles(steps[i], steps[i + 2]);
+    if (format.family != Family::table) swap_nibbles(steps[i], steps[i + 2]);
   }
   transpose<2>(steps);
   auto words = std::bit_cast<Quad>(steps);
@@ -35,12 +37,13 @@ Quad to_words(const ChunkRow& first, const ChunkRow& second, int half, uint64_t 
   return words;
 }
 
-void from_words(Quad words, int half, uint64_t flip, ChunkRow& first, ChunkRow& second) {
+void from_words(Quad words, int half, const Format& format, ChunkRow& first, ChunkRow& second) {
+  const uint64_t flip = format.sign_flip() * 0x1111111111111111U;
   transpose<4>(words);
   auto steps = std::bit_cast<std::array<Lanes<uint64_t>, 4>>(words);
   transpose<4>(steps);
   for (int i = 0; i < 2; ++i) {
-    swap_nibbles(steps[i], steps[i + 2]);
+    if (format.family != Family::table) swap_nibbles(steps[i], steps[i + 2]);
     store_unaligned(first.data(), 2 * half + i, steps[i].values ^ flip);
     store_unaligned(second.data(), 2 * half + i, steps[i + 2].values ^ flip);
   }
@@ -52,7 +55,6 @@ int64_t bytes_in_chunk(const Format& format, int chunk) {
 
 void write_codes(const QuantizedMatrix& stored, int strip, int chunk, uint8_t* out) {
   const Format& format = stored.format;
-  const uint64_t flip_all = format.sign_flip() * 0x1111111111111111U;
   const auto codes_of = [&, bytes = bytes_in_chunk(format, chunk)](int64_t row) {
     ChunkRow codes{};
     if (row >= format.n) return codes;
@@ -65,18 +67,17 @@ void write_codes(const QuantizedMatrix& stored, int strip, int chunk, uint8_t* o
     const ChunkRow first = codes_of(strip * strip_rows + row);
     const ChunkRow second = codes_of(strip * strip_rows + row + 1);
     for (const int half : {0, 1}) {
-      store_unaligned(out + quad_offset(row, half), 0, to_words(first, second, half, flip_all));
+      store_unaligned(out + quad_offset(row, half), 0, to_words(first, second, half, format));
     }
   }
 }
 
 void read_codes(const uint8_t* in, int strip, int chunk, QuantizedMatrix& stored) {
   const Format& format = stored.format;
-  const uint64_t flip_all = format.sign_flip() * 0x1111111111111111U;
   std::array<ChunkRow, strip_rows> rows{};
   for (int row = 0; row < strip_rows; row += 2) {
     for (const int half : {0, 1}) {
-      from_words(load_unaligned<Quad>(in + quad_offset(row, half)), half, flip_all, rows[row], rows[row + 1]);
+      from_words(load_unaligned<Quad>(in + quad_offset(row, half)), half, format, rows[row], rows[row + 1]);
     }
   }
   for (int row = 0; row < strip_rows && strip * strip_rows + row < format.n; ++row) {
@@ -85,77 +86,120 @@ void read_codes(const uint8_t* in, int strip, int chunk, QuantizedMatrix& stored
   }
 }
 
-// Calls visit(row, group, its index within the chunk) for the scales of a chunk that are not padding.
+// Calls visit(row, index in the row, index in the chunk) for the values of a plane. Slots past K repeat a row's last
+// value, so that no padding divides by zero.
 template <class Visit>
-void for_each_group(const Format& format, const Layout& layout, int strip, int chunk, const Visit& visit) {
-  const int64_t first_group = layout.first_group(chunk);
-  for (int slot = 0; slot < layout.slots && first_group + slot < format.groups; ++slot) {
-    for (int row = 0; row < strip_rows && strip * strip_rows + row < format.n; ++row) {
-      visit(strip * strip_rows + row, first_group + slot, Layout::group_index(slot, row));
-    }
+void for_each_value(const Layout& layout, const Runs& runs, int64_t values, int strip, int chunk, const Visit& visit) {
+  const int64_t first_row = int64_t{strip} * strip_rows;
+  const int rows = std::min(strip_rows, layout.rows - strip * strip_rows);
+  for (int slot = 0; slot < runs.slots; ++slot) {
+    const int64_t index = std::min<int64_t>(runs.first(chunk) + slot, values - 1);
+    for (int row = 0; row < rows; ++row) visit(first_row + row, index, Layout::group_index(slot, row));
   }
 }
 
-// Finite magnitudes are in the order of their bits, and below those of infinity.
-template <class Bits>
-float largest_scale(const QuantizedMatrix& stored, int64_t row) {
-  const Format& format = stored.format;
-  if (row >= format.n) return 0;
-  const Bits infinity = sizeof(Bits) == 4 ? 0x7f800000 : format.scale_type == DType::f16 ? 0x7c00 : 0x7f80;
-  const uint8_t* scales = stored.plane_row(scale_plane, row);
-  Bits largest = 0;
-  for (int64_t group = 0; group < format.groups; ++group) {
-    const Bits magnitude = load_unaligned<Bits>(scales, group) & std::numeric_limits<Bits>::max();
-    largest = std::max<Bits>(largest, magnitude < infinity ? magnitude : 0);
+// Calls copy(plane, offset in the plane, offset in the chunk, bytes) for every value, with the bytes as a constant.
+template <class Copy>
+void for_each_plane_value(const Format& format, const Layout& layout, int strip, int chunk, const Copy& copy) {
+  for (const Plane plane : all_planes) {
+    const PlaneShape shape = format.shape_of(plane);
+    if (shape.values == 0 || (plane == scale_plane && layout.has_row_scales)) continue;
+    const auto of_size = [&, offset = layout.plane_offsets[plane]]<int Bytes>(std::integral_constant<int, Bytes>) {
+      for_each_value(layout, layout.runs_of(plane), shape.values, strip, chunk,
+                     [&](int64_t row, int64_t index, int at) {
+                       copy(plane, (row * shape.values + index) * Bytes, offset + at * Bytes, Bytes);
+                     });
+    };
+    if (shape.value_bytes == 1) of_size(std::integral_constant<int, 1>());
+    if (shape.value_bytes == 2) of_size(std::integral_constant<int, 2>());
+    if (shape.value_bytes == 4) of_size(std::integral_constant<int, 4>());
   }
-  if constexpr (sizeof(Bits) == 4) return std::bit_cast<float>(int32_t{largest});
-  return format.scale_type == DType::f16 ? f16_to_float(largest) : bf16_to_float(largest);
 }
 
-// Bits is a signed integer as wide as a scale.
-template <class Bits>
-void lay_out_strip(const QuantizedMatrix& stored, const Layout& layout, int strip, std::byte* blob) {
-  const Format format = stored.format;
-  const uint8_t* scales = stored.plane_row(scale_plane, 0);
-  for (int chunk = 0; chunk < layout.chunks; ++chunk) {
-    auto* out = reinterpret_cast<uint8_t*>(blob + layout.chunk_offset(strip, chunk));
-    write_codes(stored, strip, chunk, out);
-    std::fill(out + chunk_code_bytes, out + layout.chunk_bytes, 0);
-    for_each_group(format, layout, strip, chunk, [&](int64_t row, int64_t group, int at) {
-      store_unaligned(out + chunk_code_bytes, at, load_unaligned<Bits>(scales, row * format.groups + group));
-      if (format.has_zeros) set_nibble(out + layout.zeros_offset, at, stored.zero(row, group));
-    });
-  }
-  for (int64_t row = strip * strip_rows; row < (strip + 1) * strip_rows; ++row) {
-    store_unaligned(blob + layout.largest_scales_offset(), row, largest_scale<Bits>(stored, row));
-  }
+void write_chunk(const QuantizedMatrix& stored, const Layout& layout, int strip, int chunk, uint8_t* out) {
+  write_codes(stored, strip, chunk, out);
+  std::fill(out + chunk_code_bytes, out + layout.chunk_bytes, 0);
+  for_each_plane_value(stored.format, layout, strip, chunk, [&](Plane plane, int64_t from, int to, int bytes) {
+    std::memcpy(out + to, stored.planes[plane].data() + from, bytes);
+  });
+  if (!layout.has_zeros) return;
+  for_each_value(layout, layout.groups, stored.format.groups, strip, chunk, [&](int64_t row, int64_t group, int at) {
+    set_nibble(out + layout.zeros_offset, at, stored.zero(row, group));
+  });
+}
+
+void read_chunk(const uint8_t* in, const Layout& layout, int strip, int chunk, QuantizedMatrix& stored) {
+  read_codes(in, strip, chunk, stored);
+  for_each_plane_value(stored.format, layout, strip, chunk, [&](Plane plane, int64_t to, int from, int bytes) {
+    std::memcpy(stored.planes[plane].data() + to, in + from, bytes);
+  });
+  if (!layout.has_zeros) return;
+  for_each_value(layout, layout.groups, stored.format.groups, strip, chunk, [&](int64_t row, int64_t group, int at) {
+    set_nibble(stored.zero_row(row), group, get_nibble(in + layout.zeros_offset, at) ^ stored.format.sign_flip());
+  });
+}
+
+// A value that serves the whole row also serves its padding.
+Runs runs_in(const Format& format, const PlaneShape& shape) {
+  const int64_t columns =
+      shape.values == 1 ? round_up<int64_t>(format.k, chunk_columns) : format.group_size * shape.span;
+  return Runs(static_cast<int>(columns / step_columns));
 }
 
 }  // namespace
 
+Layout::Layout(const Format& stored)
+    : rows(static_cast<int>(stored.n)),
+      columns(static_cast<int>(stored.k)),
+      strips(ceil_div(rows, strip_rows)),
+      chunks(ceil_div(columns, chunk_columns)),
+      groups(runs_in(stored, {.values = stored.groups, .value_bytes = 0, .span = 1})),
+      spans(runs_in(stored, stored.shape_of(scale_plane))),
+      scale_type(stored.scale_type),
+      family(stored.family),
+      has_zeros(stored.has_zeros),
+      float_zeros(stored.float_zeros),
+      has_subscales(stored.has_subscales()),
+      scales_divide(stored.scales_divide),
+      has_row_scales(family == Family::table && has_subscales && stored.shape_of(scale_plane).values == 1),
+      rounds_table(
+          std::ranges::any_of(stored.table, [](float level) { return bf16_to_float(float_to_bf16(level)) != level; })),
+      runs_drift(groups.drifts() || spans.drifts()) {
+  for (const Plane plane : all_planes) {
+    const PlaneShape shape = stored.shape_of(plane);
+    plane_offsets[plane] = zeros_offset;
+    if (shape.values == 0 || (plane == scale_plane && has_row_scales)) continue;
+    zeros_offset += runs_of(plane).slots * strip_rows * shape.value_bytes;
+  }
+  chunk_bytes = zeros_offset + (has_zeros ? groups.slots * strip_rows / 2 : 0);
+}
+
 void lay_out(const QuantizedMatrix& stored, std::byte* blob, const Threads& threads) {
   const Layout layout(stored.format);
-  const auto write = stored.format.scale_type == DType::f32 ? &lay_out_strip<int32_t> : &lay_out_strip<int16_t>;
-  threads.for_each(layout.strips, strip_rows * stored.format.k,
-                   [&](int64_t strip) { write(stored, layout, static_cast<int>(strip), blob); });
+  const Lookups lookups = make_lookups(stored.format, layout);
+  if (layout.has_lookups()) store_unaligned(blob + layout.lookups_offset(), 0, lookups);
+  threads.for_each(layout.strips, strip_rows * stored.format.k, [&](int64_t index) {
+    const auto strip = static_cast<int>(index);
+    for (int chunk = 0; chunk < layout.chunks; ++chunk) {
+      write_chunk(stored, layout, strip, chunk, reinterpret_cast<uint8_t*>(blob + layout.chunk_offset(strip, chunk)));
+    }
+    for (int row = 0; row < strip_rows; ++row) {
+      write_row_tail(stored, layout, lookups.level_unit, index * strip_rows + row, blob);
+    }
+  });
 }
 
 void read_layout(const std::byte* blob, QuantizedMatrix& stored, const Threads& threads) {
-  const Format& format = stored.format;
-  const Layout layout(format);
-  const int64_t scale_size = size_of(format.scale_type);
-  threads.for_each(layout.strips, strip_rows * format.k, [&](int64_t index) {
+  const Layout layout(stored.format);
+  if (layout.has_row_scales) {
+    std::memcpy(stored.planes[scale_plane].data(), blob + layout.row_scales_offset(),
+                stored.planes[scale_plane].size());
+  }
+  threads.for_each(layout.strips, strip_rows * stored.format.k, [&](int64_t index) {
     const auto strip = static_cast<int>(index);
     for (int chunk = 0; chunk < layout.chunks; ++chunk) {
-      const auto* in = reinterpret_cast<const uint8_t*>(blob + layout.chunk_offset(strip, chunk));
-      read_codes(in, strip, chunk, stored);
-      for_each_group(format, layout, strip, chunk, [&](int64_t row, int64_t group, int at) {
-        std::memcpy(stored.plane_row(scale_plane, row) + group * scale_size, in + chunk_code_bytes + at * scale_size,
-                    scale_size);
-        if (format.has_zeros) {
-          set_nibble(stored.zero_row(row), group, get_nibble(in + layout.zeros_offset, at) ^ format.sign_flip());
-        }
-      });
+      read_chunk(reinterpret_cast<const uint8_t*>(blob + layout.chunk_offset(strip, chunk)), layout, strip, chunk,
+                 stored);
     }
   });
 }

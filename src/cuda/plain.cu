@@ -1,10 +1,12 @@
-// Kernels without tensor cores or asynchronous copies: the product on Turing, and dequantizing on every GPU.
+// Kernels without tensor cores or asynchronous copies: the product on Turing or of a matrix that the others leave, and
+// dequantizing on every GPU.
 #include <algorithm>
 #include <array>
 
 #include "core/column_map.hpp"
 #include "cuda/elements.cuh"
 #include "cuda/kernels.hpp"
+#include "cuda/lookup.cuh"
 
 namespace nybble::impl::cuda {
 namespace {
@@ -17,41 +19,59 @@ __device__ int input_of(const Weights& w, int column) {
   return w.column_map != nullptr ? w.column_map[column] : column;
 }
 
+// Format::affine, on this layout. `row` counts from the first of the matrix.
+__device__ Affine affine_of(const Weights& w, const std::byte* bytes, int chunk, int step, int row) {
+  const Layout& layout = w.layout;
+  const auto index_in = [&](const Runs& runs) { return Layout::group_index(runs.slot(chunk, step), row % strip_rows); };
+  const auto combine = [&](Plane coarse, Plane fine) {
+    const float shared =
+        layout.has_row_scales
+            ? load_element(layout.scale_type, w.blob + layout.row_scales_offset(), row)
+            : load_element(layout.scale_type, bytes + layout.plane_offsets[coarse], index_in(layout.spans));
+    if (!layout.has_subscales) return shared;
+    const auto byte = static_cast<uint8_t>(bytes[layout.plane_offsets[fine] + index_in(layout.groups)]);
+    const float own = lookups_of(w).subscales[byte];
+    return layout.scales_divide ? own / shared : own * shared;
+  };
+  const float scale = combine(scale_plane, subscale_plane);
+  if (layout.family != Family::offset) return {scale};
+  const float offset = combine(offset_plane, suboffset_plane);
+  return {scale, layout.float_zeros ? __fmul_rn(-scale, offset) : offset};
+}
+
 // Calls visit(step, weights) along one tile of a chunk, with this lane's eight weights in the order of their nibbles.
 template <class Visit>
 __device__ void for_each_step(const Weights& w, int tile, int chunk, int lane, const Visit& visit) {
   const Layout& layout = w.layout;
   const std::byte* bytes = w.blob + layout.chunk_offset(tile / strip_tiles, chunk);
   const auto* zero_nibbles = reinterpret_cast<const uint8_t*>(bytes + layout.zeros_offset);
-  alignas(uint4) uint32_t words[chunk_steps];
-#pragma unroll
-  for (int step = 0; step < chunk_steps; step += 4) {
-    *reinterpret_cast<uint4*>(words + step) =
-        *reinterpret_cast<const uint4*>(bytes + 4 * Layout::word_index(tile % strip_tiles, step, lane));
-  }
+  const auto* words = reinterpret_cast<const uint32_t*>(bytes);
 
-  float scales[2];
+  Affine affines[2];
   int zeros[2];
-  int slot = 0;
-  int step_in_group = chunk * chunk_steps % layout.group_steps;
-#pragma unroll
+  int previous_slot = -1;
+#pragma unroll 1
   for (int step = 0; step < chunk_steps; ++step) {
-    if (step == 0 || step_in_group == 0) {
+    const uint32_t word = words[Layout::word_index(tile % strip_tiles, step, lane)];
+    if (const int slot = layout.groups.slot(chunk, step); slot != previous_slot) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int at = Layout::group_index(slot, tile % strip_tiles * tile_rows + Layout::nibble_row(lane, half));
-        scales[half] = load_element(layout.scale_type, bytes + chunk_code_bytes, at);
-        zeros[half] = layout.has_zeros ? get_nibble(zero_nibbles, at) : 8;
+        const int row = tile * tile_rows + Layout::nibble_row(lane, half);
+        affines[half] = affine_of(w, bytes, chunk, step, row);
+        zeros[half] = layout.has_zeros ? get_nibble(zero_nibbles, Layout::group_index(slot, row % strip_rows))
+                      : layout.family == Family::offset ? 0
+                                                        : 8;
       }
-      ++slot;
+      previous_slot = slot;
     }
-    if (++step_in_group == layout.group_steps) step_in_group = 0;
 
     float weights[8];
 #pragma unroll
     for (int nibble = 0; nibble < 8; ++nibble) {
-      const int code = words[step] >> 4 * nibble & 15;
-      weights[nibble] = __fmul_rn(scales[nibble % 2], static_cast<float>(code - zeros[nibble % 2]));
+      const float level = layout.family == Family::table
+                              ? lookups_of(w).table[word >> 4 * Layout::table_nibble(nibble) & 15]
+                              : static_cast<float>(static_cast<int>(word >> 4 * nibble & 15) - zeros[nibble % 2]);
+      weights[nibble] = __fadd_rn(__fmul_rn(affines[nibble % 2].scale, level), affines[nibble % 2].offset);
     }
     visit(step, weights);
   }

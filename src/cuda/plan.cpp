@@ -30,6 +30,13 @@ bool can_copy(const View& x) {
           (x.row_stride * 2 % copy_bytes == 0 && x.row_stride >= x.columns && x.row_stride < max_stride));
 }
 
+// No file has subscales with integer zero points. A table that bf16 must round is too coarse for f32 x.
+bool suits_tensor_cores(const Problem& problem) {
+  const Layout& layout = problem.layout;
+  return !(layout.family == Family::zero_point && layout.has_subscales) &&
+         !(layout.rounds_table && problem.x_type == DType::f32);
+}
+
 // The method that the promises call for, if they leave no choice. The GEMM rounds weights, which is allowed only beyond
 // one pass of the decode kernel.
 Method promised_method(const Problem& problem) {
@@ -55,7 +62,8 @@ Problem make_problem(const View& x, const Weights& w, const MatmulOptions& optio
 }
 
 Plan make_plan(const Problem& problem, Gpu gpu, const Plan& fixed) {
-  if (fixed.kernel == Kernel::plain) return {Kernel::plain, max_passes * plain_pass_tokens};
+  if (fixed.kernel == Kernel::plain || !suits_tensor_cores(problem))
+    return {Kernel::plain, max_passes * plain_pass_tokens};
   gpu.best_kernel = fixed.kernel;
   const Method method = fixed.method != Method::none ? fixed.method : promised_method(problem);
   const auto decode = method != Method::gemm ? plan_decode(fixed.decode, problem, gpu) : std::nullopt;

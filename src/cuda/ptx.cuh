@@ -44,6 +44,12 @@ __device__ inline float reciprocal(float value) {
   return value;
 }
 
+__device__ inline uint32_t load_word(SharedAddress from) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
+}
+
 __device__ inline void load_words(uint32_t (&words)[4], SharedAddress from) {
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -63,6 +69,14 @@ __device__ inline void store_floats(SharedAddress to, const float (&values)[4]) 
 }
 
 // These are predicated, where the compiler would branch and so cut an unrolled loop into pieces.
+__device__ inline uint32_t load_word_or(bool load, SharedAddress from, uint32_t otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.shared.b32 %0, [%1]; }"
+               : "+r"(otherwise)
+               : "r"(from), "r"(static_cast<int>(load))
+               : "memory");
+  return otherwise;
+}
+
 __device__ inline uint32_t load_half_word_or(bool load, SharedAddress from, uint32_t otherwise) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.shared.u16 %0, [%1]; }"
                : "+r"(otherwise)
@@ -79,18 +93,24 @@ __device__ inline uint32_t load_byte_or(bool load, SharedAddress from, uint32_t 
   return otherwise;
 }
 
+// The word of one of the four lanes that share rows.
+__device__ inline uint32_t from_quad_or(bool shuffle, uint32_t word, int lane, uint32_t otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p shfl.sync.idx.b32 %0, %1, %2, 0x1c1f, 0xffffffff; }"
+               : "+r"(otherwise)
+               : "r"(word), "r"(lane), "r"(static_cast<int>(shuffle)));
+  return otherwise;
+}
+
 // Two f32, f16 or bf16 numbers, as floats.
-__device__ inline float2 load_two_floats(SharedAddress from, bool f32, bool f16) {
-  float2 values;
+__device__ inline void load_floats(float (&values)[2], SharedAddress from, bool f32, bool f16) {
   asm volatile(
       "{ .reg .pred f32, f16; .reg .b32 w; .reg .b16 h0, h1;"
       "  setp.ne.b32 f32, %3, 0; setp.ne.b32 f16, %4, 0;"
       "  ld.shared.b32 w, [%2]; mov.b32 {h0, h1}, w; shl.b32 %0, w, 16; and.b32 %1, w, 0xffff0000;"
       "  @f16 cvt.f32.f16 %0, h0; @f16 cvt.f32.f16 %1, h1; @f32 ld.shared.v2.b32 {%0, %1}, [%2]; }"
-      : "=f"(values.x), "=f"(values.y)
+      : "=f"(values[0]), "=f"(values[1])
       : "r"(from), "r"(static_cast<int>(f32)), "r"(static_cast<int>(f16))
       : "memory");
-  return values;
 }
 
 // Four f32, f16 or bf16 numbers, as floats.
@@ -130,12 +150,24 @@ __device__ inline void mma_bf16(float (&sums)[4], const uint32_t (&a)[4], uint32
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// sums (16 x 8) += a (16 x 8) * b (8 x 8), of which only the leading 11 bits count.
+__device__ inline void mma_tf32(float (&sums)[4], const float (&a)[4], float b0, float b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])), "r"(__float_as_uint(a[3])),
+        "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
+}
+
 // sm_90: true in one lane. Unlike a test of the lane's number, it tells the compiler so.
 __device__ inline bool elect_one() {
   uint32_t elected = 0;
   NYBBLE_HOPPER_ASM("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected != 0;
 }
+
+// __syncthreads for some whole warps of a block.
+__device__ inline void sync_threads(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
 
 // A barrier in shared memory. A phase ends when all its arrivals, and all the bytes that it expects, have come.
 struct Barrier {

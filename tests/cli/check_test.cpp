@@ -16,7 +16,7 @@ class Check : public Program {
 TEST_F(Check, PassesOnGeneratedMatrices) {
   const std::string text = output_of("check");
   EXPECT_TRUE(contains(text, "act-order"));
-  EXPECT_TRUE(contains(text, "\n168 checks passed, 0 failed, 0 skipped.\n"));
+  EXPECT_TRUE(contains(text, "\n224 checks passed, 0 failed, 0 skipped.\n"));
 }
 
 TEST_F(Check, TakesOneLayerOfEachKindAndCountsSkipsApart) {

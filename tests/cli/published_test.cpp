@@ -41,7 +41,8 @@ TEST_P(PublishedSlice, Multiplies) {
                           harness::name_of(dtype)));
     const HostArray y = load_npy(folder().path() / "y.npy", dtype == DType::f16 ? dtype : DType::f32, m, shape[0]);
     const harness::Accuracy accuracy =
-        harness::measure_accuracy(y, dense_product(x, weights.values(), shape[0]), {m, dtype, dtype});
+        harness::measure_accuracy(y, dense_product(x, weights.values(), shape[0]), {m, dtype, dtype},
+                                  harness::may_round_table(Checkpoint(path()).layer("layer"), dtype));
     EXPECT_LE(accuracy.error, accuracy.bound) << harness::name_of(dtype);
   }
 }
@@ -59,7 +60,8 @@ TEST_P(PublishedSlice, IsTimedOnTheBestKernel) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Program, PublishedSlice, testing::Values("q4_0.gguf", "gptq", "awq"),
+INSTANTIATE_TEST_SUITE_P(Program, PublishedSlice,
+                         testing::Values("q4_0.gguf", "gptq", "awq", "q4_k.gguf", "iq4_xs.gguf", "nf4"),
                          [](const auto& info) { return std::filesystem::path(info.param).stem().string(); });
 
 }  // namespace

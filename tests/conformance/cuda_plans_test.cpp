@@ -3,6 +3,7 @@
 #include <nybble/unstable.hpp>
 
 #include "conformance/product.hpp"
+#include "harness/named_formats.hpp"
 
 namespace nybble::conformance {
 namespace {
@@ -114,6 +115,29 @@ void expect_gemm_right(const Target& target, DType type) {
 TEST_P(CudaPlans, OfTheGemmAreRightForF16) { expect_gemm_right(target(), DType::f16); }
 TEST_P(CudaPlans, OfTheGemmAreRightForBf16) { expect_gemm_right(target(), DType::bf16); }
 TEST_P(CudaPlans, OfTheGemmAreRightForF32) { expect_gemm_right(target(), DType::f32); }
+
+// Groups of one step and of two, for offsets and for tables, in every instantiation.
+TEST_P(CudaPlans, OfOtherFamiliesAreRight) {
+  Random random(7);
+  const NamedFormat small_offsets{"", {.group_size = 16, .levels = Levels::offsets}};
+  for (const NamedFormat& named : {q4_k, small_offsets, mxfp4, nvfp4}) {
+    const QuantizedMatrix matrix = random_matrix(named.of_shape(random.between(130, 200), 520), random.bits());
+    const PackedMatrix packed = pack(matrix, device());
+    const auto split = [&] { return random.one_in(2) ? std::min(2, most_split(target())) : 1; };
+    for (const DType type : kernel_types) {
+      for (const int64_t m : {3, 13}) {
+        const std::string plan = draw_decode_plan(random, target().kernel, split(), random.pick({1, 2}));
+        ASSERT_TRUE(computes(matrix, unstable::force(packed, plan), {.kind = {m, type, type}}))
+            << describe(named.format);
+      }
+      for (const GemmShape& shape : gemm_shapes(target(), type)) {
+        const std::string plan = gemm_plan(target(), shape, random.between(1, shape.most_warpgroups), split());
+        ASSERT_TRUE(computes(matrix, unstable::force(packed, plan), {.kind = {shape.slab - 3, type, type, true}}))
+            << describe(named.format);
+      }
+    }
+  }
+}
 
 // Few enough patches for a sanitizer, but more than blocks.
 TEST_P(CudaPlans, OfTheGemmRefillTheRingAcrossPatches) {

@@ -3,40 +3,34 @@
 
 #include "conformance/product.hpp"
 #include "harness/matrix_bytes.hpp"
+#include "harness/named_formats.hpp"
 
 namespace nybble::conformance {
 namespace {
 
-constexpr MatrixFormat q4_k{
-    .group_size = 32, .levels = Levels::offsets, .subscale_type = SubscaleType::i8, .scale_span = 8};
-constexpr MatrixFormat mxfp4{.group_size = 32,
-                             .scale_type = DType::f32,
-                             .levels = Levels::table,
-                             .subscale_type = SubscaleType::e8m0,
-                             .scale_span = whole_row};
-constexpr MatrixFormat nvfp4{.group_size = 16,
-                             .scale_type = DType::f32,
-                             .levels = Levels::table,
-                             .subscale_type = SubscaleType::e4m3,
-                             .scale_span = whole_row};
-
-// Those that files have, and one that only arrays can make.
+// Those that files have, and some that only arrays can make.
 std::vector<MatrixFormat> formats(int64_t n, int64_t k) {
   std::vector<MatrixFormat> all{
-      q4_k,
-      mxfp4,
-      nvfp4,
-      {.group_size = 32, .levels = Levels::offsets},                                                    // Q4_1
-      {.group_size = 64, .scale_type = DType::bf16, .levels = Levels::offsets},                         // MLX
-      {.group_size = 128, .levels = Levels::float_zeros},                                               // ONNX
-      {.group_size = 32, .levels = Levels::table},                                                      // IQ4_NL
-      {.group_size = 64, .scale_type = DType::f32, .levels = Levels::table},                            // NF4
-      {.group_size = 32, .levels = Levels::table, .subscale_type = SubscaleType::i8, .scale_span = 8},  // IQ4_XS
       {.group_size = 48,
        .zero_points = true,
        .subscale_type = SubscaleType::e4m3,
        .scale_span = 3,
-       .scales_divide = true}};
+       .scales_divide = true},
+      {.group_size = 16,
+       .scale_type = DType::f32,
+       .levels = Levels::offsets,
+       .subscale_type = SubscaleType::e4m3,
+       .scale_span = 4,
+       .scales_divide = true},
+      {.group_size = 16,
+       .scale_type = DType::bf16,
+       .levels = Levels::table,
+       .subscale_type = SubscaleType::e4m3,
+       .scale_span = whole_row,
+       .scales_divide = true},
+      {.group_size = 48, .levels = Levels::table, .subscale_type = SubscaleType::e8m0, .scale_span = 3},
+      {.group_size = whole_row, .levels = Levels::offsets}};
+  for (const NamedFormat& named : named_formats) all.push_back(named.format);
   for (MatrixFormat& format : all) std::tie(format.n, format.k) = std::pair(n, k);
   return all;
 }
@@ -53,13 +47,7 @@ QuantizedMatrix constant_fp4(MatrixFormat format, double scale, uint8_t subscale
   return data.matrix();
 }
 
-class Families : public TargetTest {
- protected:
-  void SetUp() override {
-    if (!runs_every_family(device())) GTEST_SKIP() << device().info().name << " takes only integer zero points";
-  }
-};
-INSTANTIATE_TEST_SUITE_P(, Families, testing::ValuesIn(every_kernel()), testing::PrintToStringParamName());
+CONFORMANCE_SUITE(Families, every_kernel());
 
 TEST_P(Families, MultiplyAtAnyShape) {
   Random random(1);
@@ -113,20 +101,42 @@ TEST_P(Families, NeitherOverflowNorVanishOnTheWay) {
     }
   };
   constexpr uint8_t e4m3_448 = 0x7e;
-  expect(constant_fp4(nvfp4, 1e-4, e4m3_448), 1, 1101);
-  expect(constant_fp4(mxfp4, 1, 127 - 20), 1000, 23.4375);
+  expect(constant_fp4(nvfp4.format, 1e-4, e4m3_448), 1, 1101);
+  expect(constant_fp4(mxfp4.format, 1, 127 - 20), 1000, 23.4375);
 }
 
-CONFORMANCE_SUITE(FamilySupport, every_device());
+TEST_P(Families, AreAccurate) {
+  for (const MatrixFormat& format : formats(256, 512)) {
+    const QuantizedMatrix matrix = random_matrix(format, 4);
+    const PackedMatrix packed = target().pack(matrix);
+    for (const DType type : kernel_types) {
+      for (const CallKind& kind : {CallKind{8, type, type}, {16, type, type}, {24, type, type, true}}) {
+        EXPECT_TRUE(passes(check_accuracy(matrix, packed, kind))) << describe(format) << "; " << describe(kind);
+      }
+    }
+  }
+}
 
-TEST_P(FamilySupport, IsWholeOrRefusedByName) {
-  for (const MatrixFormat& format : formats(8, 256)) {
-    try {
-      pack(random_matrix(format, 4), device());
-      EXPECT_TRUE(runs_every_family(device())) << describe(format);
-    } catch (const Error& error) {
-      EXPECT_FALSE(runs_every_family(device())) << error.what();
-      EXPECT_EQ(error.status(), NYBBLE_UNSUPPORTED) << error.what();
+TEST_P(Families, KeepRowsApart) {
+  for (const NamedFormat& named : {q4_k, mxfp4, nvfp4}) {
+    const PackedMatrix packed = target().pack(random_matrix(named.of_shape(40, 1100), 5));
+    for (const CallKind& kind :
+         {CallKind{8, DType::bf16, DType::f32}, {7, DType::f32, DType::f32}, {35, DType::f16, DType::f32, true}}) {
+      EXPECT_TRUE(passes(check_rows_independent(packed, kind))) << named.name << "; " << describe(kind);
+      EXPECT_TRUE(passes(check_nan_confined(packed, kind))) << named.name << "; " << describe(kind);
+    }
+  }
+}
+
+// A block of zeros has the smallest scale there is in MXFP4 files, and a scale of 0 in others.
+TEST_P(Families, TakeRowsOfZeros) {
+  for (const NamedFormat& named : {q4_k, mxfp4, nvfp4}) {
+    MatrixData data = random_matrix_data(named.of_shape(20, 512), 6);
+    std::ranges::fill(data.subscales, 0);
+    std::ranges::fill(data.suboffsets, 0);
+    for (const int64_t m : {1, 33}) {
+      const HostArray y = multiply(gaussian(DType::f16, m, 512, 6), target().pack(data.matrix()), DType::f16);
+      EXPECT_EQ(y.values(), std::vector<double>(m * 20, 0)) << named.name << ", M = " << m;
     }
   }
 }

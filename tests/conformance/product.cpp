@@ -96,7 +96,8 @@ Expected::Expected(const HostArray& x, const QuantizedMatrix& w, const CallKind&
     : values_(exact_product(x, w).values()), slack_(values_.size()) {
   const HostArray weights(DType::f32, w.n(), w.k());
   w.dequantize(weights.view());
-  const double relative = 6 * (may_round_weights(kind) ? unit_roundoff(kind.x_type) : f32_error);
+  const bool rounded = may_round_weights(kind) || may_round_table(w, kind.x_type);
+  const double relative = 6 * (rounded ? unit_roundoff(kind.x_type) : f32_error);
   const double per_norm = relative * std::abs(alpha) / std::sqrt(static_cast<double>(w.k()));
   const std::vector<double> w_norms = row_norms(weights);
   size_t at = 0;

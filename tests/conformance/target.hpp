@@ -29,9 +29,6 @@ std::ostream& operator<<(std::ostream& out, const Target& target);
 
 std::vector<Target> kernels_of(const Device& device);
 
-// Whether the device takes offsets, tables and subscales, beside the integer zero points that every device takes.
-inline bool runs_every_family(const Device& device) { return device.info().backend != Backend::cuda; }
-
 // Of the devices that can be used here.
 std::vector<Target> every_device(std::optional<Backend> only = {});
 std::vector<Target> every_kernel(std::optional<Backend> only = {});

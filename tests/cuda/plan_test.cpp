@@ -34,13 +34,18 @@ Problem random_problem(std::mt19937_64& random) {
   const int64_t k = size(random() % 8 == 0 ? 30 : 16);
   const int64_t group_size = std::array<int64_t, 5>{16, 32, 48, 128, whole_row}[random() % 5];
   const DType scale_type = random() % 2 == 0 ? DType::f32 : DType::f16;
-  const Format format{size(random() % 8 == 0 ? 30 : 18),
-                      k,
-                      group_size,
-                      count_groups(k, group_size),
-                      scale_type,
-                      false,
-                      random() % 2 == 0};
+  Format format{size(random() % 8 == 0 ? 30 : 18),
+                k,
+                group_size,
+                count_groups(k, group_size),
+                scale_type,
+                false,
+                random() % 2 == 0};
+  if (random() % 2 == 0) {
+    format.has_zeros = false;
+    format.family = random() % 2 == 0 ? Family::offset : Family::table;
+    format.subscale = random() % 2 == 0 ? Subscale::none : Subscale::i8;
+  }
   const DType x_type = random() % 3 == 0 ? DType::f32 : DType::f16;
   const bool gathered = x_type == DType::f32 || random() % 4 == 0;
   return {Layout(format),    size(random() % 8 == 0 ? 34 : 11), x_type, gathered ? XAccess::gathered : XAccess::copied,
@@ -148,18 +153,6 @@ TEST(CudaPlan, CutsBandsToFillWholeWaves) {
   EXPECT_EQ(ceil_div(512, plan.slab_rows) * plan.bands * plan.split % h100.multiprocessors, 0);
 }
 
-TEST(CudaPlan, FindsTheSlotOfEveryStep) {
-  for (int steps = 1; steps <= 40; ++steps) {
-    const GroupSteps groups(steps);
-    for (int first = 0, phase = 0; first < 1000; first += chunk_steps, phase = groups.next_phase(phase)) {
-      for (int step = 0; step < chunk_steps; ++step) {
-        ASSERT_EQ(groups.slot(phase, step), (first + step) / steps - first / steps)
-            << "groups of " << steps << " steps";
-      }
-    }
-  }
-}
-
 TEST(CudaPlan, SplitsANarrowMatrixToFillTheGpu) {
   const Problem narrow = problem_of(1024, 8192, 1);
   const DecodePlan plan = make_plan(narrow, h100).decode;
@@ -185,6 +178,14 @@ TEST(CudaPlan, PreparesABatchThatNeedsGatheringIfThereIsScratch) {
     const Plan gathered = make_plan(problem, h100);
     EXPECT_TRUE(!gathered.prepares_x() && (gathered.decode.gather_x || gathered.gemm.gather_x));
   }
+}
+
+TEST(CudaPlan, KeepsAnF32TableWholeForF32Activations) {
+  Format format{.n = 4096, .k = 4096, .family = Family::table, .table = {0.1F}};
+  EXPECT_EQ(make_plan({Layout(format), 1, DType::bf16, XAccess::copied, false, 0}, h100).kernel, Kernel::hopper);
+  EXPECT_EQ(make_plan({Layout(format), 1, DType::f32, XAccess::gathered, false, 0}, h100).kernel, Kernel::plain);
+  format.table = {0.125F};
+  EXPECT_EQ(make_plan({Layout(format), 1, DType::f32, XAccess::gathered, false, 0}, h100).kernel, Kernel::hopper);
 }
 
 TEST(CudaPlan, TuringTakesThePlainKernel) { EXPECT_EQ(describe(make_plan(problem_of(4096, 4096, 1), t4)), "plain"); }

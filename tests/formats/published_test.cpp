@@ -3,7 +3,6 @@
 
 #include <cstring>
 
-#include "conformance/target.hpp"
 #include "core/arithmetic.hpp"
 #include "formats/fixture.hpp"
 #include "formats/safetensors.hpp"
@@ -28,11 +27,9 @@ class Published : public FilesTest {
 
 template <class Check>
 void on_every_kernel(const QuantizedMatrix& matrix, const Check& check) {
-  const bool integer_zero_points = matrix.arrays().offsets == nullptr && matrix.arrays().table == nullptr;
   for (const DeviceInfo& info : devices()) {
     if (!info.problem.empty()) continue;
     const Device device(info.name);
-    if (!integer_zero_points && !conformance::runs_every_family(device)) continue;
     const PackedMatrix packed = pack(matrix, device);
     for (const std::string& kernel : unstable::kernels(packed.device())) {
       SCOPED_TRACE(info.name + " " + kernel);

@@ -1,0 +1,50 @@
+// The forms that the weights of well-known files take, apart from integer zero points.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "harness/random_matrix.hpp"
+
+namespace nybble::harness {
+
+struct NamedFormat {
+  constexpr MatrixFormat of_shape(int64_t n, int64_t k) const {
+    MatrixFormat shaped = format;
+    shaped.n = n;
+    shaped.k = k;
+    return shaped;
+  }
+
+  std::string_view name;
+  MatrixFormat format;
+};
+
+inline constexpr NamedFormat q4_k{
+    "q4_k", {.group_size = 32, .levels = Levels::offsets, .subscale_type = SubscaleType::i8, .scale_span = 8}};
+inline constexpr NamedFormat mxfp4{"mxfp4",
+                                   {.group_size = 32,
+                                    .scale_type = DType::f32,
+                                    .levels = Levels::table,
+                                    .subscale_type = SubscaleType::e8m0,
+                                    .scale_span = whole_row}};
+inline constexpr NamedFormat nvfp4{"nvfp4",
+                                   {.group_size = 16,
+                                    .scale_type = DType::f32,
+                                    .levels = Levels::table,
+                                    .subscale_type = SubscaleType::e4m3,
+                                    .scale_span = whole_row}};
+
+inline constexpr std::array named_formats{
+    NamedFormat{"q4_1", {.group_size = 32, .levels = Levels::offsets}},
+    q4_k,
+    NamedFormat{"mlx", {.group_size = 64, .scale_type = DType::bf16, .levels = Levels::offsets}},
+    NamedFormat{"onnx", {.group_size = 128, .levels = Levels::float_zeros}},
+    NamedFormat{"iq4_nl", {.group_size = 32, .levels = Levels::table}},
+    NamedFormat{"iq4_xs",
+                {.group_size = 32, .levels = Levels::table, .subscale_type = SubscaleType::i8, .scale_span = 8}},
+    NamedFormat{"nf4", {.group_size = 64, .scale_type = DType::f32, .levels = Levels::f32_table}},
+    mxfp4,
+    nvfp4};
+
+}  // namespace nybble::harness

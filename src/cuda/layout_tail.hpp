@@ -1,0 +1,20 @@
+// What follows the strips in a blob:
+//
+//   scale bounds   an f32 for each row, at least as large as its finite scales. With it, a kernel that rounds weights
+//   to
+//                  16 bits first brings them into that type's range
+//   row scales     in their own type, if the layout has them
+//   Lookups        if it has them
+#pragma once
+
+#include "cuda/layout.hpp"
+
+namespace nybble::impl::cuda {
+
+Lookups make_lookups(const Format& format, const Layout& layout);
+
+// The bound and the scale of a row, which may be padding.
+void write_row_tail(const QuantizedMatrix& stored, const Layout& layout, float level_unit, int64_t row,
+                    std::byte* blob);
+
+}  // namespace nybble::impl::cuda
