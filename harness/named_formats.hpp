@@ -1,4 +1,4 @@
-// The forms that the weights of well-known files take, apart from integer zero points.
+// The forms that the weights of well-known files take.
 #pragma once
 
 #include <array>
@@ -36,6 +36,7 @@ inline constexpr NamedFormat nvfp4{"nvfp4",
                                     .scale_span = whole_row}};
 
 inline constexpr std::array named_formats{
+    NamedFormat{"q4_0", {.group_size = 32}},
     NamedFormat{"q4_1", {.group_size = 32, .levels = Levels::offsets}},
     q4_k,
     NamedFormat{"mlx", {.group_size = 64, .scale_type = DType::bf16, .levels = Levels::offsets}},

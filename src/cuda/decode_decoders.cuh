@@ -65,7 +65,7 @@ class IntegerDecoder {
   Pair minus_zeros_[2];  // of the first and of the second row, each for both tiles
 };
 
-// For offsets and for tables. Each lane of a quad reads the groups of two steps, so SumSteps is 1 or 2.
+// For offsets and for tables. Each lane of a quad reads the groups of two steps.
 template <class OperandType, int SumSteps, Family OfFamily>
 class AffineDecoder {
  public:
@@ -89,24 +89,25 @@ class AffineDecoder {
     if constexpr (family == Family::table) {
       lookups_.levels(word, levels);
     } else {
-      const auto zeros = as_pair<Operand>(0);
-      decode_levels<Operand>(word, zeros.x, zeros.y, levels);
+      decode_centred_levels<Operand>(word, levels);
     }
   }
 
   __device__ void end_sum(int step, float (&scales)[4]) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) scales[i] = __shfl_sync(~0U, own_[step % 2 / SumSteps].scales[i], step / 2, 4);
+    for (int i = 0; i < 4; ++i) scales[i] = __shfl_sync(~0U, own_[step % own_groups].scales[i], step / 2, 4);
   }
 
   // Of the groups that this lane read.
   __device__ const auto& own() const { return own_; }
 
  private:
+  static constexpr int own_groups = SumSteps == 1 ? 2 : 1;
+
   const Layout& layout_;
   AffineReader<family, 4> reader_;
   SharedLookups lookups_;
-  Affines<4> own_[2 / SumSteps];
+  Affines<4> own_[own_groups];
 };
 
 template <class Operand, int SumSteps>

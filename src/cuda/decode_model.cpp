@@ -24,10 +24,17 @@ constexpr float x_bytes_per_clock = 18.3F;
 constexpr float single_stage_slowdown = 1.24F;
 constexpr float single_chunk_slowdown = 1.15F;
 
-// One warp and one chunk, with one and with two tiles of x. A scheduler's only warp cannot hide its own latencies.
-constexpr std::array<float, 2> multiply_clocks{255, 330};
-constexpr std::array<float, 2> clocks_per_group{25, 40};
-constexpr float lone_warp_slowdown = 1.1F;
+// One warp and one chunk, with one and with two tiles of x.
+struct Decoder {
+  std::array<float, 2> chunk_clocks;
+  std::array<float, 2> clocks_per_sum;
+  float lone_warp_slowdown;  // a scheduler's only warp cannot hide its own latencies
+  float starting_clocks;
+};
+
+// By family.
+constexpr std::array<Decoder, 3> decoders{
+    {{{255, 330}, {25, 40}, 1.1F, 0}, {{400, 520}, {25, 40}, 1.4F, 300}, {{400, 450}, {25, 40}, 1.4F, 600}}};
 
 constexpr float x_copy_clocks = 46;      // one warp, two rows of a chunk
 constexpr float x_gather_clocks = 1500;  // one warp, four tokens of a chunk: a round trip to L2
@@ -69,16 +76,18 @@ float estimate_clocks(const DecodePlan& plan, const Problem& problem, const Gpu&
                         (plan.stage_chunks == 1 ? single_chunk_slowdown : 1);
 
   const size_t kind = geometry.x_rows > operand_rows ? 1 : 0;
+  const Decoder& decoder = decoders[static_cast<size_t>(layout.family)];
   // Blocks with few warps put theirs on the same schedulers.
   const int busiest_scheduler = ceil_div(at_once * std::max(geometry.multiply_warps, schedulers), schedulers);
-  const float sharing = std::max(lone_warp_slowdown, real(busiest_scheduler));
-  const float multiplying = real(ceil_div(geometry.stretch_chunks, plan.phases)) * sharing *
-                            (multiply_clocks[kind] + real(chunk_steps / sum_steps(layout)) * clocks_per_group[kind]);
+  const float sharing = std::max(decoder.lone_warp_slowdown, real(busiest_scheduler));
+  const float multiplying =
+      real(ceil_div(geometry.stretch_chunks, plan.phases)) * sharing *
+      (decoder.chunk_clocks[kind] + real(chunk_steps / sum_steps(layout)) * decoder.clocks_per_sum[kind]);
 
   const float adding_up = (real(geometry.multiply_warps) * source_clocks + real(geometry.split_bits) * split_clocks) *
                           real(geometry.x_rows) / operand_rows;
-  const float wave =
-      overlapped(copying, multiplying, chunks * x_clocks_per_chunk(plan, geometry, at_once)) + block_clocks + adding_up;
+  const float wave = overlapped(copying, multiplying, chunks * x_clocks_per_chunk(plan, geometry, at_once)) +
+                     block_clocks + decoder.starting_clocks + adding_up;
   const float looping = passes == 1                     ? 1
                         : has_clusters(gpu.best_kernel) ? passes_slowdown
                                                         : passes_slowdown_without_overlap;

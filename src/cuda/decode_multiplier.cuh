@@ -63,7 +63,7 @@ class Multiplier {
     uint32_t words[strip_tiles][4];  // four steps
     uint32_t x[XTiles][4];           // two steps
     Sums sums;
-    OffsetTerms<Operand, XTiles, std::min(sum_steps, 2)> offsets(lane_);
+    OffsetTerms<Operand, XTiles, sum_steps == 1 ? 2 : 1> offsets(lane_);
     decoder_.begin_chunk(chunk, index);
 
 #pragma unroll
@@ -83,8 +83,8 @@ class Multiplier {
         for (int i = 0; i < XTiles; ++i) {
           ptx::load_matrices(x[i], x_row + i * operand_rows * call_.geometry.x_pitch + step * step_columns * 2);
         }
+        if constexpr (has_offsets) offsets.add_steps(step, x);
       }
-      if constexpr (has_offsets) offsets.add_step(step, x);
       float scales[4];
       if (ends_sum) decoder_.end_sum(step, scales);
 #pragma unroll

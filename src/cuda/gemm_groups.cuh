@@ -79,32 +79,27 @@ struct ScaledCodes : GroupKind<BF16, Family::zero_point> {
 
 struct ExactOffsets : GroupKind<BF16, Family::offset> {
   __device__ static ExactOffsets make(const Affines<2>& rows, uint32_t /*zeros*/) {
-    return {{}, {rows.scales[0], rows.scales[1]}, {rows.offsets[0], rows.offsets[1]}};
+    return {{}, {rows.scales[0], rows.scales[1]}, {rows.centre(0), rows.centre(1)}};
   }
 
-  __device__ void decode(uint32_t word, uint32_t (&levels)[4]) const {
-    const auto zeros = as_pair<BF16>(0);
-    decode_levels<BF16>(word, zeros.x, zeros.y, levels);
-  }
+  __device__ void decode(uint32_t word, uint32_t (&levels)[4]) const { decode_centred_levels<BF16>(word, levels); }
 
   float scales[2];
-  float offsets[2];
+  float centres[2];
 };
 
-// As scale * (code - 8) + (offset + 8 * scale). Uncentred, both terms are larger than the weight, and so are the errors
-// of rounding the scale and the offset.
 template <class Operand>
 struct ScaledOffsets : GroupKind<Operand, Family::offset> {
   using Pair = typename Operand::Pair;
 
   __device__ static ScaledOffsets make(const Affines<2>& rows, uint32_t /*zeros*/) {
-    const auto centre = [&](int i) { return __fmaf_rn(8, rows.scales[i], rows.offsets[i]) / Operand::unit; };
-    return {{}, Operand::round(rows.scales[0], rows.scales[1]), Operand::round(centre(0), centre(1))};
+    return {{},
+            Operand::round(rows.scales[0], rows.scales[1]),
+            Operand::round(rows.centre(0) / Operand::unit, rows.centre(1) / Operand::unit)};
   }
 
   __device__ void decode(uint32_t word, uint32_t (&weights)[4]) const {
-    constexpr uint32_t minus_eights = Operand::minus_eights;
-    decode_levels<Operand>(word, as_pair<Operand>(minus_eights).x, as_pair<Operand>(minus_eights).y, weights);
+    decode_centred_levels<Operand>(word, weights);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto scale = i % 2 == 0 ? scales.x : scales.y;

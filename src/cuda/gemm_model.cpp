@@ -25,11 +25,20 @@ struct StepClocks {
 struct Loop {
   StepClocks shared;  // where other warps of the scheduler hide a warp's latencies
   StepClocks alone;
-  float small_groups;
 };
 
-constexpr Loop wgmma_loop{{0.5F, 21}, {0.05F, 75}, 20};
-constexpr Loop mma_loop{{0.85F, 22, 0.13F}, {0.33F, 59}, 16};
+constexpr Loop wgmma_loop{{0.5F, 21}, {0.05F, 75}};
+constexpr Loop mma_loop{{0.85F, 22, 0.13F}, {0.33F, 59}};
+
+// What a step costs beyond that, where groups end inside chunks.
+struct SmallGroups {
+  float shared;
+  float alone;
+};
+
+// By family.
+constexpr std::array<SmallGroups, 3> small_groups{{{10, 20}, {15, 50}, {12, 40}}};
+constexpr float odd_groups = 6;
 constexpr float fused_scale_saving = 4;        // for bf16 without zero points
 constexpr float warp_copies_slowdown = 1.12F;  // without bulk copies
 
@@ -75,16 +84,27 @@ struct Load {
   float panels;
 };
 
+// For each step. With f32 x a small group's sums are scaled, and an offset takes a product of its own.
+float scaling_clocks(const GemmShape& shape, const Problem& problem) {
+  const Layout& layout = problem.layout;
+  const bool fused = problem.x_type == DType::bf16 && layout.family == Family::zero_point && !layout.has_zeros;
+  const float saving = fused ? fused_scale_saving : 0;
+  if (is_one_group(layout)) return -saving;
+  const float per_slab_row = !shape.f32_x ? 0 : layout.family == Family::offset ? 1.5F : 0.5F;
+  return (layout.groups.steps % 2 == 1 ? odd_groups : 0) + per_slab_row * real(shape.slab_rows) - saving;
+}
+
 float clocks_per_chunk(const GemmPlan& plan, const Load& load, const Problem& problem, float slab_tokens,
                        const Gpu& gpu) {
   const Layout& layout = problem.layout;
   const GemmShape& shape = gemm_shapes[plan.shape];
   const Loop& loop = shape.wgmma ? wgmma_loop : mma_loop;
   const float steps = real(chunk_steps * shape.warp_tiles) * (has_clusters(gpu.best_kernel) ? 1 : warp_copies_slowdown);
-  const float scaling = (is_one_group(layout) ? 0 : loop.small_groups + (shape.f32_x ? real(shape.slab_rows) / 2 : 0)) -
-                        (problem.x_type == DType::bf16 && !layout.has_zeros ? fused_scale_saving : 0);
-  const float multiplying = load.panels * steps * (loop.shared.of(shape) + scaling);
-  const float waiting = real(load.waves) * steps * (loop.alone.of(shape) + scaling);
+  const SmallGroups groups = is_one_group(layout) ? SmallGroups{} : small_groups[static_cast<size_t>(layout.family)];
+  const float multiplying =
+      load.panels * steps * (loop.shared.of(shape) + groups.shared + scaling_clocks(shape, problem));
+  const float waiting =
+      real(load.waves) * steps * (loop.alone.of(shape) + groups.alone + scaling_clocks(shape, problem));
 
   const float x_bytes = real(load.patches) * slab_tokens * chunk_columns * (shape.f32_x ? 4.0F : 2.0F);
   const float copying =

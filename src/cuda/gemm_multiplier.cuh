@@ -67,7 +67,7 @@ class GemmMultiplier {
           if constexpr (Form::family == Family::offset) {
             for (uint32_t& operand : operands[0][0]) operand = Operand::ones;
             multiply(ring.stage(), step, operands, group_sums, true);
-            add_to_totals(decoders_[0].group().offsets, group_sums, totals);
+            add_to_totals(decoders_[0].group().centres, group_sums, totals);
           }
         } else {
           multiply(ring.stage(), step, operands, totals, false);

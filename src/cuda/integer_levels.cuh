@@ -39,4 +39,10 @@ __device__ void decode_levels(uint32_t word, Half first_minus_zero, Half second_
   fuse_nibbles<Operand>(word, magnifiers, first_minus_zero, second_minus_zero, levels);
 }
 
+template <class Operand>
+__device__ void decode_centred_levels(uint32_t word, uint32_t (&levels)[4]) {
+  const auto minus_eights = as_pair<Operand>(+Operand::minus_eights);
+  decode_levels<Operand>(word, minus_eights.x, minus_eights.y, levels);
+}
+
 }  // namespace nybble::impl::cuda

@@ -150,15 +150,6 @@ __device__ inline void mma_bf16(float (&sums)[4], const uint32_t (&a)[4], uint32
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// sums (16 x 8) += a (16 x 8) * b (8 x 8), of which only the leading 11 bits count.
-__device__ inline void mma_tf32(float (&sums)[4], const float (&a)[4], float b0, float b1) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-      "{%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])), "r"(__float_as_uint(a[3])),
-        "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
-}
-
 // sm_90: true in one lane. Unlike a test of the lane's number, it tells the compiler so.
 __device__ inline bool elect_one() {
   uint32_t elected = 0;

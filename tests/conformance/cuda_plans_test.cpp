@@ -116,11 +116,12 @@ TEST_P(CudaPlans, OfTheGemmAreRightForF16) { expect_gemm_right(target(), DType::
 TEST_P(CudaPlans, OfTheGemmAreRightForBf16) { expect_gemm_right(target(), DType::bf16); }
 TEST_P(CudaPlans, OfTheGemmAreRightForF32) { expect_gemm_right(target(), DType::f32); }
 
-// Groups of one step and of two, for offsets and for tables, in every instantiation.
+// Every instantiation for offsets and for tables.
 TEST_P(CudaPlans, OfOtherFamiliesAreRight) {
   Random random(7);
   const NamedFormat small_offsets{"", {.group_size = 16, .levels = Levels::offsets}};
-  for (const NamedFormat& named : {q4_k, small_offsets, mxfp4, nvfp4}) {
+  const NamedFormat large_offsets{"", {.group_size = 192, .levels = Levels::float_zeros}};
+  for (const NamedFormat& named : {q4_k, small_offsets, large_offsets, mxfp4, nvfp4}) {
     const QuantizedMatrix matrix = random_matrix(named.of_shape(random.between(130, 200), 520), random.bits());
     const PackedMatrix packed = pack(matrix, device());
     const auto split = [&] { return random.one_in(2) ? std::min(2, most_split(target())) : 1; };
