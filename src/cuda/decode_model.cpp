@@ -1,6 +1,6 @@
 // The time is that of reading the weights from memory, or that of the busiest multiprocessor. The constants are in
-// clocks, and were fitted on an H100 to forced plans of 27 layer shapes of 1B to 70B models, at M = 1, 8 and 16. Those
-// for small groups and for gathering are estimates.
+// clocks, and were fitted on an H100 to forced plans of layer shapes of 1B to 70B models, at M = 1, 8 and 16. Those for
+// gathering are estimates.
 #include "cuda/decode_model.hpp"
 
 #include <algorithm>
@@ -29,14 +29,15 @@ struct Decoder {
   std::array<float, 2> chunk_clocks;
   std::array<float, 2> clocks_per_sum;
   float lone_warp_slowdown;  // a scheduler's only warp cannot hide its own latencies
-  float starting_clocks;
+  float crowded_clocks;      // where blocks leave no room for the next call to start in
 };
 
 // By family.
-constexpr std::array<Decoder, 3> decoders{
-    {{{255, 330}, {25, 40}, 1.1F, 0}, {{400, 520}, {25, 40}, 1.4F, 300}, {{400, 450}, {25, 40}, 1.4F, 600}}};
+constexpr std::array decoders{Decoder{{255, 330}, {25, 40}, 1.1F, 0}, Decoder{{450, 500}, {25, 40}, 1.45F, 300},
+                              Decoder{{400, 370}, {29, 36}, 1.4F, 1200}};
 
 constexpr float x_copy_clocks = 46;      // one warp, two rows of a chunk
+constexpr float shared_x_clocks = 0.8F;  // for each row and band: all begin by asking L2 for the same lines
 constexpr float x_gather_clocks = 1500;  // one warp, four tokens of a chunk: a round trip to L2
 
 // Several passes over the weights, as measured against the GEMM kernel at M = 20 to 48.
@@ -86,8 +87,11 @@ float estimate_clocks(const DecodePlan& plan, const Problem& problem, const Gpu&
 
   const float adding_up = (real(geometry.multiply_warps) * source_clocks + real(geometry.split_bits) * split_clocks) *
                           real(geometry.x_rows) / operand_rows;
+  const float starting =
+      (blocks > 1 ? decoder.crowded_clocks : 0) +
+      real(std::min(geometry.bands, multiprocessors / plan.split) * geometry.x_rows) * shared_x_clocks;
   const float wave = overlapped(copying, multiplying, chunks * x_clocks_per_chunk(plan, geometry, at_once)) +
-                     block_clocks + decoder.starting_clocks + adding_up;
+                     block_clocks + starting + adding_up;
   const float looping = passes == 1                     ? 1
                         : has_clusters(gpu.best_kernel) ? passes_slowdown
                                                         : passes_slowdown_without_overlap;

@@ -37,7 +37,7 @@ struct SmallGroups {
 };
 
 // By family.
-constexpr std::array<SmallGroups, 3> small_groups{{{10, 20}, {15, 50}, {12, 40}}};
+constexpr std::array<SmallGroups, 3> small_groups{{{2, 19}, {8, 45}, {3, 43}}};
 constexpr float odd_groups = 6;
 constexpr float fused_scale_saving = 4;        // for bf16 without zero points
 constexpr float warp_copies_slowdown = 1.12F;  // without bulk copies
