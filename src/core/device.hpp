@@ -39,7 +39,7 @@ class Device {
   virtual void read(const void* memory, void* to, size_t bytes, void* stream) const = 0;
 
   // The backend's layout, written and read on the host. It sees matrices in stored order, with no group index.
-  // `layout_bytes` refuses a format that the backend cannot run. `lay_out` writes every byte, padding included.
+  // `lay_out` writes every byte, padding included.
   virtual size_t layout_bytes(const Format& stored) const = 0;
   virtual void lay_out(const QuantizedMatrix& stored, std::byte* layout, const Threads& threads) const = 0;
   virtual void read_layout(const std::byte* layout, QuantizedMatrix& stored, const Threads& threads) const = 0;
