@@ -54,7 +54,8 @@ class Multiplier {
   // Groups are independent, and ptxas overlaps as many as it can see until it runs out of registers. A test for the
   // end of K, at this interval, limits its view.
   static constexpr int checked_steps = [] {
-    if (Decoder::family != Family::zero_point) return XTiles == 1 ? 4 * sum_steps : has_offsets ? sum_steps : 2;
+    if (Decoder::family != Family::zero_point)
+      return XTiles == 1 ? 4 * sum_steps : has_offsets && sum_steps == 1 ? 1 : 2;
     return sum_steps == 1 ? 2 : XTiles > 1 && sum_steps < chunk_steps ? 4 : chunk_steps;
   }();
 

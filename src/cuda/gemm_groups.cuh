@@ -5,6 +5,8 @@
 // levels, and the scales are left to multiply the sums.
 #pragma once
 
+#include <concepts>
+
 #include "cuda/affine_reader.cuh"
 #include "cuda/integer_levels.cuh"
 
@@ -29,16 +31,17 @@ __device__ void scale_rows(uint32_t (&operand)[4], typename Operand::Pair scales
 
 // Integer zero points.
 
-struct ExactLevels : GroupKind<BF16, Family::zero_point, true> {
+template <class Operand>
+struct ExactLevels : GroupKind<Operand, Family::zero_point, true> {
   __device__ static ExactLevels make(const Affines<2>& rows, uint32_t zeros) {
-    return {{}, negated_levels<BF16>(zeros * 0x1001, 0), {rows.scales[0], rows.scales[1]}};
+    return {{}, negated_levels<Operand>(zeros * 0x1001, 0), {rows.scales[0], rows.scales[1]}};
   }
 
   __device__ void decode(uint32_t word, uint32_t (&levels)[4]) const {
-    decode_levels<BF16>(word, minus_zeros.x, minus_zeros.y, levels);
+    decode_levels<Operand>(word, minus_zeros.x, minus_zeros.y, levels);
   }
 
-  BF16::Pair minus_zeros;
+  typename Operand::Pair minus_zeros;
   float scales[2];
 };
 
@@ -59,30 +62,33 @@ struct ScaledLevels : GroupKind<Operand, Family::zero_point, true> {
 
 // The same weights for half the 16-bit arithmetic, whose time adds to the tensor cores'. Where the zero point is 8, its
 // product with the scale is exact, so the scale can join the magnifier. Only bf16 has the range for that.
-struct ScaledCodes : GroupKind<BF16, Family::zero_point> {
+template <std::same_as<BF16> Operand>
+struct ScaledCodes : GroupKind<Operand, Family::zero_point> {
   __device__ static ScaledCodes make(const Affines<2>& rows, uint32_t /*zeros*/) {
-    const BF16::Pair multipliers = BF16::round(rows.scales[0] * __uint_as_float(BF16::magnifier << 16),
-                                               rows.scales[1] * __uint_as_float(BF16::high_magnifier << 16));
+    const typename Operand::Pair multipliers =
+        Operand::round(rows.scales[0] * __uint_as_float(Operand::magnifier << 16),
+                       rows.scales[1] * __uint_as_float(Operand::high_magnifier << 16));
     constexpr uint32_t minus_eights = 0x8080'8008;  // in the high nibble and in the low one
-    return {{}, multipliers, __hmul2(multipliers, as_pair<BF16>(minus_eights))};
+    return {{}, multipliers, __hmul2(multipliers, as_pair<Operand>(minus_eights))};
   }
 
   __device__ void decode(uint32_t word, uint32_t (&weights)[4]) const {
-    fuse_nibbles<BF16>(word, multipliers, addends.x, addends.y, weights);
+    fuse_nibbles<Operand>(word, multipliers, addends.x, addends.y, weights);
   }
 
-  BF16::Pair multipliers;
-  BF16::Pair addends;
+  typename Operand::Pair multipliers;
+  typename Operand::Pair addends;
 };
 
 // Offsets.
 
-struct ExactOffsets : GroupKind<BF16, Family::offset> {
+template <class Operand>
+struct ExactOffsets : GroupKind<Operand, Family::offset> {
   __device__ static ExactOffsets make(const Affines<2>& rows, uint32_t /*zeros*/) {
     return {{}, {rows.scales[0], rows.scales[1]}, {rows.centre(0), rows.centre(1)}};
   }
 
-  __device__ void decode(uint32_t word, uint32_t (&levels)[4]) const { decode_centred_levels<BF16>(word, levels); }
+  __device__ void decode(uint32_t word, uint32_t (&levels)[4]) const { decode_centred_levels<Operand>(word, levels); }
 
   float scales[2];
   float centres[2];
@@ -115,7 +121,8 @@ struct ScaledOffsets : GroupKind<Operand, Family::offset> {
 
 // Tables, whose words have been looked up.
 
-struct ExactTable : GroupKind<BF16, Family::table> {
+template <class Operand>
+struct ExactTable : GroupKind<Operand, Family::table> {
   __device__ static ExactTable make(const Affines<2>& rows, uint32_t /*zeros*/) {
     return {{}, {rows.scales[0], rows.scales[1]}};
   }

@@ -110,12 +110,12 @@ GemmKernels instantiate_gemm() {
     return GemmKernels::BySize{gemm_kernel<GemmForm<Shape, Group, true>>, any_groups(group)};
   };
   if constexpr (gemm_shapes[Shape].f32_x) {
-    return {.zero_point = {by_size(ExactLevels{})},
-            .offset = {any_groups(ExactOffsets{})},
-            .table = {any_groups(ExactTable{})}};
+    return {.zero_point = {by_size(ExactLevels<BF16>{})},
+            .offset = {any_groups(ExactOffsets<BF16>{})},
+            .table = {any_groups(ExactTable<BF16>{})}};
   } else {
     return {.zero_point = {by_size(ScaledLevels<BF16>{}), by_size(ScaledLevels<F16>{})},
-            .bf16_without_zeros = by_size(ScaledCodes{}),
+            .bf16_without_zeros = by_size(ScaledCodes<BF16>{}),
             .offset = {any_groups(ScaledOffsets<BF16>{}), any_groups(ScaledOffsets<F16>{})},
             .table = {any_groups(ScaledTable<BF16>{}), any_groups(ScaledTable<F16>{})}};
   }
