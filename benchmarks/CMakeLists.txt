@@ -7,3 +7,11 @@ if(NYBBLE_CUDA)
   add_executable(sweep_plans sweep_plans.cpp)
   target_link_libraries(sweep_plans PRIVATE nybble::nybble nybble_harness fmt::fmt CUDA::cudart_static)
 endif()
+
+# Where the user has installed one: see docs/speed.md.
+find_package(ggml CONFIG QUIET)
+if(ggml_FOUND)
+  find_package(CLI11 REQUIRED)
+  add_executable(beside_ggml beside_ggml.cpp)
+  target_link_libraries(beside_ggml PRIVATE nybble_test_support nybble_harness fmt::fmt CLI11::CLI11 ggml::ggml OpenMP::OpenMP_CXX)
+endif()

@@ -2,6 +2,7 @@
 add_library(nybble_internal STATIC
   core/arrays.cpp
   core/column_map.cpp
+  core/cpu_quota.cpp
   core/forced_plan.cpp
   core/format.cpp
   core/host_memory.cpp
@@ -11,10 +12,7 @@ add_library(nybble_internal STATIC
   core/quantize.cpp
   core/slice.cpp
   core/threads.cpp
-  core/view.cpp
-  cpu/device.cpp
-  cpu/layout.cpp
-  cpu/portable.cpp)
+  core/view.cpp)
 target_include_directories(nybble_internal PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(nybble_internal PUBLIC NYBBLE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(nybble_internal PUBLIC fmt::fmt PRIVATE OpenMP::OpenMP_CXX)
@@ -41,5 +39,6 @@ target_link_libraries(nybble PRIVATE nybble_internal)
 target_link_options(nybble PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
 set_target_properties(nybble PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 
+add_subdirectory(cpu)
 add_subdirectory(cuda)
 add_subdirectory(formats)

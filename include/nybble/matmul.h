@@ -3,6 +3,14 @@
 
 #include <nybble/packed.h>
 
+/* What the CPU turns x into. Whole numbers have a scale for each 32 inputs of a row. GPUs ignore this. */
+typedef int32_t nybble_activations;
+enum {
+  NYBBLE_ACTIVATIONS_INT16 = 0, /* adds an error of about 2e-5 */
+  NYBBLE_ACTIVATIONS_INT8 = 1,  /* about 5e-3, and more with outliers; up to twice as fast */
+  NYBBLE_ACTIVATIONS_F32 = 2    /* none; up to twice as slow */
+};
+
 typedef struct nybble_matmul_options {
   size_t struct_size;
   float alpha;
@@ -19,9 +27,13 @@ typedef struct nybble_matmul_options {
    * after work on the stream has rewritten the blob. */
   bool overlap_launches;
   const nybble_threads* threads;
+  nybble_activations activations;
 } nybble_matmul_options;
-#define NYBBLE_MATMUL_OPTIONS_INIT \
-  { sizeof(nybble_matmul_options), 1.0f, 0.0f, NULL, NULL, NULL, NULL, 0, 0, false, true, NULL }
+#define NYBBLE_MATMUL_OPTIONS_INIT                                                              \
+  {                                                                                             \
+    sizeof(nybble_matmul_options), 1.0f, 0.0f, NULL, NULL, NULL, NULL, 0, 0, false, true, NULL, \
+        NYBBLE_ACTIVATIONS_INT16                                                                \
+  }
 
 /* x is [m, k] and y is [m, n]. They, c and bias lie on w's device, each in f16, bf16 or f32. Nothing may overlap y but
  * a c that is y. On a GPU the call is asynchronous, and neither allocates nor synchronizes. */

@@ -5,6 +5,12 @@
 
 namespace nybble {
 
+enum class Activations : nybble_activations {
+  int16 = NYBBLE_ACTIVATIONS_INT16,
+  int8 = NYBBLE_ACTIVATIONS_INT8,
+  f32 = NYBBLE_ACTIVATIONS_F32
+};
+
 // See nybble_matmul_options.
 struct MatmulOptions {
   float alpha = 1;
@@ -16,6 +22,7 @@ struct MatmulOptions {
   bool batch_invariant = false;
   bool overlap_launches = true;
   Threads threads = {};
+  Activations activations = Activations::int16;
 };
 
 namespace detail {
@@ -37,7 +44,8 @@ struct CMatmulOptions {
                 from.scratch.bytes,
                 from.batch_invariant,
                 from.overlap_launches,
-                &threads} {}
+                &threads,
+                static_cast<nybble_activations>(from.activations)} {}
   CMatmulOptions(const CMatmulOptions&) = delete;
   CMatmulOptions& operator=(const CMatmulOptions&) = delete;
 

@@ -16,12 +16,16 @@ struct Call {
 MatmulOptions read_options(const nybble_matmul_options& given) {
   require(given.scratch != nullptr || given.scratch_bytes == 0, "scratch_bytes is {} but the scratch is null",
           given.scratch_bytes);
+  require(given.activations >= NYBBLE_ACTIVATIONS_INT16 && given.activations <= NYBBLE_ACTIVATIONS_F32,
+          "activations is {}; use NYBBLE_ACTIVATIONS_INT16, NYBBLE_ACTIVATIONS_INT8 or NYBBLE_ACTIVATIONS_F32",
+          given.activations);
   return {.stream = given.stream,
           .scratch = read_memory(given.scratch, given.scratch_offset, given.scratch_bytes).data(),
           .scratch_bytes = given.scratch_bytes,
           .batch_invariant = given.batch_invariant,
           .overlap_launches = given.overlap_launches,
-          .threads = read_threads(given.threads)};
+          .threads = read_threads(given.threads),
+          .activations = static_cast<Activations>(given.activations)};
 }
 
 Call read_call(const nybble_view* x_view, const Format& w, const nybble_view* y_view,

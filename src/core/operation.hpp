@@ -1,6 +1,8 @@
 // The operation that every backend implements: y = alpha * x * w^T + beta * c + bias.
 #pragma once
 
+#include <nybble/matmul.h>
+
 #include <cstddef>
 
 #include "core/matrix.hpp"
@@ -11,11 +13,21 @@ namespace nybble::impl {
 
 // What turns a finished sum into an element of y. Kernels take it by value.
 struct Epilogue {
+  constexpr Epilogue slice_rows(int64_t first, int64_t count) const {
+    return {y.slice_rows(first, count), c.empty() ? c : c.slice_rows(first, count), bias, alpha, beta};
+  }
+
   View y = {};
   View c = {};     // empty unless it is to be read
   View bias = {};  // empty if there is none; its row stride is 0, so that it reads as one row for every token
   float alpha = 1;
   float beta = 0;
+};
+
+enum class Activations : nybble_activations {
+  int16 = NYBBLE_ACTIVATIONS_INT16,
+  int8 = NYBBLE_ACTIVATIONS_INT8,
+  f32 = NYBBLE_ACTIVATIONS_F32
 };
 
 struct MatmulOptions {
@@ -25,6 +37,7 @@ struct MatmulOptions {
   bool batch_invariant = false;
   bool overlap_launches = true;
   Threads threads = {};
+  Activations activations = Activations::int16;
 };
 
 // Checks the views against each other and a matrix's shape. `c` and `bias` are null where the caller gave none.

@@ -5,6 +5,8 @@
 #include <atomic>
 #include <exception>
 
+#include "core/cpu_quota.hpp"
+
 namespace nybble::impl {
 namespace {
 
@@ -31,10 +33,16 @@ void work(void* argument, int64_t /*worker*/) noexcept {
 
 }  // namespace
 
-void Threads::run(int64_t tasks, void (*call)(const void*, int64_t), const void* body) const {
+// OpenMP counts the processors that the process may use, but not the share of their time that it gets.
+int64_t Threads::workers() const {
   constexpr int64_t max_workers = 1024;
+  static const int64_t quota = cpu_quota("/").value_or(max_workers);
+  return std::min(count > 0 ? count : std::min<int64_t>(omp_get_max_threads(), quota), max_workers);
+}
+
+void Threads::run(int64_t tasks, void (*call)(const void*, int64_t), const void* body) const {
   Job job{call, body, tasks};
-  const int64_t workers = std::min({tasks, count > 0 ? count : omp_get_max_threads(), max_workers});
+  const int64_t workers = std::min(tasks, this->workers());
   if (workers <= 1) {
     work(&job, 0);
   } else if (parallel_for != nullptr) {

@@ -15,6 +15,9 @@ struct Threads {
   void* context = nullptr;
   int64_t count = 0;  // 0: no limit of our own
 
+  // The most that run at once.
+  int64_t workers() const;
+
   // Calls body(i) for each i below `tasks`. If tasks throw, one of their exceptions is rethrown here.
   template <class Body>
   void for_each(int64_t tasks, const Body& body) const {

@@ -1,29 +1,31 @@
 #include "cpu/device.hpp"
 
-#include <omp.h>
-
-#include <array>
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
+#include <vector>
 
 #include "core/error.hpp"
 #include "core/host_memory.hpp"
-#include "cpu/layout.hpp"
-#include "cpu/portable.hpp"
+#include "cpu/dequantize.hpp"
+#include "cpu/kernels.hpp"
+#include "cpu/matmul.hpp"
 
 namespace nybble::impl::cpu {
 namespace {
 
-constexpr std::array<const char*, 1> kernels{"portable"};
-
-void require_no_settings(const PackedMatrix& w) {
-  require(!w.forced || w.forced->settings.empty(), "the plan has settings, but the kernel {} takes none", kernels[0]);
+const Kernel& kernel_of(const PackedMatrix& w) {
+  if (!w.forced) return usable_kernels().front();
+  require(w.forced->settings.empty(), "the plan has settings, but the kernel {} takes none", w.forced->kernel);
+  return *std::ranges::find(usable_kernels(), w.forced->kernel, &Kernel::name);
 }
 
 class CpuDevice final : public Device {
  public:
-  using Device::Device;
+  explicit CpuDevice(const DeviceInfo& info) : Device(info) {
+    for (const Kernel& kernel : usable_kernels()) kernel_names_.push_back(kernel.name);
+  }
 
   void* allocate(size_t bytes) const override {
     constexpr size_t cache_line = 64;
@@ -50,22 +52,26 @@ class CpuDevice final : public Device {
   }
 
   void dequantize(const PackedMatrix& w, const View& weights, void* /*stream*/, const Threads& threads) const override {
-    portable_dequantize(w, weights, threads);
+    cpu::dequantize(w, weights, threads);
   }
   void matmul(const View& x, const PackedMatrix& w, const Epilogue& epilogue,
               const MatmulOptions& options) const override {
-    require_no_settings(w);
-    portable_matmul(x, w, epilogue, options.threads);
+    cpu::matmul(kernel_of(w), x, w, epilogue, options);
   }
   size_t scratch_bytes(const PackedMatrix& /*w*/, int64_t /*max_m*/, const MatmulOptions& /*options*/) const override {
     return 0;
   }
 
-  std::span<const char* const> kernel_names() const override { return kernels; }
-  std::string describe_plan(const View& /*x*/, const PackedMatrix& w, const MatmulOptions& /*options*/) const override {
-    require_no_settings(w);
-    return kernels[0];
+  std::span<const char* const> kernel_names() const override { return kernel_names_; }
+  std::string describe_plan(const View& /*x*/, const PackedMatrix& w, const MatmulOptions& options) const override {
+    constexpr std::array names{"int16", "int8", "f32"};
+    const Kernel& kernel = kernel_of(w);
+    const Activations activations = activations_for(kernel, w.descriptor.stored, options.activations);
+    return fmt::format("{} ({})", kernel.name, names.at(static_cast<size_t>(activations)));
   }
+
+ private:
+  std::vector<const char*> kernel_names_;
 };
 
 std::string processor_name() {
@@ -80,7 +86,8 @@ std::string processor_name() {
 }  // namespace
 
 DeviceInfo describe_device() {
-  return {NYBBLE_CPU, 0, "cpu", fmt::format("{}, {} threads", processor_name(), omp_get_max_threads()), ""};
+  return {NYBBLE_CPU, 0, "cpu",
+          fmt::format("{}, {}, {} threads", processor_name(), usable_kernels().front().name, Threads{}.workers()), ""};
 }
 
 std::shared_ptr<const Device> open_device(const DeviceInfo& info) { return std::make_shared<CpuDevice>(info); }

@@ -1,11 +1,11 @@
-// The CPU's packed layout. A tile is 16 rows stored column by column, so that each vector lane owns one output and
-// nothing is summed across lanes. Rows past N are padding.
+// The CPU's packed layout. A tile is 32 rows stored column by column, so that each vector lane owns one output and
+// nothing is summed across lanes. Rows past N and columns past K are padding.
 //
-//   codes    [pair of columns][row]   the even column in the low nibble
-//   planes   [value][row]             the scales, and whichever others the matrix has
-//   zeros    [group][row] nibbles     if the matrix has them
+//   codes    [tile][word][row]    32 bits: eight columns, the first in the low nibble
+//   groups   [tile]   planes      [value][row]   the scales, and whichever others the matrix has
+//                     zeros       [group][16]    bytes of rows r and r + 16, if the matrix has them
 //
-// Codes and zeros are unsigned here, whatever they were.
+// Each of the two is read from front to back. Codes and zeros are unsigned here, whatever they were.
 #pragma once
 
 #include <cstddef>
@@ -15,48 +15,73 @@
 
 namespace nybble::impl::cpu {
 
-inline constexpr int64_t tile_rows = 16;
+inline constexpr int tile_rows = 32;
+inline constexpr int word_columns = 8;
+inline constexpr int tile_word_bytes = tile_rows * 4;
+inline constexpr int zero_bytes = tile_rows / 2;
+
+// A block is columns that share a scale of x, and lie in one group. It has this many, or half where groups need that.
+inline constexpr int max_block_columns = 32;
 
 struct Layout {
-  explicit Layout(const Format& stored) : tiles(ceil_div(stored.n, tile_rows)) {
-    int64_t end = tile_rows * stored.code_row_bytes();
+  explicit Layout(const Format& stored)
+      : tiles(ceil_div<int64_t>(stored.n, tile_rows)),
+        block_columns(stored.groups == 1 || stored.group_size % max_block_columns == 0 ? max_block_columns
+                                                                                       : max_block_columns / 2),
+        blocks(ceil_div<int64_t>(stored.k, block_columns)),
+        group_blocks(stored.groups == 1 ? blocks : stored.group_size / block_columns),
+        code_bytes(blocks * block_bytes()) {
     for (const Plane plane : all_planes) {
-      plane_offsets[plane] = end;
-      end += tile_rows * stored.shape_of(plane).row_bytes();
+      plane_offsets[plane] = zeros_offset;
+      zeros_offset += tile_rows * stored.shape_of(plane).row_bytes();
     }
-    zeros_offset = end;
-    tile_bytes = round_up<int64_t>(end + (stored.has_zeros ? stored.groups * tile_rows / 2 : 0), 16);
+    group_bytes = zeros_offset + (stored.has_zeros ? stored.groups * zero_bytes : 0);
   }
 
-  size_t bytes() const { return tiles * tile_bytes; }
+  int block_words() const { return block_columns / word_columns; }
+  int block_bytes() const { return block_words() * tile_word_bytes; }
+  int64_t codes_offset(int64_t tile) const { return tile * code_bytes; }
+  int64_t groups_offset(int64_t tile) const { return tiles * code_bytes + tile * group_bytes; }
+  size_t bytes() const { return groups_offset(tiles); }
 
   int64_t tiles;
-  std::array<int64_t, all_planes.size()> plane_offsets;
-  int64_t zeros_offset;
-  int64_t tile_bytes;
+  int block_columns;
+  int64_t blocks;
+  int64_t group_blocks;
+  int64_t code_bytes;  // this and the rest are of one tile
+  std::array<int64_t, all_planes.size()> plane_offsets{};
+  int64_t zeros_offset = 0;
+  int64_t group_bytes = 0;
 };
 
-// One tile of a blob.
-class Tile {
+// One row of a blob, value by value.
+class Row {
  public:
-  Tile(const std::byte* blob, const Format& stored, const Layout& layout, int64_t index)
-      : format_(stored), layout_(layout), bytes_(reinterpret_cast<const uint8_t*>(blob) + index * layout.tile_bytes) {}
+  Row(const std::byte* blob, const Format& stored, const Layout& layout, int64_t row)
+      : format_(stored),
+        layout_(layout),
+        codes_(reinterpret_cast<const uint8_t*>(blob) + layout.codes_offset(row / tile_rows)),
+        groups_(reinterpret_cast<const uint8_t*>(blob) + layout.groups_offset(row / tile_rows)),
+        lane_(row % tile_rows) {}
 
-  const uint8_t* code_pairs(int64_t pair) const { return bytes_ + pair * tile_rows; }
-  const uint8_t* value(Plane plane, int64_t index, int64_t row) const {
-    return bytes_ + layout_.plane_offsets[plane] + (index * tile_rows + row) * format_.shape_of(plane).value_bytes;
+  uint32_t word(int64_t index) const { return load_unaligned<uint32_t>(codes_, index * tile_rows + lane_); }
+  const uint8_t* value(Plane plane, int64_t index) const {
+    return groups_ + layout_.plane_offsets[plane] + (index * tile_rows + lane_) * format_.shape_of(plane).value_bytes;
   }
-  Affine affine(int64_t group, int64_t row) const {
-    return format_.affine(group, [&](Plane plane, int64_t index) { return value(plane, index, row); });
+  Affine affine(int64_t group) const {
+    return format_.affine(group, [&](Plane plane, int64_t index) { return value(plane, index); });
   }
-  int zero(int64_t group, int64_t row) const {
-    return format_.has_zeros ? get_nibble(bytes_ + layout_.zeros_offset, group * tile_rows + row) : 8;
+  int zero(int64_t group) const {
+    if (!format_.has_zeros) return 8;
+    return groups_[layout_.zeros_offset + group * zero_bytes + lane_ % zero_bytes] >> lane_ / zero_bytes * 4 & 15;
   }
 
  private:
   const Format& format_;
   const Layout& layout_;
-  const uint8_t* bytes_;
+  const uint8_t* codes_;
+  const uint8_t* groups_;
+  int64_t lane_;
 };
 
 void lay_out(const QuantizedMatrix& stored, std::byte* blob, const Threads& threads);

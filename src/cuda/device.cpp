@@ -20,12 +20,6 @@ namespace {
 
 Weights weights_of(const PackedMatrix& w) { return {w.blob, w.column_map(), Layout(w.descriptor.stored)}; }
 
-Epilogue slice_rows(Epilogue epilogue, int64_t first, int64_t count) {
-  epilogue.y = epilogue.y.slice_rows(first, count);
-  if (!epilogue.c.empty()) epilogue.c = epilogue.c.slice_rows(first, count);
-  return epilogue;
-}
-
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(const DeviceInfo& info) : Device(info), index_(info.index) {
@@ -95,7 +89,7 @@ class CudaDevice final : public Device {
     for (int64_t first = 0; first < x.rows; first += plan.launch_tokens) {
       const int64_t count = std::min(plan.launch_tokens, x.rows - first);
       View rows = x.slice_rows(first, count);
-      const Epilogue ending = slice_rows(epilogue, first, count);
+      const Epilogue ending = epilogue.slice_rows(first, count);
       if (plan.prepares_x()) {
         rows = launch_prepare(rows, weights, options.scratch, gpu_.multiprocessors, overlap, stream);
       }

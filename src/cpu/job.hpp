@@ -1,0 +1,78 @@
+// What a CPU kernel is given, and what it offers.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#include "core/column_map.hpp"
+#include "core/operation.hpp"
+#include "cpu/layout.hpp"
+
+namespace nybble::impl::cpu {
+
+// One block of one token, as whole numbers. With two parts a number is 255 * high + low, so that 16-bit activations run
+// on the 8-bit instructions that every CPU is fastest at, and no part is -128, which cannot be negated.
+template <int Parts>
+struct IntegerBlock {
+  static constexpr int radix = 255;
+  static constexpr int largest = Parts == 1 ? 127 : 127 * radix + 127;
+
+  int8_t parts[Parts][max_block_columns];  // of each eight columns, first the even ones: a word's low nibbles
+  int32_t starts[Parts];                   // of a part's products: they take out the bias of the levels
+  float scale;
+  float sum;
+};
+
+struct FloatBlock {
+  float values[max_block_columns];
+  float sum;
+};
+
+constexpr int64_t block_bytes(Activations activations) {
+  if (activations == Activations::f32) return sizeof(FloatBlock);
+  return activations == Activations::int16 ? sizeof(IntegerBlock<2>) : sizeof(IntegerBlock<1>);
+}
+
+// A table that is small whole numbers times a power of two, as those of FP4 and IQ4 are.
+struct IntegerTable {
+  std::array<int8_t, 16> levels = {};
+  float unit = 1;
+};
+
+struct Job {
+  int64_t token_bytes() const { return layout.blocks * block_bytes(activations); }
+
+  const std::byte* blob;
+  const int32_t* column_map;  // null if every column is its own input
+  const Format& format;
+  Layout layout;
+  Activations activations;
+  IntegerTable table;
+  View x = {};
+  Epilogue epilogue = {};
+  std::byte* blocks = nullptr;  // [token][block]; they count in sum_unit
+};
+
+struct Range {
+  int64_t size() const { return end - first; }
+
+  int64_t first;
+  int64_t end;
+};
+
+// The tokens that are multiplied by a tile before the next is read.
+inline constexpr int max_batch_tokens = 64;
+
+struct Kernel {
+  const char* name;
+  bool has_integers;
+  void (*prepare)(const Job& job, int64_t token, Range blocks);
+  void (*multiply)(const Job& job, Range tokens, Range tiles);
+};
+
+}  // namespace nybble::impl::cpu

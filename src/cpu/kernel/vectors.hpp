@@ -1,0 +1,86 @@
+// What the kernel asks of an instruction set, and conversions of 32 numbers at a time.
+//
+// An `Isa` derives from Vectors, whose types have the usual operators, and adds:
+//
+//   vectors, x_rows                 the products that fit its registers: vectors of outputs, by parts of tokens
+//   multiply_add(a, b, c)
+//   from_f16(from), to_f16(v, to)
+//   look_up(codes, floats)          a table's entry for the low nibble of each lane
+//
+// and, if it `has_integers`:
+//
+//   look_up(codes, bytes)           the same for each byte, which holds only a nibble
+//   table_bias                      what its products want added to a table's signed levels
+//   begin<Wide>(start), dot<Wide>(sums, levels, x), end<Wide>(sums, start)
+//                                   start plus up to eight products of four bytes in each lane; levels are nibbles
+//                                   unless they are Wide
+//
+// These files include only job.hpp and each other: see isa/target.hpp.
+#pragma once
+
+#include "cpu/job.hpp"
+
+// For loops over registers.
+#define NYBBLE_UNROLLED _Pragma("GCC unroll 32")
+
+namespace nybble::impl::cpu {
+
+inline constexpr int cache_line = 64;
+
+// Into L2. The address may lie past the blob, where a pointer could not.
+[[gnu::always_inline]] inline void prefetch(const void* base, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 2);
+}
+
+template <int Lanes>
+struct Vectors {
+  static constexpr int lanes = Lanes;
+  typedef float Floats __attribute__((vector_size(4 * Lanes)));
+  typedef int32_t Ints __attribute__((vector_size(4 * Lanes)));
+};
+
+template <class Vector>
+[[gnu::always_inline]] inline Vector load_vector(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+[[gnu::always_inline]] inline void store_vector(void* to, Vector vector) {
+  std::memcpy(to, &vector, sizeof vector);
+}
+
+// Subtracting 0 changes no number, so the compiler drops it.
+template <class Vector, class Value>
+[[gnu::always_inline]] inline Vector broadcast(Value value) {
+  return value - Vector{};
+}
+
+template <class Isa, int Count>
+[[gnu::always_inline]] inline void to_floats(DType dtype, const void* from, float* __restrict to) {
+  if (dtype == DType::f32) {
+    std::memcpy(to, from, Count * sizeof(float));
+  } else if (dtype == DType::f16) {
+    for (int i = 0; i < Count; i += Isa::lanes)
+      store_vector(to + i, Isa::from_f16(static_cast<const uint16_t*>(from) + i));
+  } else {
+#pragma omp simd
+    for (int i = 0; i < Count; ++i) to[i] = bf16_to_float(static_cast<const uint16_t*>(from)[i]);
+  }
+}
+
+template <class Isa, int Count>
+[[gnu::always_inline]] inline void from_floats(DType dtype, const float* __restrict from, void* to) {
+  if (dtype == DType::f32) {
+    std::memcpy(to, from, Count * sizeof(float));
+  } else if (dtype == DType::f16) {
+    for (int i = 0; i < Count; i += Isa::lanes) {
+      Isa::to_f16(load_vector<typename Isa::Floats>(from + i), static_cast<uint16_t*>(to) + i);
+    }
+  } else {
+    for (int i = 0; i < Count; ++i) static_cast<uint16_t*>(to)[i] = float_to_bf16(from[i]);
+  }
+}
+
+}  // namespace nybble::impl::cpu

@@ -1,0 +1,111 @@
+#include "cpu/matmul.hpp"
+
+#include <cmath>
+#include <optional>
+#include <utility>
+
+namespace nybble::impl::cpu {
+namespace {
+
+// More rows of x than this many bytes of blocks are taken in turns.
+constexpr int64_t max_blocks_bytes = 8 << 20;
+
+// What a batch's blocks may take of L2, and the tokens that hide the time of reading the weights once more.
+constexpr int64_t batch_bytes = 512 << 10;
+constexpr int64_t min_batch_tokens = 16;
+
+// A task must be worth waking a thread for. Several to a thread even out those that are slow or late.
+constexpr int64_t min_task_products = 1 << 19;
+constexpr int64_t tasks_per_worker = 8;
+
+std::optional<IntegerTable> as_integers(const Table& table) {
+  float largest = 0;
+  for (const float level : table) largest = std::max(largest, std::abs(level));
+  if (largest == 0) return IntegerTable{};
+  IntegerTable integers{.unit = std::ldexp(1.0F, std::ilogb(largest) - 6)};
+  for (size_t code = 0; code < table.size(); ++code) {
+    const float level = table[code] / integers.unit;
+    if (level != std::trunc(level) || std::abs(level) > 127) return std::nullopt;
+    integers.levels[code] = static_cast<int8_t>(level);
+  }
+  return integers;
+}
+
+// The calling thread's memory for blocks. It is taken away while in use, because a caller's parallel-for may have this
+// thread run another product as it waits.
+class BorrowedMemory {
+ public:
+  explicit BorrowedMemory(size_t bytes) : bytes_(std::move(kept())) {
+    if (bytes_.size() < bytes) bytes_ = HostBytes(bytes);
+  }
+  BorrowedMemory(const BorrowedMemory&) = delete;
+  BorrowedMemory& operator=(const BorrowedMemory&) = delete;
+  ~BorrowedMemory() { kept() = std::move(bytes_); }
+
+  std::byte* data() { return reinterpret_cast<std::byte*>(bytes_.data()); }
+
+ private:
+  static HostBytes& kept() {
+    thread_local HostBytes bytes;
+    return bytes;
+  }
+
+  HostBytes bytes_;
+};
+
+void prepare(const Kernel& kernel, const Job& job, const Threads& threads) {
+  constexpr int64_t piece_blocks = 128;
+  constexpr int64_t work_per_block = 256;
+  const int64_t pieces = ceil_div(job.layout.blocks, piece_blocks);
+  threads.for_each(job.x.rows * pieces, std::min(piece_blocks, job.layout.blocks) * work_per_block, [&](int64_t index) {
+    const int64_t first = index % pieces * piece_blocks;
+    kernel.prepare(job, index / pieces, {first, std::min(first + piece_blocks, job.layout.blocks)});
+  });
+}
+
+// A task is a band of tiles by a batch of tokens.
+void multiply(const Kernel& kernel, const Job& job, const Threads& threads) {
+  const int64_t tokens = job.x.rows;
+  const int64_t tiles = job.layout.tiles;
+  const int64_t batch = std::clamp<int64_t>(batch_bytes / job.token_bytes() / min_batch_tokens * min_batch_tokens,
+                                            min_batch_tokens, max_batch_tokens);
+  const int64_t batches = ceil_div(tokens, batch);
+  const int64_t least_tiles = ceil_div(min_task_products, std::min(tokens, batch) * tile_rows * job.format.k);
+  const int64_t most_bands = threads.workers() == 1 ? 1 : ceil_div(threads.workers() * tasks_per_worker, batches);
+  const int64_t bands = std::clamp<int64_t>(tiles / least_tiles, 1, most_bands);
+  threads.for_each(batches * bands, ceil_div(tiles, bands) * tile_rows * job.format.k * batch, [&](int64_t task) {
+    const int64_t first = task / bands * batch;
+    const int64_t band = task % bands;
+    kernel.multiply(job, {first, std::min(first + batch, tokens)}, {band * tiles / bands, (band + 1) * tiles / bands});
+  });
+}
+
+}  // namespace
+
+Activations activations_for(const Kernel& kernel, const Format& stored, Activations wanted) {
+  return kernel.has_integers && as_integers(stored.table) ? wanted : Activations::f32;
+}
+
+void matmul(const Kernel& kernel, const View& x, const PackedMatrix& w, const Epilogue& epilogue,
+            const MatmulOptions& options) {
+  const Format& format = w.descriptor.stored;
+  Job job{.blob = w.blob,
+          .column_map = w.column_map(),
+          .format = format,
+          .layout = Layout(format),
+          .activations = activations_for(kernel, format, options.activations),
+          .table = as_integers(format.table).value_or(IntegerTable{})};
+  const int64_t fitting = max_blocks_bytes / job.token_bytes();
+  const int64_t turn = std::min(x.rows, fitting >= max_batch_tokens ? fitting / max_batch_tokens * max_batch_tokens
+                                                                    : std::max<int64_t>(fitting, 1));
+  BorrowedMemory memory(turn * job.token_bytes());
+  job.blocks = memory.data();
+  for (int64_t first = 0; first < x.rows; first += turn) {
+    job.x = x.slice_rows(first, std::min(turn, x.rows - first));
+    job.epilogue = epilogue.slice_rows(first, job.x.rows);
+    prepare(kernel, job, options.threads);
+    multiply(kernel, job, options.threads);
+  }
+}
+
+}  // namespace nybble::impl::cpu
