@@ -21,7 +21,7 @@ using harness::MatrixFormat;
 using harness::Outcome;
 using harness::Verdict;
 
-// Every option at least once, mostly on shapes that fill no tile.
+// Every family, and every option of integer zero points, mostly on shapes that fill no tile.
 constexpr std::array generated_formats{
     MatrixFormat{.n = 256, .k = 1024, .group_size = 128},
     MatrixFormat{.n = 513, .k = 336, .group_size = 32, .zero_points = true},

@@ -55,10 +55,12 @@ void copy_companions(const fs::path& from, const fs::path& to) {
     const auto is_ending = [&name](const char* ending) { return name.ends_with(ending); };
     const auto weights = {".safetensors", ".index.json", ".bin", ".pt",      ".pth", ".ckpt",  ".gguf",
                           ".onnx",        ".onnx_data",  ".h5",  ".msgpack", ".ot",  ".tflite"};
-    if (!file.is_regular_file() || name.starts_with('.') || name == "config.json" ||
+    if (file.is_directory() || name.starts_with('.') || name == "config.json" ||
         std::ranges::any_of(weights, is_ending)) {
       continue;
     }
+    if (!file.is_regular_file())
+      fail("{} is no file; if it is a link, its download has not finished", file.path().string());
     fs::copy_file(file.path(), to / name);
   }
 }

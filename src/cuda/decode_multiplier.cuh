@@ -1,7 +1,7 @@
 // The multiplying warps of the decode kernel.
 //
-// Weights are the 16-row operand of mma.sync and tokens the 8-wide one. Levels go in as exact integers, and each
-// group's fp32 sum is scaled afterwards, so no weight is ever rounded and the scales may have any type.
+// Weights are the 16-row operand of mma.sync and tokens the 8-wide one. Levels go in as they are, and each group's fp32
+// sum is scaled afterwards, so the scales may have any type. Nothing is rounded but a table that x's type cannot hold.
 #pragma once
 
 #include "cuda/decode_block.cuh"

@@ -1,8 +1,7 @@
 // What follows the strips in a blob:
 //
 //   scale bounds   an f32 for each row, at least as large as its finite scales. With it, a kernel that rounds weights
-//   to
-//                  16 bits first brings them into that type's range
+//                  to 16 bits first brings them into that type's range
 //   row scales     in their own type, if the layout has them
 //   Lookups        if it has them
 #pragma once

@@ -29,13 +29,18 @@ void recognize_fp4(const Module& module, const Tensor& codes, Layer& layer) {
 }
 
 // Only weight_shape tells how many codes a word holds.
-int64_t inputs_of(const Tensor& shape) {
+int64_t inputs_of(const Tensor& shape, int64_t rows) {
   if ((shape.type != "I64" && shape.type != "I32") || shape.elements() < 2) {
     fail(NYBBLE_BAD_FILE, "tensor '{}' is {}; it must list the layer's dimensions", shape.name, shape.type_and_shape());
   }
-  const auto last = static_cast<int64_t>(shape.elements()) - 1;
-  return shape.type == "I64" ? load_unaligned<int64_t>(shape.contents().data(), last)
-                             : load_unaligned<int32_t>(shape.contents().data(), last);
+  const auto from_end = [&](int64_t place) -> int64_t {
+    const auto index = static_cast<int64_t>(shape.elements()) - place;
+    return shape.type == "I64" ? load_unaligned<int64_t>(shape.contents().data(), index)
+                               : load_unaligned<int32_t>(shape.contents().data(), index);
+  };
+  if (from_end(2) != rows)
+    fail(NYBBLE_BAD_FILE, "tensor '{}' gives {} rows, and weight_packed has {}", shape.name, from_end(2), rows);
+  return from_end(1);
 }
 
 void require_4_bits(const Tensor& codes, Layer& layer) {
@@ -111,7 +116,7 @@ const Tensor* find_group_index(const Module& module, const Layer& layer) {
 void recognize_integers(const Module& module, const Config& config, const Tensor& codes, Layer& layer) {
   module.allow_only({"weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"});
   Shape shape = unpacked_shape(codes, 1);
-  shape.back() = inputs_of(module.get("weight_shape"));
+  shape.back() = inputs_of(module.get("weight_shape"), shape[shape.size() - 2]);
   layer.set_shape(shape);
   require_4_bits(codes, layer);
 

@@ -15,7 +15,8 @@ constexpr uint32_t eights = 8 * ones;
 // What the config says of the stored zero points.
 struct ZeroLabel {
   enum class Version { unknown, v1, v2 } version = Version::unknown;
-  bool symmetric = true;
+  bool symmetric = true;  // may be, as settings for single modules can differ from the model's
+  bool always_symmetric = false;
   bool borrows = false;  // the writer subtracted its ones from whole words
 };
 
@@ -27,8 +28,15 @@ bool writer_borrows(const Config& config) {
   });
 }
 
+// Whether the model has this setting, and no module another.
+bool is_everywhere(const Config& config, std::string_view key, bool value) {
+  return config.flag({key}) == value && config.anywhere(key).size() == 1;
+}
+
 ZeroLabel zero_label(const Config& config) {
-  ZeroLabel label{.symmetric = config.flag({"sym"}).value_or(true), .borrows = writer_borrows(config)};
+  ZeroLabel label{.symmetric = !is_everywhere(config, "sym", false),
+                  .always_symmetric = is_everywhere(config, "sym", true),
+                  .borrows = writer_borrows(config)};
   if (config.empty() || config.text({"quant_method", "method"}).value_or("gptq") != "gptq") return label;
   const std::string format = config.flag({"is_marlin_format"}).value_or(false)
                                  ? "marlin"
@@ -80,11 +88,18 @@ Zeros read_zeros(const Tensor& qzeros, const ZeroLabel& label) {
   }
   if (label.version == unknown) {
     fail(NYBBLE_BAD_FILE,
-         "its zero points differ by one between GPTQ v1 and v2, and no config says which it is; put the model's config "
-         "beside it, or a quantize_config.json whose checkpoint_format is \"gptq\" or \"gptq_v2\"");
+         "its zero points differ by one between GPTQ v1 and v2, and no config of GPTQ's says which it is; put the "
+         "model's config "
+         "beside it or, if that names another quant_method, a quantize_config.json whose quant_method is \"gptq\" and "
+         "whose checkpoint_format is \"gptq\" or \"gptq_v2\"");
   }
   if (label.version == v1) undo_v1(zeros, label);
   if (all_are(eights)) zeros.words.clear();
+  if (label.always_symmetric && !zeros.words.empty() && zeros.warning == nullptr) {
+    zeros.warning =
+        "the config says that it is symmetric, but its zero points are not all 8; they are read as the config's GPTQ "
+        "version has them";
+  }
   return zeros;
 }
 
@@ -137,7 +152,7 @@ bool recognize_gptq(const Module& module, const Config& config, Layer& layer) {
     // Only its length tells whether the last words are full.
     if (g_idx->shape.size() == 1 && round_up<int64_t>(g_idx->shape[0], 8) == k) k = layer.shape[1] = g_idx->shape[0];
     module.get("g_idx", "I32", {k});
-  } else if (groups > 1 && config.flag({"desc_act"}) == true && config.flag({"static_groups"}) != true) {
+  } else if (groups > 1 && is_everywhere(config, "desc_act", true) && config.flag({"static_groups"}) != true) {
     fail(NYBBLE_BAD_FILE, "its g_idx tensor is missing, though the config's desc_act says that groups are scattered");
   }
 

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <charconv>
 #include <set>
 
 #include "formats/gguf.hpp"
@@ -93,11 +94,41 @@ Tensors read_gguf_parts(const std::shared_ptr<const MappedFile>& file) {
   return tensors;
 }
 
-// The parts of a split model differ only in their number.
-std::string without_part_number(const std::string& name) {
-  const size_t length = part_ending(0, 1).size();
-  const bool is_part = name.size() > length && name.substr(name.size() - length + 6).starts_with("-of-");
-  return is_part ? name.substr(0, name.size() - length) + name.substr(name.size() - length + 6) : name;
+// The parts of a split model differ only in the first number of NAME-00001-of-00003.EXTENSION.
+struct PartName {
+  explicit PartName(const std::string& name) : model(name) {
+    const size_t at = name.rfind("-of-");
+    constexpr size_t digits = 5;
+    if (at == std::string::npos || at < digits) return;
+    std::from_chars(name.data() + at + 4, name.data() + name.size(), parts);
+    if (parts > 0) model.erase(at - digits, digits);
+  }
+
+  std::string model;
+  size_t parts = 0;
+};
+
+// With no index to say what a file should hold, one that is missing or cannot be read fails the whole.
+Tensors read_unindexed(const std::vector<std::string>& files, const fs::path& folder) {
+  std::map<std::string, size_t> found;
+  for (const std::string& file : files) ++found[PartName(file).model];
+  Tensors tensors;
+  for (const std::string& file : files) {
+    if (const PartName part(file); found[part.model] < part.parts) {
+      fail(NYBBLE_BAD_FILE, "{} is one of {} shards, but its folder has only {} of them, and no index", file,
+           part.parts, found[part.model]);
+    }
+    for (auto& [name, tensor] : read_safetensors(map(folder / file))) add_tensor(tensors, std::move(tensor));
+  }
+  return tensors;
+}
+
+const char* hint_for_empty(const fs::path& folder) {
+  if (is_directory(folder / "snapshots")) return "; in a Hugging Face cache, name one of the folders in its snapshots";
+  if (!names_ending_in(".incomplete", folder).empty()) return "; a download has not finished";
+  if (!names_ending_in(".bin", folder).empty())
+    return "; PyTorch's .bin files are not read, so convert them to safetensors";
+  return "";
 }
 
 Model open_file(const fs::path& path) {
@@ -113,7 +144,11 @@ Model open_file(const fs::path& path) {
       return with_config(read_shards(index_file, index, folder), folder);
     }
   }
-  return with_config(read_safetensors(file), folder);
+  const PartName part(path.filename().string());
+  if (part.parts <= 1 || path.extension() != ".safetensors") return with_config(read_safetensors(file), folder);
+  std::vector<std::string> shards = names_ending_in(".safetensors", folder);
+  std::erase_if(shards, [&](const std::string& name) { return PartName(name).model != part.model; });
+  return with_config(read_unindexed(shards, folder), folder);
 }
 
 Model open_folder(const fs::path& folder) {
@@ -129,19 +164,15 @@ Model open_folder(const fs::path& folder) {
     return with_config(read_shards(index_file, read_shard_index(*index_file), folder), folder);
   }
 
-  // With no index to say what a file should hold, one that cannot be read fails the whole.
   if (const auto files = names_ending_in(".safetensors", folder); !files.empty()) {
-    Tensors tensors;
-    for (const std::string& file : files) {
-      for (auto& [name, tensor] : read_safetensors(map(folder / file))) add_tensor(tensors, std::move(tensor));
-    }
-    return with_config(std::move(tensors), folder);
+    return with_config(read_unindexed(files, folder), folder);
   }
 
   auto files = names_ending_in(".gguf", folder);
-  const auto same_model = [](const auto& a, const auto& b) { return without_part_number(a) == without_part_number(b); };
+  const auto same_model = [](const auto& a, const auto& b) { return PartName(a).model == PartName(b).model; };
   files.erase(std::unique(files.begin(), files.end(), same_model), files.end());
-  if (files.empty()) fail(NYBBLE_NOT_FOUND, "{} holds no .safetensors or .gguf file", folder.string());
+  if (files.empty())
+    fail(NYBBLE_NOT_FOUND, "{} holds no .safetensors or .gguf file{}", folder.string(), hint_for_empty(folder));
   if (files.size() > 1) {
     fail(NYBBLE_BAD_FILE, "{} holds several GGUF files ({}); name one", folder.string(), fmt::join(files, ", "));
   }

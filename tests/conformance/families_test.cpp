@@ -83,11 +83,16 @@ TEST_P(Families, AddAtMostTwelvePercent) {
   }
 }
 
-// An offset multiplies the sum of x, which then dwarfs the product.
+// An offset multiplies the sum of x, which then dwarfs the product. Where weights may be rounded, their errors add up
+// in the same way, so the promise is held only of small batches.
 TEST_P(Families, BearActivationsWithALargeMean) {
-  for (const MatrixFormat& format : formats(40, 2048)) {
-    for (const int64_t m : {1, 17}) {
-      EXPECT_TRUE(computes(target(), format, {.kind = {m}, .x_values = {.mean = 30}}));
+  for (const MatrixFormat& format : formats(256, 1024)) {
+    EXPECT_TRUE(computes(target(), format, {.kind = {17}, .x_values = {.mean = 30}}));
+    const QuantizedMatrix matrix = random_matrix(format, 7);
+    for (const DType type : kernel_types) {
+      const HostArray x = gaussian(type, 8, matrix.k(), 7, {.mean = 30});
+      const Accuracy accuracy = sample_accuracy(x, matrix, multiply(x, target().pack(matrix), type));
+      EXPECT_LE(accuracy.error, accuracy.bound) << describe(format) << "; " << name_of(type);
     }
   }
 }

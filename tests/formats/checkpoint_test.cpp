@@ -32,6 +32,15 @@ TEST_F(Entries, DescribeLayersAndDenseTensorsInNaturalOrder) {
   EXPECT_TRUE(refuses_layer(checkpoint, "norm", NYBBLE_UNSUPPORTED, {"norm.weight", "dense F32"}));
 }
 
+TEST_F(Entries, AFolderWithoutAModelSaysWhatItHasInstead) {
+  for (const auto& [file, hint] : {std::pair{"a/snapshots/1/config.json", "snapshots"},
+                                   {"b/1.incomplete", "download"},
+                                   {"c/pytorch_model.bin", "convert"}}) {
+    folder.write(file, "");
+    EXPECT_TRUE(refuses_file(folder.path() / std::string(1, file[0]), NYBBLE_NOT_FOUND, {hint}));
+  }
+}
+
 TEST_F(Entries, GgufLayerHasItsBias) {
   const Checkpoint checkpoint =
       gguf({q4_0_tensor("q.weight", random_layer({.n = 2})), float_tensor("q.bias", {2}, {1.5, -3})});

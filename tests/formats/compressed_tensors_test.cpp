@@ -32,6 +32,25 @@ TEST_F(CompressedTensors, ReadsEveryShapeAndOrder) {
   }
 }
 
+TEST_F(CompressedTensors, ShardsWithoutAnIndexAreReadAllOrNotAtAll) {
+  const TestLayer layer = random_layer({.act_order = true});
+  TestTensors tensors = compressed_tensors("a", layer);
+  const TestTensors index{tensors.back()};
+  ASSERT_EQ(index[0].name, "a.weight_g_idx");
+  tensors.pop_back();
+  const auto first = folder.write("m/model-00001-of-00002.safetensors", safetensors_file(tensors));
+  for (const auto& path : {first, first.parent_path()})
+    EXPECT_TRUE(refuses_file(path, NYBBLE_BAD_FILE, {"2 shards", "only 1"}));
+  folder.write("m/model-00002-of-00002.safetensors", safetensors_file(index));
+  for (const auto& path : {first, first.parent_path()}) EXPECT_TRUE(holds(Checkpoint(path), "a", layer));
+}
+
+TEST_F(CompressedTensors, RefusesAShapeWithOtherRows) {
+  TestTensors tensors = compressed_tensors("a", random_layer({.n = 8, .k = 64}));
+  std::ranges::find(tensors, "a.weight_shape", &TestTensor::name)->bytes = bytes_of(std::vector<int64_t>{16, 64});
+  EXPECT_TRUE(refuses_layer(model(tensors), "a", NYBBLE_BAD_FILE, {"16 rows", "has 8"}));
+}
+
 TEST_F(CompressedTensors, IndexOfMinusOnesMeansInOrder) {
   const TestLayer layer = random_layer();
   const TestTensors index{{"a.weight_g_idx", "I32", {64}, bytes_of(std::vector(64, -1))}};

@@ -65,6 +65,23 @@ TEST_F(Gptq, SymmetricLayersInOrderNeedNeitherZerosNorIndex) {
   EXPECT_EQ(matrix.arrays().group_size, 32);
 }
 
+TEST_F(Gptq, SettingsOfAModuleMayDifferFromTheModels) {
+  const TestLayer layer = random_layer();
+  const Checkpoint checkpoint =
+      model(without_g_idx(gptq_tensors("a", layer, GptqWriter::v2)),
+            R"({"sym": false, "desc_act": true, "dynamic": {"+:a": {"sym": true, "desc_act": false}}})",
+            "quantize_config.json");
+  EXPECT_TRUE(holds(checkpoint, "a", layer));
+  EXPECT_TRUE(warns(checkpoint, "read as v2"));
+}
+
+TEST_F(Gptq, WarnsOfZeroPointsThatContradictSym) {
+  const TestLayer layer = with_zeros({9, 9, 9, 9, 9, 9, 9, 8});
+  const Checkpoint checkpoint = model(gptq_tensors("a", layer), R"({"sym": true})", "quantize_config.json");
+  EXPECT_TRUE(holds(checkpoint, "a", layer));
+  EXPECT_TRUE(warns(checkpoint, "not all 8"));
+}
+
 TEST_F(Gptq, ZeroPointsOf0And15) {
   for (const auto& zeros : {std::vector{0, 8, 8, 8, 8, 8, 8, 15}, {0, 0, 1, 1, 15, 0, 3, 0}}) {
     const TestLayer layer = with_zeros(zeros);

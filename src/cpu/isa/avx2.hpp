@@ -33,17 +33,19 @@ struct Avx2 : Vectors<8> {
   }
   template <bool Wide>
   static Ints dot(Ints sums, Ints levels, Ints x) {
+    // Given intrinsics, GCC 12 regroups the additions and runs out of registers, or copies each sum and back.
     if constexpr (Vnni) {
-      // Given the intrinsic, GCC 12 copies each sum to another register and back.
       asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(levels), "x"(x));
-      return sums;
     } else if constexpr (Wide) {
       // Unsigned levels of eight bits would saturate a pair, so their signs go to x.
-      return sums + widen(_mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(levels)),
-                                               _mm256_sign_epi8(__m256i(x), __m256i(levels))));
+      const __m256i signed_x = _mm256_sign_epi8(__m256i(x), __m256i(levels));
+      asm("vpaddd %1, %0, %0"
+          : "+x"(sums)
+          : "x"(widen(_mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(levels)), signed_x))));
     } else {
-      return Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(levels), __m256i(x))));
+      asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16(__m256i(levels), __m256i(x))));
     }
+    return sums;
   }
   template <bool Wide>
   static Ints end(Ints sums, int32_t start) {

@@ -75,7 +75,9 @@ class FloatProducts {
   using Floats = typename Isa::Floats;
   static constexpr int max_tokens = Isa::x_rows;
 
-  explicit FloatProducts(const Job& job) : table_(job.format.table) {}
+  explicit FloatProducts(const Job& job) : table_(job.format.table) {
+    for (int code = 0; code < 16 && !IsTable; ++code) table_[code] = static_cast<float>(code - 8);
+  }
 
   template <int Tokens>
   [[gnu::always_inline]] void multiply(const std::byte* codes, int words, const Block* const (&x)[Tokens],
@@ -92,7 +94,7 @@ class FloatProducts {
         Floats levels[Isa::vectors];
         NYBBLE_UNROLLED for (int v = 0; v < Isa::vectors; ++v) {
           levels[v] =
-              IsTable ? Isa::look_up(nibbles[v], table_.data()) : __builtin_convertvector(nibbles[v] & 15, Floats) - 8;
+              looks_up ? Isa::look_up(nibbles[v], table_.data()) : __builtin_convertvector(nibbles[v] & 15, Floats) - 8;
           nibbles[v] >>= 4;
         }
         NYBBLE_UNROLLED for (int t = 0; t < Tokens; ++t) {
@@ -106,6 +108,9 @@ class FloatProducts {
 
  private:
   using Ints = typename Isa::Ints;
+
+  // Where one vector holds a table, that is also the fastest way to convert a code.
+  static constexpr bool looks_up = IsTable || Isa::lanes == 16;
 
   Table table_;
 };

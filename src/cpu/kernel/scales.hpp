@@ -20,19 +20,15 @@ class ScaleReader {
         layout_(job.layout),
         groups_(reinterpret_cast<const uint8_t*>(job.blob) + job.layout.groups_offset(tile)) {}
 
-  // Of the next `count` blocks.
-  void read(BlockScales* blocks, int count) {
-    for (int i = 0; i < count; ++i) {
-      if (blocks_left_ == 0) {
-        blocks_left_ = layout_.group_blocks;
-        read_group(blocks[i]);
-        ++group_;
-      } else {
-        blocks[i] = i == 0 ? last_ : blocks[i - 1];
-      }
-      --blocks_left_;
+  [[gnu::always_inline]] void read_next(BlockScales& block, const BlockScales& previous) {
+    if (blocks_left_ == 0) {
+      blocks_left_ = layout_.group_blocks;
+      read_group(block);
+      ++group_;
+    } else {
+      block = previous;
     }
-    last_ = blocks[count - 1];
+    --blocks_left_;
   }
 
  private:
@@ -102,8 +98,9 @@ class ScaleReader {
 
   // Also asks for the same bytes of the next tile.
   [[gnu::always_inline]] const uint8_t* fetch(int64_t offset, int bytes) const {
-    prefetch(groups_ + offset, layout_.group_bytes);
-    if (bytes > cache_line) prefetch(groups_ + offset, layout_.group_bytes + cache_line);
+    const uintptr_t next = reinterpret_cast<uintptr_t>(groups_ + offset) + layout_.group_bytes;
+    prefetch(next);
+    if (bytes > cache_line) prefetch(next + cache_line);
     return groups_ + offset;
   }
 
@@ -115,7 +112,6 @@ class ScaleReader {
   int64_t blocks_left_ = 0;  // in the group
   int64_t groups_left_ = 0;  // in the span
   BlockScales shared_ = {};
-  BlockScales last_ = {};
 };
 
 }  // namespace nybble::impl::cpu

@@ -16,14 +16,30 @@
 
 namespace nybble::impl::cpu {
 
+// Asks for the next stretch a few lines at a time, so that the memory works all through this one.
+class Prefetcher {
+ public:
+  [[gnu::always_inline]] Prefetcher(const void* stretch, int distance, int bytes)
+      : next_(reinterpret_cast<uintptr_t>(stretch) + distance), end_(next_ + bytes) {}
+
+  [[gnu::always_inline]] bool is_done() const { return next_ >= end_; }
+  [[gnu::always_inline]] void ask_for(int lines) {
+    for (; lines > 0; --lines, next_ += cache_line) prefetch(next_);
+  }
+
+ private:
+  uintptr_t next_;
+  uintptr_t end_;
+};
+
 template <class Isa, class Products, bool HasCentres>
 class TileLoop {
  public:
   TileLoop(const Job& job, Range tokens) : job_(job), tokens_(tokens), products_(job) {
-    // The first passes share the asking for the next stretch, so that the memory works while they all multiply.
     const int64_t passes = ceil_div<int64_t>(tokens.size(), Products::max_tokens) * (tile_rows / pass_rows);
     const int lines = job.layout.block_bytes() / cache_line;
-    prefetch_bytes_ = lines / static_cast<int>(std::bit_floor<uint64_t>(std::min<int64_t>(passes, lines))) * cache_line;
+    scale_lines_ = lines / 4;
+    pass_lines_ = static_cast<int>(ceil_div<int64_t>(lines - scale_lines_, passes));
   }
 
   void multiply(Range tiles) {
@@ -43,8 +59,12 @@ class TileLoop {
     for (first_block_ = 0; first_block_ < layout.blocks; first_block_ += stretch_blocks) {
       blocks_ = static_cast<int>(std::min<int64_t>(stretch_blocks, layout.blocks - first_block_));
       codes_ = job_.blob + layout.codes_offset(tile) + first_block_ * layout.block_bytes();
-      prefetched_ = 0;
-      reader.read(scales_, blocks_);
+      Prefetcher prefetcher{codes_, stretch_blocks * layout.block_bytes(), blocks_ * layout.block_bytes()};
+      for (int block = 0; block < blocks_; ++block) {
+        prefetcher.ask_for(scale_lines_);
+        reader.read_next(scales_[block], scales_[(block + stretch_blocks - 1) % stretch_blocks]);
+      }
+      prefetcher_ = prefetcher;
       multiply_tokens<Products::max_tokens>(0);
     }
     for (int64_t t = 0; t < tokens_.size(); ++t)
@@ -69,14 +89,13 @@ class TileLoop {
       x[t] =
           reinterpret_cast<const Block*>(job_.blocks) + (tokens_.first + token + t) * job_.layout.blocks + first_block_;
     }
-    const int prefetch_bytes = prefetched_ < blocks_ * block_bytes ? prefetch_bytes_ : 0;
-    int ahead = stretch_blocks * block_bytes + prefetched_;
-    prefetched_ += blocks_ * prefetch_bytes;
+    Prefetcher prefetcher = prefetcher_;
+    const int lines = prefetcher.is_done() ? 0 : pass_lines_;
 
     Floats sums[Tokens][Isa::vectors] = {};
     const std::byte* codes = codes_ + row * 4;
     for (const BlockScales *block = scales_, *end = scales_ + blocks_; block != end; ++block, codes += block_bytes) {
-      for (const int stop = ahead + prefetch_bytes; ahead < stop; ahead += cache_line) prefetch(codes_, ahead);
+      prefetcher.ask_for(lines);
       Floats products[Tokens][Isa::vectors];
       products_.multiply(codes, words, x, products);
       NYBBLE_UNROLLED for (int t = 0; t < Tokens; ++t) {
@@ -91,6 +110,7 @@ class TileLoop {
         ++x[t];
       }
     }
+    prefetcher_ = prefetcher;
 
     NYBBLE_UNROLLED for (int t = 0; t < Tokens; ++t) {
       NYBBLE_UNROLLED for (int v = 0; v < Isa::vectors; ++v) {
@@ -103,13 +123,14 @@ class TileLoop {
   const Job& job_;
   Range tokens_;
   Products products_;
-  int prefetch_bytes_;  // for each block of a pass
+  int scale_lines_;  // to prefetch with each block, as its scales are read and in each pass
+  int pass_lines_;
 
   // The stretch.
   int64_t first_block_ = 0;
   int blocks_ = 0;
   const std::byte* codes_ = nullptr;
-  int prefetched_ = 0;
+  Prefetcher prefetcher_{nullptr, 0, 0};
   BlockScales scales_[stretch_blocks];
 
   alignas(64) float totals_[max_batch_tokens][tile_rows];

@@ -27,9 +27,9 @@ namespace nybble::impl::cpu {
 
 inline constexpr int cache_line = 64;
 
-// Into L2. The address may lie past the blob, where a pointer could not.
-[[gnu::always_inline]] inline void prefetch(const void* base, int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 2);
+// The address may lie past the blob, where a pointer could not.
+[[gnu::always_inline]] inline void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
 
 template <int Lanes>
