@@ -4,6 +4,7 @@
 #   make demo    install what is missing, build, and multiply a layer of a real model's size on the best device
 #   make test    install what is missing, build, and run the tests
 #   make test-producers    compare the readers with the Python packages that write the formats; installs gigabytes
+#   make test-arm          cross-compile for 64-bit Arm, and run the conformance suite under qemu-user
 #   make clean
 
 BUILD = build
@@ -12,7 +13,7 @@ CMAKE_OPTIONS =
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all demo test test-producers clean
+.PHONY: all demo test test-producers test-arm clean
 
 all:
 	@scripts/configure $(BUILD) $(CMAKE_OPTIONS)
@@ -35,5 +36,13 @@ test-producers: all
 	$(BUILD)/producers/bin/pip install --quiet -r tests/producers/requirements.txt
 	NYBBLE_BUILD=$(BUILD) $(BUILD)/producers/bin/pytest tests/producers -rs
 
+# The first processor has NEON's dot products, and the second has not.
+test-arm:
+	@scripts/install-packages build arm
+	@scripts/configure $(BUILD)-arm --toolchain cmake/aarch64-qemu.cmake -DNYBBLE_CUDA=OFF -DNYBBLE_CLI=OFF -DNYBBLE_TESTS=ON $(CMAKE_OPTIONS)
+	cmake --build $(BUILD)-arm --parallel $(JOBS) --target conformance_test
+	qemu-aarch64 -cpu neoverse-n1 $(BUILD)-arm/conformance_test --gtest_filter='-*Large*:*cpu_neon:*portable'
+	qemu-aarch64 -cpu cortex-a53 $(BUILD)-arm/conformance_test --gtest_filter='-*Large*:*portable'
+
 clean:
-	rm -rf $(BUILD)
+	rm -rf $(BUILD) $(BUILD)-arm

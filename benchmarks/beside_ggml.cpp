@@ -16,6 +16,7 @@
 #include <functional>
 
 #include "harness/accuracy.hpp"
+#include "harness/plain_read.hpp"
 #include "harness/random.hpp"
 #include "support/temporary_folder.hpp"
 
@@ -108,18 +109,6 @@ class Ggml {
   size_t next_ = 0;
 };
 
-// One word of each line, asked for well ahead.
-void plain_read(const Memory& memory, int threads) {
-  constexpr size_t line = 64;
-  constexpr size_t ahead = 8192;
-  const auto* bytes = static_cast<const volatile char*>(memory.data);
-#pragma omp parallel for schedule(static) num_threads(threads)
-  for (size_t at = 0; at < memory.bytes; at += line) {
-    __builtin_prefetch(const_cast<const char*>(bytes) + std::min(at + ahead, memory.bytes), 0, 2);
-    [[maybe_unused]] const char byte = bytes[at];
-  }
-}
-
 // The least time of each, in milliseconds. They take turns, so that all meet the same disturbances.
 std::vector<double> least_times(const std::vector<std::function<void()>>& calls) {
   using Clock = std::chrono::steady_clock;
@@ -165,10 +154,9 @@ void compare(const Settings& settings, int64_t n, int64_t k) {
           matmul(x.view(), next(), out.view(), {.threads = {threads}, .activations = activations});
         };
       };
-      const std::vector<double> times = least_times(
-          {ggml.product(x, y[0], threads), ours(Activations::int16, y[1]), ours(Activations::int8, y[2]), [&] {
-             plain_read({next().blob().data, bytes.size()}, threads);
-           }});
+      const std::vector<double> times =
+          least_times({ggml.product(x, y[0], threads), ours(Activations::int16, y[1]), ours(Activations::int8, y[2]),
+                       [&] { harness::plain_read(next().blob().data, bytes.size(), threads); }});
       fmt::print("{:>12} {:7} {:4} {:8.2f} {:8.2f} {:8.2f} {:6.2f} {:7.2f} {:6.2f}   {:.1e} {:.1e} {:.1e}\n",
                  fmt::format("{}x{}", n, k), threads, m, times[0], times[1], times[2], times[3], times[0] / times[1],
                  times[0] / times[2], error_of(x, matrix, y[0]), error_of(x, matrix, y[1]), error_of(x, matrix, y[2]));

@@ -34,3 +34,8 @@ if(NYBBLE_CUDA)
   target_link_libraries(nybble_cli PRIVATE CUDA::cudart_static)
   target_compile_definitions(nybble_cli PRIVATE NYBBLE_CUDA_TIMER)
 endif()
+
+# With both optimization and sanitizers, CLI11 and the JSON library take minutes to compile.
+if(NYBBLE_SANITIZE)
+  target_compile_options(nybble_cli PRIVATE -O0)
+endif()

@@ -120,6 +120,9 @@ void add_bench(CLI::App& app) {
   command.get_option("--format")->excludes("--group", "--zero-points");
   add_list(command, "--batch", settings.batches, parse_batch, "Rows of activations (default 1,8,16)")->type_name("M");
   add_value(command, "--dtype", settings.dtype, parse_dtype, "f32, f16 or bf16 (the default)")->type_name("TYPE");
+  add_value(command, "--activations", settings.activations, parse_activations,
+            "On the CPU: int16 (the default), int8 or f32")
+      ->type_name("TYPE");
   add_list(command, "--launch", settings.launches, parse_launch, "On a GPU: chain (the default), spaced or serial")
       ->type_name("MODE");
   add_text(command, "--plan", settings.plan, "Force \"kernel setting=value ...\"; may change in any release")

@@ -51,6 +51,11 @@ DType parse_dtype(std::string_view text) {
   return choose("--dtype", text, dtypes, harness::name_of);
 }
 
+Activations parse_activations(std::string_view text) {
+  constexpr std::array choices{Activations::int16, Activations::int8, Activations::f32};
+  return choose("--activations", text, choices, [](Activations choice) { return name_of(choice); });
+}
+
 const Model* parse_model(std::string_view text) {
   return &choose("--model", text, models, [](const Model& model) { return model.name; });
 }
@@ -95,6 +100,8 @@ int64_t parse_group(std::string_view text) {
   return *size;
 }
 
-Launch parse_launch(std::string_view text) { return choose("--launch", text, launches, name_of); }
+Launch parse_launch(std::string_view text) {
+  return choose("--launch", text, launches, [](Launch launch) { return name_of(launch); });
+}
 
 }  // namespace nybble::cli

@@ -12,6 +12,7 @@ namespace nybble::cli {
 
 Device parse_device(const std::string& text);
 DType parse_dtype(std::string_view text);
+Activations parse_activations(std::string_view text);
 const Model* parse_model(std::string_view text);
 const harness::NamedFormat* parse_format(std::string_view text);
 Shape parse_shape(std::string_view text);

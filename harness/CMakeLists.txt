@@ -4,6 +4,7 @@ add_library(nybble_harness STATIC
   checks.cpp
   device_array.cpp
   host_array.cpp
+  plain_read.cpp
   random.cpp
   random_matrix.cpp)
 target_include_directories(nybble_harness PUBLIC ${PROJECT_SOURCE_DIR})

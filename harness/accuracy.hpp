@@ -1,7 +1,7 @@
 // The accuracy promise, and the measure in which it is stated.
 #pragma once
 
-#include <nybble/matrix.hpp>
+#include <nybble/matmul.hpp>
 
 #include "harness/host_array.hpp"
 
@@ -14,12 +14,16 @@ inline constexpr int64_t min_accuracy_outputs = 2048;
 // What is promised for f32 x and y.
 inline constexpr double f32_error = 1e-4;
 
+// What 8-bit activations may add.
+inline constexpr double int8_error = 7e-3;
+
 // All that the promise depends on.
 struct CallKind {
   int64_t m = 1;
   DType x_type = DType::f16;
   DType y_type = DType::f16;
   bool batch_invariant = false;
+  Activations activations = Activations::int16;
 };
 
 struct Accuracy {

@@ -1,12 +1,21 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# The tests' time is spent in the library and the harness, so optimizing them would only make the build longer.
+file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+add_executable(test_headers ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
+target_compile_options(test_headers PRIVATE -O0)
+target_link_libraries(test_headers PRIVATE fmt::fmt nlohmann_json::nlohmann_json GTest::gtest_main)
+target_precompile_headers(test_headers PRIVATE precompiled.hpp)
+
 # nybble_add_test(name SOURCES file... [LIBRARIES target...])
 function(nybble_add_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   add_executable(${name} ${arg_SOURCES})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
-  target_link_libraries(${name} PRIVATE nybble::nybble fmt::fmt GTest::gtest_main ${arg_LIBRARIES})
+  target_link_libraries(${name} PRIVATE nybble::nybble fmt::fmt nlohmann_json::nlohmann_json GTest::gtest_main ${arg_LIBRARIES})
+  target_compile_options(${name} PRIVATE -O0)
+  target_precompile_headers(${name} REUSE_FROM test_headers)
   # Listed when the tests run, since which devices there are depends on the machine.
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 endfunction()

@@ -1,8 +1,11 @@
 // Times each call by the host's clock.
+#include <omp.h>
+
 #include <cstring>
 
 #include "bench/timer.hpp"
 #include "harness/device_array.hpp"
+#include "harness/plain_read.hpp"
 
 namespace nybble::cli {
 namespace {
@@ -20,13 +23,7 @@ class CpuTimer final : public Timer {
   void copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
 
   void plain_read(const Memory& memory, bool /*overlap_launches*/) override {
-    constexpr size_t worth_threads = size_t{256} << 10;
-    const auto* words = static_cast<const uint64_t*>(memory.data);
-    const size_t count = (memory.bytes + 7) / 8;
-    uint64_t seen = 0;
-#pragma omp parallel for simd schedule(static) reduction(^ : seen) if (parallel : memory.bytes >= worth_threads)
-    for (size_t i = 0; i < count; ++i) seen ^= words[i];
-    sink_ = seen;
+    harness::plain_read(memory.data, memory.bytes, omp_get_max_threads());
   }
 
   DenseProduct* dense_product() override { return nullptr; }
@@ -48,9 +45,6 @@ class CpuTimer final : public Timer {
     }
     return {median(samples)};
   }
-
- private:
-  volatile uint64_t sink_ = 0;  // keeps the compiler from dropping the read
 };
 
 }  // namespace

@@ -41,7 +41,8 @@ class MatrixBench {
     const Buffer scratch = harness::poisoned_buffer(device_, scratch_bytes(rotation_.next(), batch));
     MatmulOptions options{.stream = timer_.stream(),
                           .scratch = {scratch.data(), scratch.bytes()},
-                          .batch_invariant = settings_.batch_invariant};
+                          .batch_invariant = settings_.batch_invariant,
+                          .activations = settings_.activations};
     const auto call = [&] { matmul(x.view(), rotation_.next(), y.view(), options); };
 
     Measurement result;
@@ -62,8 +63,9 @@ class MatrixBench {
       const std::vector<double> seconds = timer_.seconds_per_call(works);
       result.launch = launch;
       result.speed = {seconds[0], read_seconds_.at(launch), bytes_, operations, dense_ ? seconds[1] : 0};
-      result.accuracy = check_.measure(host_x, y.read(timer_.stream()), settings_.batch_invariant);
-      if (dense_) result.cublas_error = check_.measure(host_x, dense_y.read(timer_.stream()), true).error;
+      result.accuracy = check_.measure(host_x, y.read(timer_.stream()), options);
+      if (dense_)
+        result.cublas_error = check_.measure(host_x, dense_y.read(timer_.stream()), {.batch_invariant = true}).error;
       result.plan = unstable::plan(x.view(), rotation_.next(), y.view(), options);
       results.push_back(result);
     }

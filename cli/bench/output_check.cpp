@@ -50,7 +50,7 @@ OutputCheck::OutputCheck(const QuantizedMatrix& w)
       band_outputs_(needs_sampling(w) ? outputs_per_band : w.n()),
       bands_(join_bands(w, band_starts_, band_outputs_)) {}
 
-harness::Accuracy OutputCheck::measure(const HostArray& x, const HostArray& y, bool batch_invariant) const {
+harness::Accuracy OutputCheck::measure(const HostArray& x, const HostArray& y, const MatmulOptions& options) const {
   const std::vector<int64_t> rows = spread(std::min(sampled_rows, x.rows()), x.rows() - 1);
   const size_t size = size_of(y.dtype());
   HostArray sample(y.dtype(), std::ssize(rows), bands_.n());
@@ -59,12 +59,14 @@ harness::Accuracy OutputCheck::measure(const HostArray& x, const HostArray& y, b
     for (const int64_t start : band_starts_) next = std::copy_n(&y.row(row)[start * size], band_outputs_ * size, next);
   }
 
-  harness::Accuracy accuracy = harness::measure_accuracy(sample, harness::exact_product(x.select_rows(rows), bands_),
-                                                         {x.rows(), x.dtype(), y.dtype(), batch_invariant},
-                                                         harness::may_round_table(bands_, x.dtype()));
+  harness::Accuracy accuracy =
+      harness::measure_accuracy(sample, harness::exact_product(x.select_rows(rows), bands_),
+                                {x.rows(), x.dtype(), y.dtype(), options.batch_invariant, options.activations},
+                                harness::may_round_table(bands_, x.dtype()));
   // The promise is about averages. A product too small for it is held to two steps of its type.
   if (x.columns() < harness::min_accuracy_inputs || sample.rows() * sample.columns() < harness::min_accuracy_outputs) {
-    accuracy.bound = std::max(accuracy.bound, 2 * epsilon(y.dtype()));
+    accuracy.bound =
+        std::max(accuracy.bound, 2 * epsilon(y.dtype())) * (options.activations == Activations::int8 ? 4 : 1);
   }
   if (!all_finite(y)) accuracy.error = std::numeric_limits<double>::quiet_NaN();
   return accuracy;

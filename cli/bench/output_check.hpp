@@ -15,7 +15,8 @@ class OutputCheck {
   explicit OutputCheck(const QuantizedMatrix& w);
 
   // The error is NaN if any output at all, sampled or not, is not finite.
-  harness::Accuracy measure(const harness::HostArray& x, const harness::HostArray& y, bool batch_invariant) const;
+  harness::Accuracy measure(const harness::HostArray& x, const harness::HostArray& y,
+                            const MatmulOptions& options) const;
 
  private:
   std::vector<int64_t> band_starts_;

@@ -1,7 +1,7 @@
 // What `nybble bench` can be asked to measure.
 #pragma once
 
-#include <nybble/types.hpp>
+#include <nybble/matmul.hpp>
 
 #include <array>
 #include <cstdint>
@@ -52,11 +52,16 @@ constexpr const char* name_of(Launch launch) {
   return launch == Launch::chain ? "chain" : launch == Launch::spaced ? "spaced" : "serial";
 }
 
+constexpr const char* name_of(Activations activations) {
+  return activations == Activations::int16 ? "int16" : activations == Activations::int8 ? "int8" : "f32";
+}
+
 struct BenchSettings {
   std::vector<int64_t> batches{1, 8, 16};
   std::vector<Launch> launches{Launch::chain};
   DType dtype = DType::bf16;
   std::optional<std::string> plan;
+  Activations activations = Activations::int16;
   bool batch_invariant = false;
   bool without_cublas = false;
 };

@@ -19,6 +19,15 @@ class Bench : public Program {
 
 double number(const json& object, const char* key) { return object.at(key).get<double>(); }
 
+TEST_F(Bench, TakesAFormatAndActivations) {
+  const json document = measure("--device cpu --shape 300x512 --batch 8 --dtype f32 --format q4_k --activations int8");
+  const json& result = document.at("results").at(0);
+  EXPECT_EQ(document.at("format"), "q4_k");
+  EXPECT_EQ(result.at("bytes"), 300 * (256 + 2 * 16 + 2 * 4));
+  EXPECT_EQ(result.at("correct"), true);
+  EXPECT_EQ(number(result, "error") > 1e-3, result.at("plan") != "portable (f32)");
+}
+
 TEST_F(Bench, ReportsConsistentFiguresForEachShapeAndBatch) {
   const json document = measure("--shape 300x256 --shape 1x1 --batch 1,17,1");
   EXPECT_EQ(document.at("device"), Device().info().name);

@@ -2,6 +2,7 @@ find_package(Threads REQUIRED)
 
 nybble_add_test(conformance_test
   SOURCES
+    cpu_test.cpp
     families_test.cpp
     hard_cases_test.cpp
     large_test.cpp

@@ -1,0 +1,120 @@
+// What only the CPU has: a choice of activations, threads, and memory of its own.
+#include <nybble/unstable.hpp>
+
+#include <cmath>
+
+#include "conformance/product.hpp"
+#include "harness/named_formats.hpp"
+
+namespace nybble::conformance {
+namespace {
+
+constexpr auto all_activations = {Activations::int16, Activations::int8, Activations::f32};
+
+CONFORMANCE_SUITE(Cpu, every_kernel(Backend::cpu));
+
+double error_with(Activations activations, const HostArray& x, const QuantizedMatrix& w, const PackedMatrix& packed) {
+  return relative_error(multiply(x, packed, DType::f32, {.activations = activations}), exact_product(x, w));
+}
+
+// Fifteen tokens take a pass of every size.
+TEST_P(Cpu, EachChoiceOfActivationsHasItsError) {
+  std::vector<MatrixFormat> formats{{.n = 70, .k = 1100, .zero_points = true},
+                                    {.n = 64, .k = 600, .group_size = 48, .act_order = true}};
+  for (const NamedFormat& named : named_formats) formats.push_back(named.of_shape(70, 1100));
+  for (const MatrixFormat& format : formats) {
+    const QuantizedMatrix matrix = random_matrix(format, 1);
+    const PackedMatrix packed = target().pack(matrix);
+    const HostArray x = gaussian(DType::f32, 15, format.k, 1);
+    EXPECT_LE(error_with(Activations::f32, x, matrix, packed), 5e-7) << describe(format);
+    EXPECT_LE(error_with(Activations::int16, x, matrix, packed), 3e-5) << describe(format);
+    EXPECT_LE(error_with(Activations::int8, x, matrix, packed), 7e-3) << describe(format);
+  }
+}
+
+// An outlier coarsens the other 31 inputs of its block, and here it is nearly all of the product.
+TEST_P(Cpu, Int16BearsTheWorstOutliers) {
+  const QuantizedMatrix matrix = random_matrix({.n = 256, .k = 256}, 2);
+  for (const double factor : {1e2, 1e3, 1e4, 1e6}) {
+    HostArray x = gaussian(DType::f32, 16, matrix.k(), 2);
+    for (int64_t row = 0; row < x.rows(); ++row) {
+      for (int64_t input = row; input < matrix.k(); input += 32) x.set(row, input, factor * x.get(row, input));
+    }
+    EXPECT_LE(error_with(Activations::int16, x, matrix, target().pack(matrix)), f32_error) << factor;
+  }
+}
+
+// The largest products that a block can have, which narrow sums must hold.
+TEST_P(Cpu, NoSumSaturates) {
+  for (const Levels levels : {Levels::integers, Levels::table}) {
+    MatrixData data = random_matrix_data({.n = 32, .k = 64, .levels = levels}, 3);
+    std::ranges::fill(data.codes, 0xff);
+    data.scales.fill(1);
+    for (const float level : {127.0F, -127.0F}) {
+      std::ranges::fill(data.table, level);
+      const QuantizedMatrix matrix = data.matrix();
+      HostArray x(DType::f32, 2, matrix.k());
+      for (int64_t i = 0; i < 2 * matrix.k(); ++i) x.set(i % 2, i / 2, i % 2 == 0 ? 0.7 : -0.7);
+      for (const Activations activations : all_activations) {
+        EXPECT_LE(error_with(activations, x, matrix, target().pack(matrix)), 1e-6) << level;
+      }
+    }
+  }
+}
+
+TEST_P(Cpu, RowsStayApartWithAnyActivations) {
+  const PackedMatrix packed = target().pack(random_matrix(q4_k.of_shape(40, 768), 4));
+  HostArray x = gaussian(DType::f32, 79, packed.k(), 4);
+  x.set(3, 100, NAN);
+  x.set(70, 767, -HUGE_VAL);
+  for (const Activations activations : all_activations) {
+    const HostArray y = multiply(x, packed, DType::f32, {.activations = activations});
+    for (int64_t row = 0; row < x.rows(); ++row) {
+      const HostArray alone =
+          multiply(x.select_rows(std::array{row}), packed, DType::f32, {.activations = activations});
+      if (row == 3 || row == 70) {
+        for (int64_t output = 0; output < packed.n(); ++output) ASSERT_FALSE(std::isfinite(y.get(row, output)));
+      } else {
+        ASSERT_TRUE(same_bits(alone, y.select_rows(std::array{row}))) << row;
+      }
+    }
+  }
+}
+
+// A pool that steals work may have the waiting thread begin another product.
+TEST_P(Cpu, AProductMayBeginInsideAnother) {
+  struct Inner {
+    PackedMatrix packed;
+    HostArray x;
+  };
+  Inner inner{target().pack(random_matrix({.n = 512, .k = 1024}, 5)), gaussian(DType::f32, 8, 1024, 6)};
+  const nybble_parallel_for interrupt = [](void* context, int64_t tasks, nybble_task task, void* argument) {
+    const Inner& other = *static_cast<Inner*>(context);
+    multiply(other.x, other.packed, DType::f32, {.threads = {1}});
+    for (int64_t i = 0; i < tasks; ++i) task(argument, i);
+  };
+  const HostArray x = gaussian(DType::f32, 8, 1024, 5);
+  const HostArray undisturbed = multiply(x, inner.packed, DType::f32);
+  EXPECT_TRUE(same_bits(multiply(x, inner.packed, DType::f32, {.threads = {2, interrupt, &inner}}), undisturbed));
+}
+
+TEST_P(Cpu, ASmallProductStaysOnOneThread) {
+  const PackedMatrix packed = target().pack(random_matrix({.n = 512, .k = 512}, 7));
+  const nybble_parallel_for refuse = [](void*, int64_t, nybble_task, void*) { FAIL() << "threads were asked for"; };
+  multiply(gaussian(DType::f32, 1, 512, 7), packed, DType::f32, {.threads = {8, refuse}});
+}
+
+TEST_P(Cpu, SaysWhichActivationsItTakes) {
+  const auto plan = [](const NamedFormat& named, Levels levels) {
+    MatrixFormat format = named.of_shape(8, 64);
+    format.levels = levels;
+    const HostArray x(DType::f32, 1, 64);
+    const HostArray y(DType::f32, 1, 8);
+    return unstable::plan(x.view(), target().pack(random_matrix(format, 8)), y.view());
+  };
+  EXPECT_EQ(plan(mxfp4, Levels::table), target().kernel + (target().kernel == "portable" ? " (f32)" : " (int16)"));
+  EXPECT_EQ(plan(mxfp4, Levels::f32_table), target().kernel + " (f32)");
+}
+
+}  // namespace
+}  // namespace nybble::conformance
