@@ -48,7 +48,8 @@ void Threads::run(int64_t tasks, void (*call)(const void*, int64_t), const void*
   } else if (parallel_for != nullptr) {
     parallel_for(context, workers, work, &job);
   } else {
-#pragma omp parallel num_threads(workers)
+    // All of them, even for fewer tasks: GCC's runtime ends the threads that a team leaves out, and starts them anew.
+#pragma omp parallel num_threads(this->workers())
     work(&job, 0);
   }
   if (job.failure) std::rethrow_exception(job.failure);

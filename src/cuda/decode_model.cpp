@@ -33,11 +33,11 @@ struct Decoder {
 };
 
 // By family.
-constexpr std::array decoders{Decoder{{255, 330}, {25, 40}, 1.1F, 0}, Decoder{{450, 500}, {25, 40}, 1.45F, 300},
-                              Decoder{{400, 370}, {29, 36}, 1.4F, 1200}};
+constexpr std::array decoders{Decoder{{255, 330}, {25, 40}, 1.1F, 500}, Decoder{{430, 500}, {25, 40}, 1.45F, 700},
+                              Decoder{{400, 410}, {27, 38}, 1.35F, 1700}};
 
 constexpr float x_copy_clocks = 46;      // one warp, two rows of a chunk
-constexpr float shared_x_clocks = 0.8F;  // for each row and band: all begin by asking L2 for the same lines
+constexpr float shared_x_clocks = 1;     // for each row and band: all begin by asking L2 for the same lines
 constexpr float x_gather_clocks = 1500;  // one warp, four tokens of a chunk: a round trip to L2
 
 // Several passes over the weights, as measured against the GEMM kernel at M = 20 to 48.
@@ -87,9 +87,7 @@ float estimate_clocks(const DecodePlan& plan, const Problem& problem, const Gpu&
 
   const float adding_up = (real(geometry.multiply_warps) * source_clocks + real(geometry.split_bits) * split_clocks) *
                           real(geometry.x_rows) / operand_rows;
-  const float starting =
-      (blocks > 1 ? decoder.crowded_clocks : 0) +
-      real(std::min(geometry.bands, multiprocessors / plan.split) * geometry.x_rows) * shared_x_clocks;
+  const float starting = blocks > 1 ? decoder.crowded_clocks : real(geometry.bands * geometry.x_rows) * shared_x_clocks;
   const float wave = overlapped(copying, multiplying, chunks * x_clocks_per_chunk(plan, geometry, at_once)) +
                      block_clocks + starting + adding_up;
   const float looping = passes == 1                     ? 1

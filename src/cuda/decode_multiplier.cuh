@@ -51,11 +51,12 @@ class Multiplier {
   static constexpr int sum_steps = Decoder::sum_steps;
   static constexpr bool has_offsets = Decoder::family == Family::offset;
 
-  // Groups are independent, and ptxas overlaps as many as it can see until it runs out of registers. A test for the
-  // end of K, at this interval, limits its view.
+  // Groups are independent, and ptxas overlaps as many as it can see until it runs out of registers. A test, at this
+  // interval, of whether the sum began past K limits its view.
   static constexpr int checked_steps = [] {
-    if (Decoder::family != Family::zero_point)
-      return XTiles == 1 ? 4 * sum_steps : has_offsets && sum_steps == 1 ? 1 : 2;
+    if (Decoder::family != Family::zero_point && XTiles == 1) return 4 * sum_steps;
+    if (has_offsets) return ptx::has_hopper_features ? sum_steps : std::min(sum_steps, 2);
+    if (Decoder::family == Family::table) return 2;
     return sum_steps == 1 ? 2 : XTiles > 1 && sum_steps < chunk_steps ? 4 : chunk_steps;
   }();
 
@@ -69,7 +70,8 @@ class Multiplier {
 
 #pragma unroll
     for (int step = 0; step < chunk_steps; ++step) {
-      if (step > 0 && step % checked_steps == 0 && index * chunk_columns + step * step_columns >= layout.columns) break;
+      const int sum_column = index * chunk_columns + step / sum_steps * sum_steps * step_columns;
+      if (step > 0 && step % checked_steps == 0 && sum_column >= layout.columns) break;
       const bool ends_sum = (step + 1) % sum_steps == 0;
       if (step % 4 == 0) {
 #pragma unroll

@@ -8,16 +8,23 @@
 namespace nybble::impl::cuda {
 namespace {
 
-// The squared error of rounding table / unit to both types, each against its own precision.
+// The squared error of rounding table / unit to both types, each against its own precision. Where x has a mean, the
+// errors of a group of 64 add up before they are squared.
 double rounding_error(const Table& table, float unit) {
-  double error = 0;
-  for (const float entry : table) {
-    const float level = entry / unit;
-    const double in_bf16 = (bf16_to_float(float_to_bf16(level)) - level) * 0x1p8;
-    const double in_f16 = (f16_to_float(float_to_f16(level)) - level) * 0x1p11;
-    error += (in_bf16 * in_bf16 + in_f16 * in_f16) * unit * unit;
+  double total = 0;
+  for (const DType type : {DType::bf16, DType::f16}) {
+    double sum = 0;
+    double squares = 0;
+    for (const float entry : table) {
+      const float level = entry / unit;
+      const double error = type == DType::bf16 ? (bf16_to_float(float_to_bf16(level)) - level) * 0x1p8
+                                               : (f16_to_float(float_to_f16(level)) - level) * 0x1p11;
+      sum += error;
+      squares += error * error;
+    }
+    total += (squares + 3 * sum * sum) * unit * unit;
   }
-  return error;
+  return total;
 }
 
 // A table has only 16 numbers, so some factor brings them all near to ones that 16 bits hold.
@@ -27,7 +34,7 @@ float choose_level_unit(const Table& table, bool rounds_table) {
   const float power_of_two = std::ldexp(1.0F, std::ilogb(largest) - 3);
   if (!rounds_table) return power_of_two;
 
-  constexpr int candidates = 2048;
+  constexpr int candidates = 4096;
   std::pair best{HUGE_VAL, power_of_two};
   for (int i = 0; i < candidates; ++i) {
     const float unit = power_of_two * (1 + static_cast<float>(i) / candidates);

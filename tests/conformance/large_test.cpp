@@ -81,6 +81,16 @@ std::string obstacle_to_billions(const Device& device) {
 
 CONFORMANCE_SUITE(Large, every_kernel());
 
+// The CPU's kernels are one text, with the same indices, and each would take its own minute.
+std::vector<Target> every_way_of_indexing() {
+  std::vector<Target> targets = every_kernel();
+  std::erase_if(targets,
+                [](const Target& target) { return target.forced && target.device.info().backend == Backend::cpu; });
+  return targets;
+}
+
+CONFORMANCE_SUITE(LargeIndices, every_way_of_indexing());
+
 // These go through a device's kernels themselves, so as to make and pack their matrices once.
 CONFORMANCE_SUITE(LargeMatrices, every_device());
 
@@ -97,13 +107,13 @@ TEST_P(Large, RowsFarApart) {
 // More passes over the weights than one grid has room for.
 TEST_P(Large, OverAMillionRows) { expect_sparse_product(target(), {3, 16}, 1'100'003, 16, 3); }
 
-TEST_P(Large, XPast2To31Elements) {
+TEST_P(LargeIndices, XPast2To31Elements) {
   SKIP_UNLESS_BILLIONS_FIT();
   constexpr int64_t k = 1 << 16;
   expect_sparse_product(target(), {3, k}, two_to_31 / k + 3, k, 3);
 }
 
-TEST_P(Large, YPast2To31Elements) {
+TEST_P(LargeIndices, YPast2To31Elements) {
   SKIP_UNLESS_BILLIONS_FIT();
   constexpr int64_t n = 1 << 17;
   expect_sparse_product(target(), {n, 2}, two_to_31 / n + 3, 8, n);
