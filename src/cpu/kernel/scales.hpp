@@ -12,6 +12,7 @@ struct alignas(64) BlockScales {
   float centres[tile_rows];
 };
 
+// NOLINTBEGIN(bugprone-branch-clone): it takes all loops under a pragma for the same
 template <class Isa>
 class ScaleReader {
  public:
@@ -113,5 +114,6 @@ class ScaleReader {
   int64_t groups_left_ = 0;  // in the span
   BlockScales shared_ = {};
 };
+// NOLINTEND(bugprone-branch-clone)
 
 }  // namespace nybble::impl::cpu
