@@ -5,6 +5,7 @@
 #   make test    install what is missing, build, and run the tests
 #   make test-producers    compare the readers with the Python packages that write the formats; installs gigabytes
 #   make test-arm          cross-compile for 64-bit Arm, and run the conformance suite under qemu-user
+#   make test-races        run the tests that use threads under ThreadSanitizer
 #   make clean
 
 BUILD = build
@@ -13,7 +14,7 @@ CMAKE_OPTIONS =
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all demo test test-producers test-arm clean
+.PHONY: all demo test test-producers test-arm test-races clean
 
 all:
 	@scripts/configure $(BUILD) $(CMAKE_OPTIONS)
@@ -44,5 +45,14 @@ test-arm:
 	qemu-aarch64 -cpu neoverse-n1 $(BUILD)-arm/conformance_test --gtest_filter='-*Large*:*cpu_neon:*portable'
 	qemu-aarch64 -cpu cortex-a53 $(BUILD)-arm/conformance_test --gtest_filter='-*Large*:*portable'
 
+# Only Clang's OpenMP tells the sanitizer how it synchronizes.
+test-races:
+	@scripts/install-packages build test fuzz
+	@CC=clang-14 CXX=clang++-14 scripts/configure $(BUILD)-races -DNYBBLE_CUDA=OFF -DNYBBLE_CLI=OFF -DNYBBLE_TESTS=ON \
+		-DCMAKE_BUILD_TYPE=None '-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=thread'
+	cmake --build $(BUILD)-races --parallel $(JOBS) --target conformance_test
+	OMP_NUM_THREADS=4 TSAN_OPTIONS=ignore_noninstrumented_modules=1 $(BUILD)-races/conformance_test \
+		--gtest_filter='*Threads*:Cpu.*:Sweep.WideMatrix*:Packing.*'
+
 clean:
-	rm -rf $(BUILD) $(BUILD)-arm
+	rm -rf $(BUILD) $(BUILD)-arm $(BUILD)-races
