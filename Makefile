@@ -11,6 +11,7 @@
 BUILD = build
 JOBS = $(shell nproc)
 CMAKE_OPTIONS =
+CTEST_OPTIONS =
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
@@ -30,7 +31,7 @@ test:
 	@scripts/install-packages build test
 	@scripts/configure $(BUILD) -DNYBBLE_TESTS=ON $(CMAKE_OPTIONS)
 	cmake --build $(BUILD) --parallel $(JOBS)
-	OMP_WAIT_POLICY=passive ctest --test-dir $(BUILD) --parallel 2 --output-on-failure --no-tests=error
+	OMP_WAIT_POLICY=passive ctest --test-dir $(BUILD) --parallel 2 --output-on-failure --no-tests=error $(CTEST_OPTIONS)
 
 test-producers: all
 	python3 -m venv $(BUILD)/producers

@@ -3,11 +3,11 @@
 
 #include <nybble/packed.h>
 
-/* What the CPU turns x into. Whole numbers have a scale for each 32 inputs of a row. GPUs ignore this. */
+/* What the CPU turns x into. Whole numbers have a scale for each 16 or 32 inputs of a row. GPUs ignore this. */
 typedef int32_t nybble_activations;
 enum {
   NYBBLE_ACTIVATIONS_INT16 = 0, /* adds an error of about 2e-5 */
-  NYBBLE_ACTIVATIONS_INT8 = 1,  /* about 5e-3, and more with outliers; up to twice as fast */
+  NYBBLE_ACTIVATIONS_INT8 = 1,  /* about 6e-3, and more with outliers; up to twice as fast */
   NYBBLE_ACTIVATIONS_F32 = 2    /* none; up to twice as slow */
 };
 

@@ -75,7 +75,7 @@ typedef struct nybble_threads {
   size_t struct_size;
   nybble_parallel_for parallel_for; /* null: OpenMP */
   void* context;                    /* handed to `parallel_for` */
-  int64_t count;                    /* the most threads to use; 0: as many as the process may run */
+  int64_t count;                    /* the most threads to use; 0: OpenMP's default, within the CPU quota */
 } nybble_threads;
 #define NYBBLE_THREADS_INIT \
   { sizeof(nybble_threads), NULL, NULL, 0 }

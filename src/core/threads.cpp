@@ -1,6 +1,7 @@
 #include "core/threads.hpp"
 
 #include <omp.h>
+#include <pthread.h>
 
 #include <atomic>
 #include <exception>
@@ -9,6 +10,13 @@
 
 namespace nybble::impl {
 namespace {
+
+// GCC's runtime would wait for ever for the threads of the parent.
+std::atomic<bool> forked_after_openmp = false;
+
+void watch_for_forks() {
+  [[maybe_unused]] static const int status = pthread_atfork(nullptr, nullptr, [] { forked_after_openmp = true; });
+}
 
 struct Job {
   void (*call)(const void*, int64_t);
@@ -43,11 +51,12 @@ int64_t Threads::workers() const {
 void Threads::run(int64_t tasks, void (*call)(const void*, int64_t), const void* body) const {
   Job job{call, body, tasks};
   const int64_t workers = std::min(tasks, this->workers());
-  if (workers <= 1) {
+  if (workers <= 1 || (parallel_for == nullptr && forked_after_openmp)) {
     work(&job, 0);
   } else if (parallel_for != nullptr) {
     parallel_for(context, workers, work, &job);
   } else {
+    watch_for_forks();
     // All of them, even for fewer tasks: GCC's runtime ends the threads that a team leaves out, and starts them anew.
 #pragma omp parallel num_threads(this->workers())
     work(&job, 0);

@@ -38,9 +38,14 @@ constexpr int64_t block_bytes(Activations activations) {
   return activations == Activations::int16 ? sizeof(IntegerBlock<2>) : sizeof(IntegerBlock<1>);
 }
 
-// A table that is small whole numbers times a power of two, as those of FP4 and IQ4 are.
-struct IntegerTable {
-  std::array<int8_t, 16> levels = {};
+// What the codes stand for. A table's levels are brought below 16, like those of integers, and the scales take the
+// rest.
+struct Levels {
+  static constexpr float byte_step = 0.125F;
+
+  Table floats = {};
+  std::array<int8_t, 16> bytes = {};  // of a table, in those steps
+  bool fit_bytes = true;              // as FP4's and IQ4's do
   float unit = 1;
 };
 
@@ -52,7 +57,7 @@ struct Job {
   const Format& format;
   Layout layout;
   Activations activations;
-  IntegerTable table;
+  Levels levels;
   View x = {};
   Epilogue epilogue = {};
   std::byte* blocks = nullptr;  // [token][block]; they count in sum_unit

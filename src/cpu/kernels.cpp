@@ -39,7 +39,7 @@ std::vector<Kernel> find_kernels() {
 }  // namespace
 
 std::span<const Kernel> usable_kernels() {
-  static const std::vector<Kernel> kernels = find_kernels();
+  static const auto& kernels = *new std::vector(find_kernels());  // never freed, so that it serves at exit too
   return kernels;
 }
 

@@ -1,7 +1,6 @@
 #include "cpu/matmul.hpp"
 
 #include <cmath>
-#include <optional>
 #include <utility>
 
 namespace nybble::impl::cpu {
@@ -18,37 +17,48 @@ constexpr int64_t min_batch_tokens = 16;
 constexpr int64_t min_task_products = 1 << 19;
 constexpr int64_t tasks_per_worker = 8;
 
-std::optional<IntegerTable> as_integers(const Table& table) {
-  float largest = 0;
-  for (const float level : table) largest = std::max(largest, std::abs(level));
-  if (largest == 0) return IntegerTable{};
-  IntegerTable integers{.unit = std::ldexp(1.0F, std::ilogb(largest) - 6)};
-  for (size_t code = 0; code < table.size(); ++code) {
-    const float level = table[code] / integers.unit;
-    if (level != std::trunc(level) || std::abs(level) > 127) return std::nullopt;
-    integers.levels[code] = static_cast<int8_t>(level);
+Levels levels_of(const Format& format) {
+  Levels levels;
+  if (format.family != Family::table) {
+    for (int code = 0; code < 16; ++code) levels.floats[code] = static_cast<float>(code - 8);
+    return levels;
   }
-  return integers;
+  float largest = 8 * std::numeric_limits<float>::min();
+  for (const float entry : format.table) largest = std::max(largest, std::abs(entry));
+  levels.unit = std::ldexp(1.0F, std::ilogb(largest) - 3);
+  for (size_t code = 0; code < format.table.size(); ++code) {
+    levels.floats[code] = format.table[code] / levels.unit;
+    const float whole = levels.floats[code] / Levels::byte_step;
+    levels.fit_bytes = levels.fit_bytes && whole == std::trunc(whole) && std::abs(whole) <= 127;
+    levels.bytes[code] = static_cast<int8_t>(levels.fit_bytes ? whole : 0);
+  }
+  return levels;
 }
 
 // The calling thread's memory for blocks. It is taken away while in use, because a caller's parallel-for may have this
 // thread run another product as it waits.
 class BorrowedMemory {
  public:
-  explicit BorrowedMemory(size_t bytes) : bytes_(std::move(kept())) {
+  explicit BorrowedMemory(size_t bytes) {
+    if (!thread_is_ending) bytes_ = std::move(kept.bytes);
     if (bytes_.size() < bytes) bytes_ = HostBytes(bytes);
   }
   BorrowedMemory(const BorrowedMemory&) = delete;
   BorrowedMemory& operator=(const BorrowedMemory&) = delete;
-  ~BorrowedMemory() { kept() = std::move(bytes_); }
+  ~BorrowedMemory() {
+    if (!thread_is_ending) kept.bytes = std::move(bytes_);
+  }
 
   std::byte* data() { return reinterpret_cast<std::byte*>(bytes_.data()); }
 
  private:
-  static HostBytes& kept() {
-    thread_local HostBytes bytes;
-    return bytes;
-  }
+  // A caller's own destructors, or its atexit handlers, may multiply after this one has run.
+  struct Kept {
+    ~Kept() { thread_is_ending = true; }
+    HostBytes bytes;
+  };
+  static inline thread_local bool thread_is_ending = false;
+  static inline thread_local Kept kept;
 
   HostBytes bytes_;
 };
@@ -83,7 +93,7 @@ void multiply(const Kernel& kernel, const Job& job, const Threads& threads) {
 }  // namespace
 
 Activations activations_for(const Kernel& kernel, const Format& stored, Activations wanted) {
-  return kernel.has_integers && as_integers(stored.table) ? wanted : Activations::f32;
+  return kernel.has_integers && levels_of(stored).fit_bytes ? wanted : Activations::f32;
 }
 
 void matmul(const Kernel& kernel, const View& x, const PackedMatrix& w, const Epilogue& epilogue,
@@ -94,7 +104,7 @@ void matmul(const Kernel& kernel, const View& x, const PackedMatrix& w, const Ep
           .format = format,
           .layout = Layout(format),
           .activations = activations_for(kernel, format, options.activations),
-          .table = as_integers(format.table).value_or(IntegerTable{})};
+          .levels = levels_of(format)};
   const int64_t fitting = max_blocks_bytes / job.token_bytes();
   const int64_t turn = std::min(x.rows, fitting >= max_batch_tokens ? fitting / max_batch_tokens * max_batch_tokens
                                                                     : std::max<int64_t>(fitting, 1));

@@ -1,7 +1,11 @@
 // What only the CPU has: a choice of activations, threads, and memory of its own.
+#include <sys/wait.h>
+#include <unistd.h>
 #include <nybble/unstable.hpp>
 
+#include <cfenv>
 #include <cmath>
+#include <thread>
 
 #include "conformance/product.hpp"
 #include "harness/named_formats.hpp"
@@ -32,8 +36,8 @@ TEST_P(Cpu, EachChoiceOfActivationsHasItsError) {
   }
 }
 
-// An outlier coarsens the other 31 inputs of its block, and here it is nearly all of the product.
-TEST_P(Cpu, Int16BearsTheWorstOutliers) {
+// An outlier coarsens the other 31 inputs of its block, by no more than 1e-4 of its own share of the product.
+TEST_P(Cpu, Int16BearsAnOutlierInEveryBlock) {
   const QuantizedMatrix matrix = random_matrix({.n = 256, .k = 256}, 2);
   for (const double factor : {1e2, 1e3, 1e4, 1e6}) {
     HostArray x = gaussian(DType::f32, 16, matrix.k(), 2);
@@ -58,6 +62,35 @@ TEST_P(Cpu, NoSumSaturates) {
       for (const Activations activations : all_activations) {
         EXPECT_LE(error_with(activations, x, matrix, target().pack(matrix)), 1e-6) << level;
       }
+    }
+  }
+}
+
+TEST_P(Cpu, AnyRoundingModeGivesAProduct) {
+  const QuantizedMatrix matrix = random_matrix({.n = 64, .k = 4096}, 3);
+  const PackedMatrix packed = target().pack(matrix);
+  const HostArray x = gaussian(DType::f32, 4, matrix.k(), 3);
+  const HostArray exact = exact_product(x, matrix);
+  for (const int mode : {FE_UPWARD, FE_DOWNWARD, FE_TOWARDZERO}) {
+    for (const auto& [activations, bound] : {std::pair{Activations::int16, f32_error}, {Activations::int8, 2e-2}}) {
+      std::fesetround(mode);
+      const HostArray y = multiply(x, packed, DType::f32, {.threads = {1}, .activations = activations});
+      std::fesetround(FE_TONEAREST);
+      EXPECT_LE(relative_error(y, exact), bound) << mode;
+    }
+  }
+}
+
+TEST_P(Cpu, TheSizeOfATableDoesNotMatter) {
+  for (const auto& [level, scale, value] : {std::tuple{-127.0F, 0x1p-14, 0x1p127}, {0x3p-60F, 0x1p60, 0x1p-70}}) {
+    MatrixData data = random_matrix_data({.n = 32, .k = 32, .scale_type = DType::f32, .levels = Levels::table}, 3);
+    std::ranges::fill(data.table, level);
+    data.scales.fill(scale);
+    HostArray x(DType::f32, 1, 32);
+    x.fill(value);
+    for (const Activations activations : all_activations) {
+      EXPECT_EQ(multiply(x, target().pack(data.matrix()), DType::f32, {.activations = activations}).get(0, 0),
+                32 * level * scale * value);
     }
   }
 }
@@ -96,6 +129,33 @@ TEST_P(Cpu, AProductMayBeginInsideAnother) {
   const HostArray x = gaussian(DType::f32, 8, 1024, 5);
   const HostArray undisturbed = multiply(x, inner.packed, DType::f32);
   EXPECT_TRUE(same_bits(multiply(x, inner.packed, DType::f32, {.threads = {2, interrupt, &inner}}), undisturbed));
+}
+
+TEST_P(Cpu, MultipliesAsAThreadEnds) {
+  const PackedMatrix packed = target().pack(random_matrix({.n = 32, .k = 4096}, 6));
+  const HostArray x = gaussian(DType::f32, 64, packed.k(), 6);
+  const HostArray wanted = multiply(x, packed, DType::f32);
+  const auto check = [&](void*) { EXPECT_TRUE(same_bits(multiply(x, packed, DType::f32, {.threads = {1}}), wanted)); };
+  std::thread([&] {
+    thread_local const std::shared_ptr<void> destroyed_last(nullptr, check);
+    check(nullptr);
+  }).join();
+}
+
+TEST_P(Cpu, MultipliesInAForkedChild) {
+  const PackedMatrix packed = target().pack(random_matrix({.n = 512, .k = 1024}, 6));
+  const HostArray x = gaussian(DType::f32, 8, packed.k(), 6);
+  const HostArray wanted = multiply(x, packed, DType::f32, {.threads = {2}});
+  const HostArray y(DType::f32, x.rows(), packed.n());
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    matmul(x.view(), packed, y.view(), {.threads = {2}});
+    _exit(y == wanted ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
 }
 
 TEST_P(Cpu, ASmallProductStaysOnOneThread) {

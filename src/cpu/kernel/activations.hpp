@@ -55,27 +55,32 @@ class Preparer {
   template <int Parts>
   [[gnu::always_inline]] static void fill(const Job& job, const Values& values, IntegerBlock<Parts>& block) {
     constexpr int radix = IntegerBlock<Parts>::radix;
-    const float factor = choose_factor(values, IntegerBlock<Parts>::largest);
+    constexpr int largest = IntegerBlock<Parts>::largest;
+    const float factor = choose_factor(values, largest);
     const bool finite = factor != 0;
     int8_t parts[2][width];
     int32_t high_sum = 0;
     int32_t sum = 0;
 #pragma omp simd reduction(+ : high_sum, sum)
     for (int i = 0; i < width; ++i) {
-      const int32_t whole = to_whole(values[i] * factor) & -static_cast<int32_t>(finite);
-      const int32_t high = Parts == 1 ? whole : to_whole(static_cast<float>(whole) * (1.0F / radix));
+      // Whatever the caller's rounding mode, no part may leave its range.
+      const int32_t nearest = to_whole(values[i] * factor) & -static_cast<int32_t>(finite);
+      const int32_t whole = nearest > largest ? largest : nearest < -largest ? -largest : nearest;
+      const int32_t high = Parts == 1 ? whole : over_radix(whole + largest) - 127;
       parts[0][i] = static_cast<int8_t>(high);
       parts[1][i] = static_cast<int8_t>(whole - radix * high);
       high_sum += high;
       sum += whole;
     }
 
-    const int32_t bias = job.format.family == Family::table ? Isa::table_bias : 8;
+    const bool is_table = job.format.family == Family::table;
+    const int32_t bias = is_table ? Isa::table_bias : 8;
     for (int part = 0; part < Parts; ++part) {
       for (int i = 0; i < width; i += 16) store_vector(block.parts[part] + i, evens_first(parts[part] + i));
       block.starts[part] = -bias * (part == 0 ? high_sum : sum - radix * high_sum);
     }
-    block.scale = finite ? job.table.unit / sum_unit / factor : std::numeric_limits<float>::quiet_NaN();
+    block.scale =
+        finite ? (is_table ? Levels::byte_step : 1) / sum_unit / factor : std::numeric_limits<float>::quiet_NaN();
     block.sum = static_cast<float>(sum) * block.scale;
   }
 
@@ -99,6 +104,11 @@ class Preparer {
       rounded |= static_cast<int32_t>(static_cast<float>(to_whole(value * power_of_two)) != value * power_of_two);
     }
     return rounded != 0 ? tight : power_of_two;
+  }
+
+  // Rounds down, for numbers from 0 to 65535.
+  [[gnu::always_inline]] static int32_t over_radix(int32_t number) {
+    return static_cast<int32_t>(static_cast<uint32_t>(number) * 0x8081 >> 23);
   }
 
   // Floats near this number are 1 apart, so adding it rounds.

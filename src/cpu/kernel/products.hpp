@@ -16,7 +16,7 @@ class IntegerProducts {
 
   explicit IntegerProducts(const Job& job) {
     uint8_t levels[sizeof table_];
-    for (size_t i = 0; i < sizeof levels; ++i) levels[i] = job.table.levels[i % 16] + Isa::table_bias;
+    for (size_t i = 0; i < sizeof levels; ++i) levels[i] = job.levels.bytes[i % 16] + Isa::table_bias;
     table_ = load_vector<Ints>(levels);
   }
 
@@ -75,9 +75,7 @@ class FloatProducts {
   using Floats = typename Isa::Floats;
   static constexpr int max_tokens = Isa::x_rows;
 
-  explicit FloatProducts(const Job& job) : table_(job.format.table) {
-    for (int code = 0; code < 16 && !IsTable; ++code) table_[code] = static_cast<float>(code - 8);
-  }
+  explicit FloatProducts(const Job& job) : table_(job.levels.floats) {}
 
   template <int Tokens>
   [[gnu::always_inline]] void multiply(const std::byte* codes, int words, const Block* const (&x)[Tokens],

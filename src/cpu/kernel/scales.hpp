@@ -19,6 +19,7 @@ class ScaleReader {
   ScaleReader(const Job& job, int64_t tile)
       : format_(job.format),
         layout_(job.layout),
+        level_unit_(job.levels.unit),
         groups_(reinterpret_cast<const uint8_t*>(job.blob) + job.layout.groups_offset(tile)) {}
 
   [[gnu::always_inline]] void read_next(BlockScales& block, const BlockScales& previous) {
@@ -47,7 +48,10 @@ class ScaleReader {
       if (has_offsets) refine(suboffset_plane, shared_.centres, out.centres);
     }
 
-    if (format_.has_zeros) {
+    if (format_.family == Family::table) {
+#pragma omp simd
+      for (int i = 0; i < tile_rows; ++i) out.scales[i] *= level_unit_;
+    } else if (format_.has_zeros) {
       const uint8_t* zeros = fetch(layout_.zeros_offset + group_ * zero_bytes, zero_bytes);
 #pragma omp simd
       for (int i = 0; i < zero_bytes; ++i) {
@@ -107,6 +111,7 @@ class ScaleReader {
 
   const Format& format_;
   const Layout& layout_;
+  float level_unit_;
   const uint8_t* groups_;
   int64_t group_ = 0;
   int64_t span_ = 0;
