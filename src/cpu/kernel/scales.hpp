@@ -50,7 +50,7 @@ class ScaleReader {
 
     if (format_.family == Family::table) {
 #pragma omp simd
-      for (int i = 0; i < tile_rows; ++i) out.scales[i] *= level_unit_;
+      for (float& scale : out.scales) scale *= level_unit_;
     } else if (format_.has_zeros) {
       const uint8_t* zeros = fetch(layout_.zeros_offset + group_ * zero_bytes, zero_bytes);
 #pragma omp simd
