@@ -81,9 +81,10 @@ class CudaDevice final : public Device {
     require_on_device("c", epilogue.c.data, options.stream);
     require_on_device("the bias", epilogue.bias.data, options.stream);
 
-    const Plan plan = plan_for(x, w, options);
-    if (plan.prepares_x()) require_on_device("the scratch", options.scratch, options.stream);
     const Weights weights = weights_of(w);
+    const Problem problem = make_problem(x, weights, epilogue.y.dtype, options);
+    const Plan plan = plan_for(problem, w);
+    if (plan.prepares_x()) require_on_device("the scratch", options.scratch, options.stream);
     auto* stream = static_cast<cudaStream_t>(options.stream);
     const bool overlap = options.overlap_launches && has_clusters(plan.kernel);
     for (int64_t first = 0; first < x.rows; first += plan.launch_tokens) {
@@ -93,10 +94,10 @@ class CudaDevice final : public Device {
       if (plan.prepares_x()) {
         rows = launch_prepare(rows, weights, options.scratch, gpu_.multiprocessors, overlap, stream);
       }
-      switch (plan.method) {
-        case Method::none: launch_plain(rows, weights, ending, stream); break;
-        case Method::decode: launch_decode(rows, weights, ending, plan, overlap, stream); break;
-        case Method::gemm: launch_gemm(rows, weights, ending, plan, gpu_.multiprocessors, overlap, stream); break;
+      launch_product(rows, weights, ending, plan, overlap, stream);
+      if (plan.kernel != Kernel::plain && problem.needs_remainders()) {
+        launch_product(rows, {weights.blob, weights.column_map, weights.layout, true},
+                       {.y = ending.y, .c = ending.y, .alpha = ending.alpha, .beta = 1}, plan, overlap, stream);
       }
     }
   }
@@ -109,7 +110,7 @@ class CudaDevice final : public Device {
     return std::span(cuda::kernel_names).subspan(static_cast<size_t>(gpu_.best_kernel));
   }
   std::string describe_plan(const View& x, const PackedMatrix& w, const MatmulOptions& options) const override {
-    return describe(plan_for(x, w, options));
+    return describe(plan_for(make_problem(x, weights_of(w), x.dtype, options), w));
   }
 
  private:
@@ -149,8 +150,16 @@ class CudaDevice final : public Device {
             memory.device, info().name);
   }
 
-  Plan plan_for(const View& x, const PackedMatrix& w, const MatmulOptions& options) const {
-    const Problem problem = make_problem(x, weights_of(w), options);
+  void launch_product(const View& x, const Weights& w, const Epilogue& epilogue, const Plan& plan, bool overlap,
+                      cudaStream_t stream) const {
+    switch (plan.method) {
+      case Method::none: launch_plain(x, w, epilogue, stream); break;
+      case Method::decode: launch_decode(x, w, epilogue, plan, overlap, stream); break;
+      case Method::gemm: launch_gemm(x, w, epilogue, plan, gpu_.multiprocessors, overlap, stream); break;
+    }
+  }
+
+  Plan plan_for(const Problem& problem, const PackedMatrix& w) const {
     return w.forced ? make_plan(problem, gpu_, read_forced(*w.forced)) : recall_plan(problem, gpu_);
   }
 

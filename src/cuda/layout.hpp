@@ -145,6 +145,7 @@ struct Weights {
   const std::byte* blob;
   const int32_t* column_map;  // null if every column is its own input
   Layout layout;
+  bool remainders = false;  // in place of a table's levels, what rounding takes from them
 };
 
 void lay_out(const QuantizedMatrix& stored, std::byte* blob, const Threads& threads);

@@ -28,7 +28,8 @@ class SharedLookups {
   __device__ static void fill(const Weights& w, ptx::SharedAddress address, int thread, int threads) {
     if (family == Family::zero_point || !w.layout.has_lookups()) return;
     const Lookups& lookups = lookups_of(w);
-    const float level = lookups.levels[thread % 16] / Operand::unit;
+    float level = lookups.levels[thread % 16] / Operand::unit;
+    if (w.remainders) level -= __low2float(Operand::round(level, 0));
 #pragma unroll 2
     for (int at = thread * 16; at < subscale_lookup_bytes; at += threads * 16) {
       const float* four = &lookups.subscales[at / 4];

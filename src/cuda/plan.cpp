@@ -30,11 +30,11 @@ bool can_copy(const View& x) {
           (x.row_stride * 2 % copy_bytes == 0 && x.row_stride >= x.columns && x.row_stride < max_stride));
 }
 
-// No file has subscales with integer zero points. A table that bf16 must round is too coarse for f32 x.
+// No file has subscales with integer zero points. A 16-bit y would round between two launches.
 bool suits_tensor_cores(const Problem& problem) {
   const Layout& layout = problem.layout;
   return !(layout.family == Family::zero_point && layout.has_subscales) &&
-         !(layout.rounds_table && problem.x_type == DType::f32);
+         (problem.f32_y || !problem.needs_remainders());
 }
 
 // The method that the promises call for, if they leave no choice. The GEMM rounds weights, which is allowed only beyond
@@ -52,13 +52,13 @@ size_t scratch_bytes(const Layout& layout, int64_t max_m) {
   return std::min(max_m, max_prepared_f32_tokens) * prepared_columns(layout) * sizeof(float) + copy_bytes;
 }
 
-Problem make_problem(const View& x, const Weights& w, const MatmulOptions& options) {
+Problem make_problem(const View& x, const Weights& w, DType y_type, const MatmulOptions& options) {
   XAccess access = can_copy(x) ? XAccess::copied : XAccess::gathered_as_it_lies;
   if (x.dtype == DType::f32 || w.column_map != nullptr || x.columns * 2 % copy_bytes != 0) access = XAccess::gathered;
   const size_t usable = std::min(options.scratch_bytes, scratch_bytes(w.layout, x.rows));
   const size_t aligned = usable - std::min<size_t>(usable, copy_bytes);
   const size_t tokens = std::min<size_t>(aligned / (prepared_columns(w.layout) * size_of(x.dtype)), x.rows);
-  return {w.layout, x.rows, x.dtype, access, options.batch_invariant, static_cast<int>(tokens)};
+  return {w.layout, x.rows, x.dtype, access, options.batch_invariant, static_cast<int>(tokens), y_type == DType::f32};
 }
 
 Plan make_plan(const Problem& problem, Gpu gpu, const Plan& fixed) {

@@ -45,6 +45,10 @@ struct Problem {
   XAccess x_access;
   bool batch_invariant;
   int scratch_tokens;  // how many rows of x the scratch can hold
+  bool f32_y = false;
+
+  // A table that bf16 must round is too coarse for f32 x. A second launch then adds the remainders to y.
+  bool needs_remainders() const { return layout.rounds_table && x_type == DType::f32; }
 
   bool operator==(const Problem&) const = default;
 };
@@ -69,7 +73,7 @@ constexpr int64_t prepared_columns(const Layout& layout) { return int64_t{layout
 // Enough to prepare x of any type.
 size_t scratch_bytes(const Layout& layout, int64_t max_m);
 
-Problem make_problem(const View& x, const Weights& w, const MatmulOptions& options);
+Problem make_problem(const View& x, const Weights& w, DType y_type, const MatmulOptions& options);
 
 Plan make_plan(const Problem& problem, const Gpu& gpu);
 

@@ -106,7 +106,7 @@ const Tensor* find_zeros(const Module& module, const Config& config, const Tenso
   return &module.get("weight_zero_point", "I32", shape);
 }
 
-// The library fills it with -1 where the groups are in order.
+// Where the groups are in order, the library fills it with -1 or leaves it out, whatever the config's actorder.
 const Tensor* find_group_index(const Module& module, const Layer& layer) {
   if (module.find("weight_g_idx") == nullptr) return nullptr;
   const Tensor& index = module.get("weight_g_idx", "I32", {layer.k()});

@@ -184,6 +184,9 @@ TEST(CudaPlan, KeepsAnF32TableWholeForF32Activations) {
   Format format{.n = 4096, .k = 4096, .family = Family::table, .table = {0.1F}};
   EXPECT_EQ(make_plan({Layout(format), 1, DType::bf16, XAccess::copied, false, 0}, h100).kernel, Kernel::hopper);
   EXPECT_EQ(make_plan({Layout(format), 1, DType::f32, XAccess::gathered, false, 0}, h100).kernel, Kernel::plain);
+  const Problem to_f32{Layout(format), 1, DType::f32, XAccess::gathered, false, 0, true};
+  EXPECT_TRUE(to_f32.needs_remainders());
+  EXPECT_EQ(make_plan(to_f32, h100).kernel, Kernel::hopper);
   format.table = {0.125F};
   EXPECT_EQ(make_plan({Layout(format), 1, DType::f32, XAccess::gathered, false, 0}, h100).kernel, Kernel::hopper);
 }
