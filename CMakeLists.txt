@@ -9,7 +9,12 @@ else()
   set(have_cuda OFF)
 endif()
 
+# The loader is looked for at run time, so the headers are all that the build needs.
+find_path(NYBBLE_OPENCL_HEADERS CL/cl.h DOC "The folder that holds Khronos's CL/cl.h")
+string(COMPARE NOTEQUAL "${NYBBLE_OPENCL_HEADERS}" NYBBLE_OPENCL_HEADERS-NOTFOUND have_opencl)
+
 option(NYBBLE_CUDA "Build the CUDA backend" ${have_cuda})
+option(NYBBLE_OPENCL "Build the OpenCL backend" ${have_opencl})
 option(NYBBLE_CLI "Build the nybble program" ${PROJECT_IS_TOP_LEVEL})
 option(NYBBLE_TESTS "Build the tests" OFF)
 option(NYBBLE_BENCHMARKS "Build the tools for tuning" OFF)

@@ -35,6 +35,11 @@ if(NYBBLE_CUDA)
   target_compile_definitions(nybble_cli PRIVATE NYBBLE_CUDA_TIMER)
 endif()
 
+if(NYBBLE_OPENCL)
+  target_sources(nybble_cli PRIVATE bench/opencl_timer.cpp)
+  target_compile_definitions(nybble_cli PRIVATE NYBBLE_OPENCL_TIMER)
+endif()
+
 # With both optimization and sanitizers, CLI11 and the JSON library take minutes to compile.
 if(NYBBLE_SANITIZE)
   target_compile_options(nybble_cli PRIVATE -O0)

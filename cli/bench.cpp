@@ -15,6 +15,9 @@ std::unique_ptr<Timer> make_timer(const Device& device) {
 #ifdef NYBBLE_CUDA_TIMER
   if (device.info().backend == Backend::cuda) return make_cuda_timer(device);
 #endif
+#ifdef NYBBLE_OPENCL_TIMER
+  if (device.info().backend == Backend::opencl) return make_opencl_timer(device);
+#endif
   if (device.info().backend == Backend::cpu) return make_cpu_timer();
   fail("this build of the program cannot time {}", device.info().name);
 }
@@ -43,7 +46,7 @@ void require_possible(const BenchSettings& settings, const std::vector<Workload>
                       const Timer& timer) {
   constexpr int64_t max_activations = int64_t{1} << 30;
   if (!timer.has_launch_modes() && settings.launches != std::vector{Launch::chain}) {
-    fail<UsageError>("--launch is for GPUs; on {} the only mode is chain", device.info().name);
+    fail<UsageError>("--launch is for CUDA; on {} the only mode is chain", device.info().name);
   }
   const int64_t batch = std::ranges::max(settings.batches);
   for (const Workload& workload : workloads) {

@@ -56,7 +56,7 @@ CLI::Option* add_checkpoint(CLI::App& command, Target& target) {
 template <class Arguments, class Run>
 void run_on_device(CLI::App& command, const std::shared_ptr<Arguments>& arguments, Run run) {
   const auto device = std::make_shared<std::string>("auto");
-  add_text(command, "--device", *device, "auto (the default), cpu or cuda[:i]")->type_name("DEVICE");
+  add_text(command, "--device", *device, "auto (the default), cpu, cuda[:i] or opencl[:i]")->type_name("DEVICE");
   command.callback([=] { run(*arguments, parse_device(*device)); });
 }
 

@@ -12,13 +12,14 @@ add_library(nybble_internal STATIC
   core/quantize.cpp
   core/slice.cpp
   core/threads.cpp
+  core/tiles.cpp
   core/view.cpp)
 target_include_directories(nybble_internal PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(nybble_internal PUBLIC NYBBLE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(nybble_internal PUBLIC fmt::fmt PRIVATE OpenMP::OpenMP_CXX)
 
 # A blob is attached only by a build that would have laid it out alike.
-file(GLOB layout_sources */layout*.?pp core/column_map.?pp core/format.?pp core/packed.?pp)
+file(GLOB layout_sources */layout*.?pp core/column_map.?pp core/format.?pp core/packed.?pp core/tiles.?pp)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${layout_sources})
 set(layouts_hash ${PROJECT_VERSION})
 foreach(source IN LISTS layout_sources)
@@ -42,3 +43,4 @@ set_target_properties(nybble PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${P
 add_subdirectory(cpu)
 add_subdirectory(cuda)
 add_subdirectory(formats)
+add_subdirectory(opencl)

@@ -20,10 +20,12 @@ class CpuTimer final : public Timer {
   void* stream() const override { return nullptr; }
   void wait() override {}
 
-  void copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
+  void copy(const Memory& to, const Memory& from) override {
+    std::memcpy(address_of(to), address_of(from), from.bytes);
+  }
 
   void plain_read(const Memory& memory, bool /*overlap_launches*/) override {
-    harness::plain_read(memory.data, memory.bytes, omp_get_max_threads());
+    harness::plain_read(address_of(memory), memory.bytes, omp_get_max_threads());
   }
 
   DenseProduct* dense_product() override { return nullptr; }
@@ -34,7 +36,7 @@ class CpuTimer final : public Timer {
     work.call();
     if (work.output) {
       const Memory output = memory_of(*work.output);
-      std::memset(output.data, static_cast<int>(harness::poison), output.bytes);
+      std::memset(address_of(output), static_cast<int>(harness::poison), output.bytes);
     }
 
     std::vector<double> samples;

@@ -39,8 +39,9 @@ class Cublas final : public DenseProduct {
     const auto m = static_cast<int>(x.rows);
     const auto n = static_cast<int>(w.rows);
     const auto k = static_cast<int>(w.columns);
-    call<Gemm>("cublasGemmEx", handle_.get(), transposed, as_it_is, n, m, k, &one, memory_of(w).data, type, k,
-               memory_of(x).data, type, k, &zero, memory_of(y).data, type, n, compute_in_f32, default_algorithm);
+    call<Gemm>("cublasGemmEx", handle_.get(), transposed, as_it_is, n, m, k, &one, address_of(memory_of(w)), type, k,
+               address_of(memory_of(x)), type, k, &zero, address_of(memory_of(y)), type, n, compute_in_f32,
+               default_algorithm);
   }
 
  private:

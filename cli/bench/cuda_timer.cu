@@ -112,8 +112,9 @@ class CudaTimer final : public Timer {
   void* stream() const override { return stream_.get(); }
   void wait() override { check(cudaStreamSynchronize(stream_.get()), "running the benchmark"); }
 
-  void copy(void* to, const void* from, size_t bytes) override {
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_.get()), "copying the weights");
+  void copy(const Memory& to, const Memory& from) override {
+    check(cudaMemcpyAsync(address_of(to), address_of(from), from.bytes, cudaMemcpyDeviceToDevice, stream_.get()),
+          "copying the weights");
   }
 
   void plain_read(const Memory& memory, bool overlap_launches) override {
@@ -129,8 +130,9 @@ class CudaTimer final : public Timer {
     config.stream = stream_.get();
     config.attrs = &overlap;
     config.numAttrs = overlap_launches && read_can_overlap_ ? 1 : 0;
-    check(cudaLaunchKernelEx(&config, read_words, static_cast<const uint4*>(memory.data), words, sink_.get()),
-          "launching the plain read");
+    check(
+        cudaLaunchKernelEx(&config, read_words, reinterpret_cast<const uint4*>(address_of(memory)), words, sink_.get()),
+        "launching the plain read");
   }
 
   DenseProduct* dense_product() override {
@@ -155,7 +157,7 @@ class CudaTimer final : public Timer {
     for (const TimedWork& work : works) {
       if (!work.output) continue;
       const Memory output = memory_of(*work.output);
-      check(cudaMemsetAsync(output.data, static_cast<int>(harness::poison), output.bytes, stream_.get()),
+      check(cudaMemsetAsync(address_of(output), static_cast<int>(harness::poison), output.bytes, stream_.get()),
             "poisoning the output");
     }
     const std::vector<double> all = rounds(times_within(timed_seconds, rough_seconds, min_replays, max_replays));

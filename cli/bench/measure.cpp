@@ -73,7 +73,10 @@ class MatrixBench {
 
  private:
   double time_plain_read(Launch launch) {
-    const auto read = [&] { timer_.plain_read({rotation_.next().blob().data, bytes_}, launch != Launch::serial); };
+    const auto read = [&] {
+      const Memory blob = rotation_.next().blob();
+      timer_.plain_read({blob.data, bytes_, blob.offset}, launch != Launch::serial);
+    };
     return timer_.seconds_per_call({{read, rotation_.size(), launch}}).front();
   }
 

@@ -31,9 +31,9 @@ Rotation::Rotation(const PackedMatrix& w, size_t weight_bytes, Timer& timer)
     : memory_(w.device(), count_copies(weight_bytes, copy_stride(w, weight_bytes)) * copy_stride(w, weight_bytes)) {
   const Memory blob = w.blob();
   for (size_t offset = 0; offset < memory_.bytes(); offset += copy_stride(w, weight_bytes)) {
-    void* copy = static_cast<std::byte*>(memory_.data()) + offset;
-    timer.copy(copy, blob.data, blob.bytes);
-    copies_.push_back(attach(w.device(), w.descriptor(), {copy, blob.bytes}));
+    const Memory copy{memory_.data(), blob.bytes, offset};
+    timer.copy(copy, blob);
+    copies_.push_back(attach(w.device(), w.descriptor(), copy));
   }
   timer.wait();
 }

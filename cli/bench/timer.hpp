@@ -40,7 +40,7 @@ class Timer {
   virtual void wait() = 0;
 
   // These two start work on the stream. A plain read may touch up to 15 bytes past its end.
-  virtual void copy(void* to, const void* from, size_t bytes) = 0;
+  virtual void copy(const Memory& to, const Memory& from) = 0;
   virtual void plain_read(const Memory& memory, bool overlap_launches) = 0;
 
   // On the timer's stream. Null if this device has none installed.
@@ -53,11 +53,14 @@ class Timer {
 
 std::unique_ptr<Timer> make_cpu_timer();
 std::unique_ptr<Timer> make_cuda_timer(const Device& device);
+std::unique_ptr<Timer> make_opencl_timer(const Device& device);
 
 inline Memory memory_of(const View& dense) {
-  return {static_cast<std::byte*>(const_cast<void*>(dense.data)) + dense.offset,
-          dense.rows * dense.columns * size_of(dense.dtype)};
+  return {const_cast<void*>(dense.data), dense.rows * dense.columns * size_of(dense.dtype), dense.offset};
 }
+
+// Where memory is a pointer, as it is not on OpenCL.
+inline std::byte* address_of(const Memory& memory) { return static_cast<std::byte*>(memory.data) + memory.offset; }
 
 inline double host_seconds(const std::function<void()>& call) {
   const auto start = std::chrono::steady_clock::now();

@@ -9,7 +9,7 @@
 
 namespace nybble {
 
-enum class Backend : nybble_backend { cpu = NYBBLE_CPU, cuda = NYBBLE_CUDA };
+enum class Backend : nybble_backend { cpu = NYBBLE_CPU, cuda = NYBBLE_CUDA, opencl = NYBBLE_OPENCL };
 
 struct DeviceInfo {
   Backend backend = Backend::cpu;
@@ -44,10 +44,17 @@ class Device {
       : handle_(detail::make(nybble_device_free, nybble_device_open, name.c_str())) {}
   explicit Device(std::shared_ptr<const nybble_device> handle) : handle_(std::move(handle)) {}
 
+  // In the context of the caller's cl_command_queue.
+  static Device from_opencl(void* queue) {
+    return Device(detail::make(nybble_device_free, nybble_device_open_opencl, queue));
+  }
+
   DeviceInfo info() const {
     using namespace detail;
     return from_c(receive<nybble_device_info>(NYBBLE_DEVICE_INFO_INIT, nybble_device_describe, handle()));
   }
+
+  void* default_stream() const { return detail::receive<void*>(nullptr, nybble_device_default_stream, handle()); }
 
   const nybble_device* handle() const { return handle_.get(); }
 

@@ -3,7 +3,8 @@
 
 #include <nybble/packed.h>
 
-/* What the CPU turns x into. Whole numbers have a scale for each 16 or 32 inputs of a row. GPUs ignore this. */
+/* What the CPU turns x into. Whole numbers have a scale for each 16 or 32 inputs of a row. Other backends ignore this.
+ */
 typedef int32_t nybble_activations;
 enum {
   NYBBLE_ACTIVATIONS_INT16 = 0, /* adds an error of about 2e-5 */
@@ -17,7 +18,7 @@ typedef struct nybble_matmul_options {
   float beta;              /* 0: c is not read */
   const nybble_view* c;    /* [m, n]; may be y itself */
   const nybble_view* bias; /* [1, n] */
-  void* stream;            /* a cudaStream_t; the CPU ignores it */
+  void* stream;            /* a cudaStream_t or a cl_command_queue; the CPU ignores it */
   void* scratch;           /* optional device memory; needs no zeroing, and serves one call at a time */
   size_t scratch_offset;
   size_t scratch_bytes;

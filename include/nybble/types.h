@@ -51,7 +51,7 @@ enum {
 /* A matrix in someone else's memory. The elements of a row are adjacent, and aligned to their own size. */
 typedef struct nybble_view {
   size_t struct_size;
-  void* data;    /* a host or device pointer */
+  void* data;    /* a host or device pointer, or a cl_mem */
   size_t offset; /* bytes from `data` to the first element */
   nybble_dtype dtype;
   int64_t rows;

@@ -4,7 +4,6 @@
 #include <nybble/nybble.h>
 
 #include <memory>
-#include <span>
 
 #include "core/error.hpp"
 #include "core/packed.hpp"
@@ -76,12 +75,9 @@ inline const PackedMatrix& matrix_of(const nybble_packed* handle) {
   return not_null("the packed matrix", handle)->matrix;
 }
 
-inline std::span<std::byte> read_memory(void* memory, size_t offset, size_t bytes) {
-  return {memory != nullptr ? static_cast<std::byte*>(memory) + offset : nullptr, bytes};
-}
-
-inline View read_view(const char* name, const nybble_view* view, Types accepted = Types::kernel) {
-  return make_view(name, sized(name, view), accepted);
+inline View read_view(const char* name, const nybble_view* view, Types accepted = Types::kernel,
+                      Addressing addressing = Addressing::pointers) {
+  return make_view(name, sized(name, view), accepted, addressing);
 }
 
 inline Threads read_threads(const nybble_threads* threads) {

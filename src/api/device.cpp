@@ -7,6 +7,7 @@
 #include "api/boundary.hpp"
 #include "cpu/device.hpp"
 #include "cuda/device.hpp"
+#include "opencl/device.hpp"
 
 namespace nybble::impl {
 namespace {
@@ -16,31 +17,45 @@ const DeviceInfo& cpu_info() {
   return info;
 }
 
-// Best first.
+const std::vector<DeviceInfo>& cuda_infos() {
+  static const std::vector<DeviceInfo> infos = cuda::list_devices();
+  return infos;
+}
+
+// Best first. OpenCL on a processor is slower than nybble's own kernels for it.
 const std::vector<DeviceInfo>& all_devices() {
   static const std::vector<DeviceInfo> devices = [] {
-    std::vector<DeviceInfo> found = cuda::list_devices();
+    std::vector<DeviceInfo> found = cuda_infos();
+    const std::vector<DeviceInfo>& opencl = opencl::list_devices();
+    std::ranges::copy_if(opencl, std::back_inserter(found), &DeviceInfo::is_gpu);
     found.push_back(cpu_info());
+    std::ranges::remove_copy_if(opencl, std::back_inserter(found), &DeviceInfo::is_gpu);
     return found;
   }();
   return devices;
 }
 
+// It wakes no driver that the answer does not need.
 const DeviceInfo& find_device(std::string_view name) {
-  if (name == "cpu") return cpu_info();  // without waking a GPU driver
-  const std::vector<DeviceInfo>& devices = all_devices();
-  if (name == "auto") return *std::ranges::find(devices, "", &DeviceInfo::problem);
+  if (name == "cpu") return cpu_info();
+  if (name == "auto") {
+    if (cuda_infos().front().problem.empty()) return cuda_infos().front();
+    return *std::ranges::find(all_devices(), "", &DeviceInfo::problem);
+  }
 
   const std::string_view backend = name.substr(0, name.find(':'));
   const std::string_view index = name == backend ? "0" : name.substr(backend.size() + 1);
-  require(backend == "cuda" && !index.empty() && index.find_first_not_of("0123456789") == std::string_view::npos,
-          "'{}' is not a device name; use auto, cpu, cuda or cuda:i", name);
+  require((backend == "cuda" || backend == "opencl") && !index.empty() &&
+              index.find_first_not_of("0123456789") == std::string_view::npos,
+          "'{}' is not a device name; use auto, cpu, cuda, cuda:i, opencl or opencl:i", name);
 
-  std::vector<std::string_view> names;
-  for (const DeviceInfo& device : devices) {
+  for (const DeviceInfo& device : backend == "cuda" ? cuda_infos() : opencl::list_devices()) {
     // A backend without devices is listed under its bare name.
     if (device.name == backend || device.name == fmt::format("{}:{}", backend, index)) return device;
-    names.push_back(device.name);
+  }
+  std::vector<std::string_view> names;
+  for (const DeviceInfo& device : all_devices()) {
+    if (device.problem.empty()) names.push_back(device.name);
   }
   fail(NYBBLE_NO_DEVICE, "there is no device {}; this machine has {}", name, fmt::join(names, ", "));
 }
@@ -48,7 +63,11 @@ const DeviceInfo& find_device(std::string_view name) {
 std::shared_ptr<const Device> open_device(std::string_view name) {
   const DeviceInfo& info = find_device(name);
   if (!info.problem.empty()) fail(NYBBLE_NO_DEVICE, "{} cannot be used: {}", info.name, info.problem);
-  return info.backend == NYBBLE_CUDA ? cuda::open_device(info) : cpu::open_device(info);
+  switch (info.backend) {
+    case NYBBLE_CUDA: return cuda::open_device(info);
+    case NYBBLE_OPENCL: return opencl::open_device(info);
+    default: return cpu::open_device(info);
+  }
 }
 
 nybble_device_info to_c(const DeviceInfo& info) {
@@ -80,10 +99,18 @@ nybble_status nybble_device_open(const char* name, nybble_device** device) {
   return create(device, [&] { return open_device(not_null("the device's name", name)); });
 }
 
+nybble_status nybble_device_open_opencl(void* queue, nybble_device** device) {
+  return create(device, [&] { return opencl::open_queue(not_null("the queue", queue)); });
+}
+
 void nybble_device_free(nybble_device* device) { delete device; }
 
 nybble_status nybble_device_describe(const nybble_device* device, nybble_device_info* info) {
   return guarded([&] { sized("info", info) = to_c(device_of(device)->info()); });
+}
+
+nybble_status nybble_device_default_stream(const nybble_device* device, void** stream) {
+  return guarded([&] { *not_null("stream", stream) = device_of(device)->default_stream(); });
 }
 
 nybble_status nybble_memory_allocate(const nybble_device* device, size_t bytes, void** memory) {
@@ -101,8 +128,7 @@ nybble_status nybble_memory_write(const nybble_device* device, void* memory, siz
                                   size_t bytes, void* stream) {
   return guarded([&] {
     if (bytes == 0) return;
-    device_of(device)->write(static_cast<std::byte*>(not_null("the memory", memory)) + offset,
-                             not_null("the source", from), bytes, stream);
+    device_of(device)->write({not_null("the memory", memory), offset, bytes}, not_null("the source", from), stream);
   });
 }
 
@@ -110,7 +136,7 @@ nybble_status nybble_memory_read(const nybble_device* device, const void* memory
                                  void* stream) {
   return guarded([&] {
     if (bytes == 0) return;
-    device_of(device)->read(static_cast<const std::byte*>(not_null("the memory", memory)) + offset,
-                            not_null("the destination", to), bytes, stream);
+    device_of(device)->read({const_cast<void*>(not_null("the memory", memory)), offset, bytes},
+                            not_null("the destination", to), stream);
   });
 }

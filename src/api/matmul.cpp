@@ -20,8 +20,7 @@ MatmulOptions read_options(const nybble_matmul_options& given) {
           "activations is {}; use NYBBLE_ACTIVATIONS_INT16, NYBBLE_ACTIVATIONS_INT8 or NYBBLE_ACTIVATIONS_F32",
           given.activations);
   return {.stream = given.stream,
-          .scratch = read_memory(given.scratch, given.scratch_offset, given.scratch_bytes).data(),
-          .scratch_bytes = given.scratch_bytes,
+          .scratch = {given.scratch, given.scratch_offset, given.scratch_bytes},
           .batch_invariant = given.batch_invariant,
           .overlap_launches = given.overlap_launches,
           .threads = read_threads(given.threads),
@@ -29,12 +28,12 @@ MatmulOptions read_options(const nybble_matmul_options& given) {
 }
 
 Call read_call(const nybble_view* x_view, const Format& w, const nybble_view* y_view,
-               const nybble_matmul_options* options, Types accepted) {
+               const nybble_matmul_options* options, Types accepted, Addressing addressing) {
   const auto given = options_or(options, NYBBLE_MATMUL_OPTIONS_INIT);
-  const View x = read_view("x", x_view, accepted);
-  const View y = read_view("y", y_view, accepted);
-  const View c = given.c != nullptr ? read_view("c", given.c, accepted) : View{};
-  const View bias = given.bias != nullptr ? read_view("the bias", given.bias, accepted) : View{};
+  const View x = read_view("x", x_view, accepted, addressing);
+  const View y = read_view("y", y_view, accepted, addressing);
+  const View c = given.c != nullptr ? read_view("c", given.c, accepted, addressing) : View{};
+  const View bias = given.bias != nullptr ? read_view("the bias", given.bias, accepted, addressing) : View{};
   return {x,
           make_epilogue(x, w, y, given.alpha, given.beta, given.c != nullptr ? &c : nullptr,
                         given.bias != nullptr ? &bias : nullptr),
@@ -43,9 +42,10 @@ Call read_call(const nybble_view* x_view, const Format& w, const nybble_view* y_
 
 Call read_call(const nybble_view* x, const PackedMatrix& w, const nybble_view* y,
                const nybble_matmul_options* options) {
-  const Call call = read_call(x, w.descriptor.original, y, options, Types::kernel);
-  const View blob = memory_view(w.blob, w.descriptor.blob_bytes());
-  const View scratch = memory_view(call.options.scratch, call.options.scratch_bytes);
+  const Addressing addressing = w.device->addressing();
+  const Call call = read_call(x, w.descriptor.original, y, options, Types::kernel, addressing);
+  const View blob = memory_view(w.blob, addressing);
+  const View scratch = memory_view(call.options.scratch, addressing);
   require(!overlap(blob, call.epilogue.y), "y overlaps the packed matrix; they must share no memory");
   for (const View& other : {call.x, call.epilogue.y, call.epilogue.c, call.epilogue.bias, blob}) {
     require(!overlap(scratch, other), "the scratch overlaps x, y, c, the bias or the matrix; it must share no memory");
@@ -80,7 +80,8 @@ nybble_status nybble_scratch_bytes(const nybble_packed* w, int64_t max_m, const 
 nybble_status nybble_reference_matmul(const nybble_view* x, const nybble_matrix* w, const nybble_view* y,
                                       const nybble_matmul_options* options) {
   return guarded([&] {
-    const Call call = read_call(x, not_null("the matrix", w)->format, y, options, Types::with_f64);
+    const Call call =
+        read_call(x, not_null("the matrix", w)->format, y, options, Types::with_f64, Addressing::pointers);
     reference_matmul(call.x, *w, call.epilogue, call.options.threads);
   });
 }
@@ -93,11 +94,7 @@ nybble_status nybble_unstable_kernel_name(const nybble_device* device, size_t po
 }
 
 nybble_status nybble_unstable_force(const nybble_packed* w, const char* plan, nybble_packed** forced) {
-  return create(forced, [&] {
-    PackedMatrix matrix = matrix_of(w);
-    matrix.forced = parse_forced_plan(not_null("the plan", plan), matrix.device->kernel_names());
-    return matrix;
-  });
+  return create(forced, [&] { return force(matrix_of(w), not_null("the plan", plan)); });
 }
 
 nybble_status nybble_unstable_plan(const nybble_view* x, const nybble_packed* w, const nybble_view* y,

@@ -11,9 +11,8 @@ nybble_status nybble_pack(const nybble_matrix* matrix, const nybble_device* devi
                           nybble_packed** packed) {
   return create(packed, [&] {
     const auto given = options_or(options, NYBBLE_PACK_OPTIONS_INIT);
-    return pack(*not_null("the matrix", matrix), device_of(device),
-                read_memory(given.blob, given.blob_offset, given.blob_bytes), given.stream,
-                read_threads(given.threads));
+    return pack(*not_null("the matrix", matrix), device_of(device), {given.blob, given.blob_offset, given.blob_bytes},
+                given.stream, read_threads(given.threads));
   });
 }
 
@@ -26,9 +25,9 @@ nybble_status nybble_packed_describe(const nybble_packed* packed, nybble_packed_
                            .n = matrix.descriptor.original.n,
                            .k = matrix.descriptor.original.k,
                            .device = &packed->device,
-                           .blob = matrix.blob,
-                           .blob_offset = 0,
-                           .blob_bytes = matrix.descriptor.blob_bytes(),
+                           .blob = matrix.blob.base,
+                           .blob_offset = matrix.blob.offset,
+                           .blob_bytes = matrix.blob.bytes,
                            .descriptor = matrix.sealed.data(),
                            .descriptor_bytes = sizeof matrix.sealed};
   });
@@ -39,7 +38,7 @@ nybble_status nybble_attach(const nybble_device* device, const void* descriptor,
   return create(packed, [&] {
     return attach(device_of(device),
                   {static_cast<const std::byte*>(not_null("the descriptor", descriptor)), descriptor_bytes},
-                  read_memory(blob, blob_offset, blob_bytes));
+                  {blob, blob_offset, blob_bytes});
   });
 }
 
@@ -52,10 +51,11 @@ nybble_status nybble_packed_dequantize(const nybble_packed* packed, const nybble
                                        const nybble_threads* threads) {
   return guarded([&] {
     const PackedMatrix& matrix = matrix_of(packed);
-    const View view = read_view("the weights' view", weights);
+    const Addressing addressing = matrix.device->addressing();
+    const View view = read_view("the weights' view", weights, Types::kernel, addressing);
     require_shape("the weights' view", view, matrix.descriptor.original.n, matrix.descriptor.original.k);
     require_writable("the weights' view", view);
-    require(!overlap(memory_view(matrix.blob, matrix.descriptor.blob_bytes()), view),
+    require(!overlap(memory_view(matrix.blob, addressing), view),
             "the weights' view overlaps the packed matrix; they must share no memory");
     matrix.device->dequantize(matrix, view, stream, read_threads(threads));
   });

@@ -4,6 +4,7 @@
 #include <nybble/device.h>
 
 #include <cstddef>
+#include <memory>
 #include <span>
 #include <string>
 #include <utility>
@@ -21,6 +22,7 @@ struct DeviceInfo {
   std::string name;
   std::string description;
   std::string problem;  // empty if the device can be used
+  bool is_gpu = false;  // of OpenCL's devices
 };
 
 class Device {
@@ -31,18 +33,24 @@ class Device {
   virtual ~Device() = default;
 
   const DeviceInfo& info() const { return info_; }
+  Addressing addressing() const { return info_.backend == NYBBLE_OPENCL ? Addressing::buffers : Addressing::pointers; }
+  // What a null stream stands for.
+  virtual void* default_stream() const { return nullptr; }
 
   virtual void* allocate(size_t bytes) const = 0;
   virtual void free(void* memory) const noexcept = 0;
   // Copies follow the work on `stream`, and are complete when they return.
-  virtual void write(void* memory, const void* from, size_t bytes, void* stream) const = 0;
-  virtual void read(const void* memory, void* to, size_t bytes, void* stream) const = 0;
+  virtual void write(const Memory& memory, const void* from, void* stream) const = 0;
+  virtual void read(const Memory& memory, void* to, void* stream) const = 0;
 
   // The backend's layout, written and read on the host. It sees matrices in stored order, with no group index.
   // `lay_out` writes every byte, padding included.
   virtual size_t layout_bytes(const Format& stored) const = 0;
   virtual void lay_out(const QuantizedMatrix& stored, std::byte* layout, const Threads& threads) const = 0;
   virtual void read_layout(const std::byte* layout, QuantizedMatrix& stored, const Threads& threads) const = 0;
+
+  // Whatever calls need beside the blob, and must not wait for. The blob may not be written yet.
+  virtual std::shared_ptr<const void> prepare(const PackedMatrix& /*w*/) const { return nullptr; }
 
   virtual void dequantize(const PackedMatrix& w, const View& weights, void* stream, const Threads& threads) const = 0;
   virtual void matmul(const View& x, const PackedMatrix& w, const Epilogue& epilogue,

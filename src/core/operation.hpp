@@ -32,8 +32,7 @@ enum class Activations : nybble_activations {
 
 struct MatmulOptions {
   void* stream = nullptr;
-  void* scratch = nullptr;
-  size_t scratch_bytes = 0;
+  Memory scratch = {};
   bool batch_invariant = false;
   bool overlap_launches = true;
   Threads threads = {};

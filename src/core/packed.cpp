@@ -53,12 +53,15 @@ Descriptor unseal(const SealedDescriptor& sealed, const Device& device) {
   return descriptor;
 }
 
-void require_blob(std::span<std::byte> blob, const Descriptor& descriptor) {
-  require(blob.data() != nullptr, "the blob is null; this matrix needs {} bytes", descriptor.blob_bytes());
-  require(blob.size() >= descriptor.blob_bytes(), "the blob has {} bytes; this matrix needs {}", blob.size(),
+// The part of the caller's memory that the blob takes.
+Memory take_blob(const Memory& room, const Descriptor& descriptor, const Device& device) {
+  require(room.base != nullptr, "the blob is null; this matrix needs {} bytes", descriptor.blob_bytes());
+  require(room.bytes >= descriptor.blob_bytes(), "the blob has {} bytes; this matrix needs {}", room.bytes,
           descriptor.blob_bytes());
-  require(reinterpret_cast<uintptr_t>(blob.data()) % NYBBLE_BLOB_ALIGNMENT == 0,
-          "the blob starts at {}; it must be aligned to {} bytes", fmt::ptr(blob.data()), NYBBLE_BLOB_ALIGNMENT);
+  const uintptr_t start = memory_view(room, device.addressing()).position();
+  require(start % NYBBLE_BLOB_ALIGNMENT == 0, "the blob starts at {:#x}; it must be aligned to {} bytes", start,
+          NYBBLE_BLOB_ALIGNMENT);
+  return {room.base, room.offset, descriptor.blob_bytes()};
 }
 
 void write_blob(const QuantizedMatrix& matrix, const Descriptor& descriptor, const Device& device, std::byte* blob,
@@ -87,7 +90,7 @@ HostBytes staging_for(const PackedMatrix& packed) {
 }
 
 std::byte* host_blob(const PackedMatrix& packed, HostBytes& staging) {
-  return staging.empty() ? packed.blob : reinterpret_cast<std::byte*>(staging.data());
+  return staging.empty() ? packed.blob.data() : reinterpret_cast<std::byte*>(staging.data());
 }
 
 }  // namespace
@@ -100,36 +103,44 @@ Descriptor describe(const QuantizedMatrix& matrix, const Device& device) {
           .layout_bytes = device.layout_bytes(stored)};
 }
 
-PackedMatrix pack(const QuantizedMatrix& matrix, const std::shared_ptr<const Device>& device,
-                  std::span<std::byte> memory, void* stream, const Threads& threads) {
+PackedMatrix pack(const QuantizedMatrix& matrix, const std::shared_ptr<const Device>& device, const Memory& memory,
+                  void* stream, const Threads& threads) {
   const Descriptor descriptor = describe(matrix, *device);
-  PackedMatrix packed{
-      .device = device, .descriptor = descriptor, .sealed = seal(descriptor, *device), .blob = memory.data()};
-  if (memory.data() == nullptr && memory.empty()) {
+  PackedMatrix packed{.device = device, .descriptor = descriptor, .sealed = seal(descriptor, *device), .blob = {}};
+  if (memory.base == nullptr && memory.bytes == 0) {
     packed.owned_blob.reset(device->allocate(descriptor.blob_bytes()), [device](void* blob) { device->free(blob); });
-    packed.blob = static_cast<std::byte*>(packed.owned_blob.get());
+    packed.blob = {packed.owned_blob.get(), 0, descriptor.blob_bytes()};
   } else {
-    require_blob(memory, descriptor);
+    packed.blob = take_blob(memory, descriptor, *device);
   }
+  packed.prepared = device->prepare(packed);
   HostBytes staging = staging_for(packed);
   write_blob(matrix, descriptor, *device, host_blob(packed, staging), threads);
-  if (!staging.empty()) device->write(packed.blob, staging.data(), descriptor.blob_bytes(), stream);
+  if (!staging.empty()) device->write(packed.blob, staging.data(), stream);
   return packed;
 }
 
 PackedMatrix attach(const std::shared_ptr<const Device>& device, std::span<const std::byte> sealed_descriptor,
-                    std::span<std::byte> blob) {
+                    const Memory& blob) {
   require(sealed_descriptor.size() == sizeof(SealedDescriptor), "the descriptor has {} bytes; it must have {}",
           sealed_descriptor.size(), sizeof(SealedDescriptor));
   const auto sealed = load_unaligned<SealedDescriptor>(sealed_descriptor.data());
   const Descriptor descriptor = unseal(sealed, *device);
-  require_blob(blob, descriptor);
-  return {.device = device, .descriptor = descriptor, .sealed = sealed, .blob = blob.data()};
+  PackedMatrix packed{
+      .device = device, .descriptor = descriptor, .sealed = sealed, .blob = take_blob(blob, descriptor, *device)};
+  packed.prepared = device->prepare(packed);
+  return packed;
+}
+
+PackedMatrix force(PackedMatrix packed, const std::string& plan) {
+  packed.forced = parse_forced_plan(plan, packed.device->kernel_names());
+  packed.prepared = packed.device->prepare(packed);
+  return packed;
 }
 
 QuantizedMatrix unpack(const PackedMatrix& packed, void* stream, const Threads& threads) {
   HostBytes staging = staging_for(packed);
-  if (!staging.empty()) packed.device->read(packed.blob, staging.data(), packed.descriptor.blob_bytes(), stream);
+  if (!staging.empty()) packed.device->read(packed.blob, staging.data(), stream);
   QuantizedMatrix matrix = read_blob(host_blob(packed, staging), packed.descriptor, *packed.device, threads);
   matrix.normalize();
   return matrix;

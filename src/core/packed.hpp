@@ -31,25 +31,29 @@ using SealedDescriptor = std::array<int64_t, 59>;
 struct PackedMatrix {
   // For each stored column, its input or no_input. Null if every column is its own input.
   const int32_t* column_map() const {
-    return descriptor.mapped ? reinterpret_cast<const int32_t*>(blob + descriptor.map_inputs_offset()) : nullptr;
+    return descriptor.mapped ? reinterpret_cast<const int32_t*>(blob.data() + descriptor.map_inputs_offset()) : nullptr;
   }
 
   std::shared_ptr<const Device> device;
   Descriptor descriptor;
   SealedDescriptor sealed;
-  std::byte* blob = nullptr;
+  Memory blob;
   std::shared_ptr<void> owned_blob = nullptr;  // null if the blob is the caller's
   std::optional<ForcedPlan> forced = std::nullopt;
+  std::shared_ptr<const void> prepared = nullptr;  // see Device::prepare
 };
 
 Descriptor describe(const QuantizedMatrix& matrix, const Device& device);
 
 // With no `memory`, the blob is allocated.
-PackedMatrix pack(const QuantizedMatrix& matrix, const std::shared_ptr<const Device>& device,
-                  std::span<std::byte> memory, void* stream, const Threads& threads);
+PackedMatrix pack(const QuantizedMatrix& matrix, const std::shared_ptr<const Device>& device, const Memory& memory,
+                  void* stream, const Threads& threads);
 
 PackedMatrix attach(const std::shared_ptr<const Device>& device, std::span<const std::byte> sealed_descriptor,
-                    std::span<std::byte> blob);
+                    const Memory& blob);
+
+// A second matrix over the same blob, which follows the plan.
+PackedMatrix force(PackedMatrix packed, const std::string& plan);
 
 QuantizedMatrix unpack(const PackedMatrix& packed, void* stream, const Threads& threads);
 

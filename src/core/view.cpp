@@ -32,7 +32,7 @@ struct Runs {
 
 }  // namespace
 
-View make_view(const char* name, const nybble_view& view, Types accepted) {
+View make_view(const char* name, const nybble_view& view, Types accepted, Addressing addressing) {
   const auto dtype = static_cast<DType>(view.dtype);
   require(accepted == Types::with_f64 || dtype != DType::f64, "{} is f64; it must be f16, bf16 or f32", name);
   require(is_kernel_type(dtype) || dtype == DType::f64,
@@ -49,15 +49,15 @@ View make_view(const char* name, const nybble_view& view, Types accepted) {
           stride);
   require(view.data != nullptr, "{} is {} x {} but its data is null", name, view.rows, view.columns);
   result.data = static_cast<std::byte*>(view.data) + view.offset;
-  require(reinterpret_cast<uintptr_t>(result.data) % size_of(dtype) == 0,
-          "{} starts at {}; {} elements must be aligned to {} bytes", name, fmt::ptr(result.data), name_of(dtype),
-          size_of(dtype));
+  if (addressing == Addressing::buffers) result.buffer = view.data;
+  require(result.position() % size_of(dtype) == 0, "{} starts at {:#x}; {} elements must be aligned to {} bytes", name,
+          result.position(), name_of(dtype), size_of(dtype));
   return result;
 }
 
-View memory_view(void* data, size_t bytes) {
-  const auto elements = static_cast<int64_t>(std::min<size_t>(bytes / 2 + bytes % 2, max_elements));
-  return {static_cast<std::byte*>(data), DType::f16, 1, elements, elements};
+View memory_view(const Memory& memory, Addressing addressing) {
+  const auto elements = static_cast<int64_t>(std::min<size_t>(memory.bytes / 2 + memory.bytes % 2, max_elements));
+  return {memory.data(), DType::f16, 1, elements, elements, addressing == Addressing::buffers ? memory.base : nullptr};
 }
 
 void require_shape(const char* name, const View& view, int64_t rows, int64_t columns) {
@@ -72,7 +72,7 @@ void require_writable(const char* name, const View& view) {
 }
 
 bool overlap(const View& a, const View& b) {
-  if (a.empty() || b.empty()) return false;
+  if (a.empty() || b.empty() || a.buffer != b.buffer) return false;
   const Runs runs(a);
   const Runs others(b);
   if (!others.touches(runs.first, runs.end())) return false;

@@ -3,14 +3,14 @@
 #include <algorithm>
 
 #include "core/column_map.hpp"
-#include "cpu/layout.hpp"
+#include "core/tiles.hpp"
 
 namespace nybble::impl::cpu {
 namespace {
 
 // A group has only 16 different weights. Bits is an integer as wide as one.
 template <class Bits>
-void dequantize_row(const PackedMatrix& w, const Row& row, DType dtype, std::byte* out) {
+void dequantize_row(const PackedMatrix& w, const tiles::Row& row, DType dtype, std::byte* out) {
   const Format& format = w.descriptor.stored;
   const int32_t* column_map = w.column_map();
   for (int64_t group = 0, column = 0; group < format.groups; ++group) {
@@ -20,8 +20,9 @@ void dequantize_row(const PackedMatrix& w, const Row& row, DType dtype, std::byt
     for (int code = 0; code < 16; ++code)
       store(dtype, weights.data(), code, affine.scale * format.level(code, zero) + affine.offset);
     for (const int64_t end = std::min(format.k, column + format.group_width()); column < end;) {
-      uint32_t word = row.word(column / word_columns);
-      for (const int64_t word_end = std::min(end, column + word_columns); column < word_end; ++column, word >>= 4) {
+      uint32_t word = row.word(column / tiles::word_columns);
+      for (const int64_t word_end = std::min(end, column + tiles::word_columns); column < word_end;
+           ++column, word >>= 4) {
         const int64_t input = column_map != nullptr ? column_map[column] : column;
         if (input != no_input) store_unaligned(out, input, load_unaligned<Bits>(weights.data(), word & 15));
       }
@@ -33,10 +34,11 @@ void dequantize_row(const PackedMatrix& w, const Row& row, DType dtype, std::byt
 
 void dequantize(const PackedMatrix& w, const View& weights, const Threads& threads) {
   const Format& format = w.descriptor.stored;
-  const Layout layout(format);
+  const tiles::Layout layout(format);
   const auto of_row = weights.dtype == DType::f32 ? &dequantize_row<uint32_t> : &dequantize_row<uint16_t>;
-  threads.for_each(format.n, format.k,
-                   [&](int64_t row) { of_row(w, Row(w.blob, format, layout, row), weights.dtype, weights.row(row)); });
+  threads.for_each(format.n, format.k, [&](int64_t row) {
+    of_row(w, tiles::Row(w.blob.data(), format, layout, row), weights.dtype, weights.row(row));
+  });
 }
 
 }  // namespace nybble::impl::cpu

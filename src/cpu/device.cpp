@@ -36,19 +36,19 @@ class CpuDevice final : public Device {
     return prefer_huge_pages(memory, bytes);
   }
   void free(void* memory) const noexcept override { std::free(memory); }
-  void write(void* memory, const void* from, size_t bytes, void* /*stream*/) const override {
-    std::memcpy(memory, from, bytes);
+  void write(const Memory& memory, const void* from, void* /*stream*/) const override {
+    std::memcpy(memory.data(), from, memory.bytes);
   }
-  void read(const void* memory, void* to, size_t bytes, void* /*stream*/) const override {
-    std::memcpy(to, memory, bytes);
+  void read(const Memory& memory, void* to, void* /*stream*/) const override {
+    std::memcpy(to, memory.data(), memory.bytes);
   }
 
   size_t layout_bytes(const Format& stored) const override { return Layout(stored).bytes(); }
   void lay_out(const QuantizedMatrix& stored, std::byte* layout, const Threads& threads) const override {
-    cpu::lay_out(stored, layout, threads);
+    tiles::lay_out(stored, layout, threads);
   }
   void read_layout(const std::byte* layout, QuantizedMatrix& stored, const Threads& threads) const override {
-    cpu::read_layout(layout, stored, threads);
+    tiles::read_layout(layout, stored, threads);
   }
 
   void dequantize(const PackedMatrix& w, const View& weights, void* /*stream*/, const Threads& threads) const override {

@@ -11,9 +11,12 @@
 
 #include "core/column_map.hpp"
 #include "core/operation.hpp"
-#include "cpu/layout.hpp"
+#include "core/tiles.hpp"
 
 namespace nybble::impl::cpu {
+
+// The kernels are written in the words of the layout.
+using namespace tiles;
 
 // One block of one token, as whole numbers. With two parts a number is 255 * high + low, so that 16-bit activations run
 // on the 8-bit instructions that every CPU is fastest at, and no part is -128, which cannot be negated.

@@ -99,7 +99,7 @@ Activations activations_for(const Kernel& kernel, const Format& stored, Activati
 void matmul(const Kernel& kernel, const View& x, const PackedMatrix& w, const Epilogue& epilogue,
             const MatmulOptions& options) {
   const Format& format = w.descriptor.stored;
-  Job job{.blob = w.blob,
+  Job job{.blob = w.blob.data(),
           .column_map = w.column_map(),
           .format = format,
           .layout = Layout(format),

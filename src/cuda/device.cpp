@@ -18,7 +18,7 @@ void check(cudaError_t status, const char* doing) {
 
 namespace {
 
-Weights weights_of(const PackedMatrix& w) { return {w.blob, w.column_map(), Layout(w.descriptor.stored)}; }
+Weights weights_of(const PackedMatrix& w) { return {w.blob.data(), w.column_map(), Layout(w.descriptor.stored)}; }
 
 class CudaDevice final : public Device {
  public:
@@ -50,11 +50,11 @@ class CudaDevice final : public Device {
     } catch (const Error&) {  // the device is lost or the process is ending, and the memory has gone with it
     }
   }
-  void write(void* memory, const void* from, size_t bytes, void* stream) const override {
-    copy(memory, from, bytes, cudaMemcpyHostToDevice, static_cast<cudaStream_t>(stream));
+  void write(const Memory& memory, const void* from, void* stream) const override {
+    copy(memory.data(), from, memory.bytes, cudaMemcpyHostToDevice, static_cast<cudaStream_t>(stream));
   }
-  void read(const void* memory, void* to, size_t bytes, void* stream) const override {
-    copy(to, memory, bytes, cudaMemcpyDeviceToHost, static_cast<cudaStream_t>(stream));
+  void read(const Memory& memory, void* to, void* stream) const override {
+    copy(to, memory.data(), memory.bytes, cudaMemcpyDeviceToHost, static_cast<cudaStream_t>(stream));
   }
 
   size_t layout_bytes(const Format& stored) const override { return Layout(stored).bytes(); }
@@ -67,7 +67,7 @@ class CudaDevice final : public Device {
 
   void dequantize(const PackedMatrix& w, const View& weights, void* stream, const Threads& /*threads*/) const override {
     const CurrentDevice current(index_);
-    require_on_device("the blob", w.blob, stream);
+    require_on_device("the blob", w.blob.data(), stream);
     require_on_device("the weights' view", weights.data, stream);
     launch_dequantize(weights_of(w), weights, static_cast<cudaStream_t>(stream));
   }
@@ -75,7 +75,7 @@ class CudaDevice final : public Device {
   void matmul(const View& x, const PackedMatrix& w, const Epilogue& epilogue,
               const MatmulOptions& options) const override {
     const CurrentDevice current(index_);
-    if (!w.owned_blob) require_on_device("the blob", w.blob, options.stream);
+    if (!w.owned_blob) require_on_device("the blob", w.blob.data(), options.stream);
     require_on_device("x", x.data, options.stream);
     require_on_device("y", epilogue.y.data, options.stream);
     require_on_device("c", epilogue.c.data, options.stream);
@@ -84,7 +84,7 @@ class CudaDevice final : public Device {
     const Weights weights = weights_of(w);
     const Problem problem = make_problem(x, weights, epilogue.y.dtype, options);
     const Plan plan = plan_for(problem, w);
-    if (plan.prepares_x()) require_on_device("the scratch", options.scratch, options.stream);
+    if (plan.prepares_x()) require_on_device("the scratch", options.scratch.data(), options.stream);
     auto* stream = static_cast<cudaStream_t>(options.stream);
     const bool overlap = options.overlap_launches && has_clusters(plan.kernel);
     for (int64_t first = 0; first < x.rows; first += plan.launch_tokens) {
@@ -92,7 +92,7 @@ class CudaDevice final : public Device {
       View rows = x.slice_rows(first, count);
       const Epilogue ending = epilogue.slice_rows(first, count);
       if (plan.prepares_x()) {
-        rows = launch_prepare(rows, weights, options.scratch, gpu_.multiprocessors, overlap, stream);
+        rows = launch_prepare(rows, weights, options.scratch.data(), gpu_.multiprocessors, overlap, stream);
       }
       launch_product(rows, weights, ending, plan, overlap, stream);
       if (plan.kernel != Kernel::plain && problem.needs_remainders()) {

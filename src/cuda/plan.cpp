@@ -55,7 +55,7 @@ size_t scratch_bytes(const Layout& layout, int64_t max_m) {
 Problem make_problem(const View& x, const Weights& w, DType y_type, const MatmulOptions& options) {
   XAccess access = can_copy(x) ? XAccess::copied : XAccess::gathered_as_it_lies;
   if (x.dtype == DType::f32 || w.column_map != nullptr || x.columns * 2 % copy_bytes != 0) access = XAccess::gathered;
-  const size_t usable = std::min(options.scratch_bytes, scratch_bytes(w.layout, x.rows));
+  const size_t usable = std::min(options.scratch.bytes, scratch_bytes(w.layout, x.rows));
   const size_t aligned = usable - std::min<size_t>(usable, copy_bytes);
   const size_t tokens = std::min<size_t>(aligned / (prepared_columns(w.layout) * size_of(x.dtype)), x.rows);
   return {w.layout, x.rows, x.dtype, access, options.batch_invariant, static_cast<int>(tokens), y_type == DType::f32};

@@ -85,9 +85,9 @@ TEST_P(Packing, FillsExactlyTheCallersBlob) {
 
     constexpr size_t margin = NYBBLE_BLOB_ALIGNMENT;
     const Buffer dirty = poisoned_buffer(device(), margin + bytes + margin);
-    void* start = static_cast<std::byte*>(dirty.data()) + margin;
-    const PackedMatrix packed = target().pack(matrix, {.blob = {start, bytes + margin}});
-    EXPECT_EQ(packed.blob().data, start);
+    const PackedMatrix packed = target().pack(matrix, {.blob = {dirty.data(), bytes + margin, margin}});
+    EXPECT_EQ(packed.blob().data, dirty.data());
+    EXPECT_EQ(packed.blob().offset, margin);
     EXPECT_TRUE(computes(matrix, packed, {.kind = {2}}));
 
     // The blob does not depend on what its memory held, and the margins are untouched.

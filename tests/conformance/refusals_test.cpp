@@ -15,7 +15,7 @@ View with(View view, Field View::*field, Value value) {
   return view;
 }
 
-void* first_element(const View& view) { return static_cast<std::byte*>(const_cast<void*>(view.data)) + view.offset; }
+Memory start_of(const View& view) { return {const_cast<void*>(view.data), 64, view.offset}; }
 
 CONFORMANCE_SUITE(Refusals, every_device());
 
@@ -56,8 +56,8 @@ TEST_P(Refusals, OfMatmul) {
            {"the bias is 3 x 64; it must be 1 x 24", x, y, {.bias = x}},
            {"the bias overlaps y", x, y, {.bias = with(y, &View::rows, 1)}},
            {"the scratch is null", x, y, {.scratch = {nullptr, 64}}},
-           {"the scratch overlaps", x, y, {.scratch = {first_element(y), 64}}},
-           {"the scratch overlaps", x, y, {.scratch = {first_element(x), 64}}},
+           {"the scratch overlaps", x, y, {.scratch = start_of(y)}},
+           {"the scratch overlaps", x, y, {.scratch = start_of(x)}},
            {"the scratch overlaps", x, y, {.scratch = w.blob()}},
            {"the thread count is -1", x, y, {.threads = {-1}}}}) {
     EXPECT_TRUE(refuses([&] { matmul(bad.x, w, bad.y, bad.options); }, bad.message));

@@ -1,5 +1,5 @@
-// The CPU's packed layout. A tile is 32 rows stored column by column, so that each vector lane owns one output and
-// nothing is summed across lanes. Rows past N and columns past K are padding.
+// The packed layout of the CPU and of OpenCL. A tile is 32 rows stored column by column, so that neighbouring lanes own
+// neighbouring outputs and nothing is summed across lanes. Rows past N and columns past K are padding.
 //
 //   codes    [tile][word][row]    32 bits: eight columns, the first in the low nibble
 //   groups   [tile]   planes      [value][row]   the scales, and whichever others the matrix has
@@ -13,7 +13,7 @@
 
 #include "core/matrix.hpp"
 
-namespace nybble::impl::cpu {
+namespace nybble::impl::tiles {
 
 inline constexpr int tile_rows = 32;
 inline constexpr int word_columns = 8;
@@ -87,4 +87,4 @@ class Row {
 void lay_out(const QuantizedMatrix& stored, std::byte* blob, const Threads& threads);
 void read_layout(const std::byte* blob, QuantizedMatrix& stored, const Threads& threads);
 
-}  // namespace nybble::impl::cpu
+}  // namespace nybble::impl::tiles

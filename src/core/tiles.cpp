@@ -1,11 +1,11 @@
-#include "cpu/layout.hpp"
+#include "core/tiles.hpp"
 
 #include <algorithm>
 #include <cstring>
 
 #include "core/riffle.hpp"
 
-namespace nybble::impl::cpu {
+namespace nybble::impl::tiles {
 namespace {
 
 // From `rows` rows of `bytes` each to [value][tile_rows]. The rest of `to` must be zeros already.
@@ -83,4 +83,4 @@ void read_layout(const std::byte* blob, QuantizedMatrix& stored, const Threads& 
   });
 }
 
-}  // namespace nybble::impl::cpu
+}  // namespace nybble::impl::tiles

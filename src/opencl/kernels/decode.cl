@@ -1,0 +1,161 @@
+// From the layout of core/tiles.hpp to f32 weights. Every vector here is a quad: four neighbouring rows.
+//
+// The decoder is a choice of the build. Types, zero points and subscales are read once for a group, so they are not.
+#define FUSED_DECODER 1   // integer zero points with 16-bit scales: two operations for a weight
+#define AFFINE_DECODER 2  // any zero points or offsets: three
+#define TABLE_DECODER 3
+
+#if IMAGE
+#define CODES read_only image1d_buffer_t
+#else
+#define CODES global const uint4* restrict
+#endif
+
+#define KERNEL_ARGUMENTS                                                                           \
+  CODES codes, global const uchar *restrict blob, global const uchar *restrict x, global uchar *y, \
+      global const uchar *c, global const uchar *restrict bias, const float16 table, const Matrix w, const Call call
+
+#define TILE_QUADS 8
+
+// Where a quad's data start. One past the last tile repeats a quad of it.
+typedef struct {
+  long codes;  // in vectors
+  global const uchar* groups;
+  uint in_tile;
+} Quad;
+
+INLINE Quad quad_of(global const uchar* blob, Matrix w, uint index) {
+  const uint tile = min(index / TILE_QUADS, (w.rows - 1U) / (4 * TILE_QUADS));
+  const uint in_tile = index % TILE_QUADS;
+  const Quad quad = {((w.codes + tile * w.tile_code_bytes) >> 4) + in_tile, blob + w.groups + tile * w.tile_group_bytes,
+                     in_tile};
+  return quad;
+}
+
+// Eight columns.
+INLINE uint4 load_words(CODES codes, Quad quad, uint column, int word) {
+#if IMAGE
+  return read_imageui(codes, (int)(quad.codes + column / 8 * TILE_QUADS + word * TILE_QUADS));
+#else
+  return (codes + quad.codes + column / 8 * TILE_QUADS)[word * TILE_QUADS];
+#endif
+}
+
+// A group as it lies in memory.
+typedef struct {
+  uint4 scales;
+  uint4 offsets;
+  uint zeros;  // a byte for each row, of which one nibble is its own
+  uint subscales;
+  uint suboffsets;
+} Group;
+
+INLINE uint divide(uint dividend, Divisor by) { return (ulong)dividend * by.reciprocal >> by.shift; }
+
+// That the fused decoder's scales are short is worth telling the compiler.
+INLINE int scale_type_of(Matrix w) {
+  return DECODER != FUSED_DECODER ? w.scale_type : w.scale_type == TYPE_F16 ? TYPE_F16 : TYPE_BF16;
+}
+INLINE bool has_offsets(Matrix w) { return DECODER == AFFINE_DECODER && w.has_offsets; }
+INLINE bool has_subscales(Matrix w) { return DECODER != FUSED_DECODER && w.subscale_type != 0; }
+
+INLINE Group load_group(Matrix w, Quad quad, uint column) {
+  const uint own = divide(column / 16, w.group_steps);
+  const uint fine = own * TILE_QUADS + quad.in_tile;
+  const uint coarse = has_subscales(w) ? divide(column / 16, w.span_steps) * TILE_QUADS + quad.in_tile : fine;
+  Group group = {load_bits(quad.groups, scale_type_of(w), coarse), (uint4)0, has_offsets(w) ? 0 : 0x88888888, 0, 0};
+  if (DECODER != TABLE_DECODER && w.has_zeros) {
+    group.zeros = ((global const uint*)(quad.groups + w.zeros))[own * 4 + quad.in_tile % 4];
+  }
+  if (has_offsets(w)) group.offsets = load_bits(quad.groups + w.offsets, w.scale_type, coarse);
+  if (has_subscales(w)) group.subscales = ((global const uint*)(quad.groups + w.subscales))[fine];
+  if (has_subscales(w) && has_offsets(w)) group.suboffsets = ((global const uint*)(quad.groups + w.suboffsets))[fine];
+  return group;
+}
+
+INLINE uint4 bytes_of(uint word) { return (uint4)(word, word >> 8, word >> 16, word >> 24) & 0xff; }
+
+INLINE float4 subscale_values(uint word, int type) {
+  if (type == SUBSCALE_I8) return convert_float4(as_char4(word));
+  if (type == SUBSCALE_E8M0) return as_float4(max(bytes_of(word) << 23, (uint4)(1 << 22)));
+  // The low seven bits line up with the top of an f16 whose exponent is 8 too small. All ones is NaN.
+  const uint4 bytes = bytes_of(word);
+  const uint4 halves = (bytes & 0x80) << 8 | (bytes & 0x7f) << 7 | (as_uint4((bytes & 0x7f) == 0x7f) & 0x7e00);
+  return widen((uint4)(halves.even | halves.odd << 16, 0, 0), TYPE_F16) * 0x1p8f;
+}
+
+// As Format::affine has them: a weight is scale * (level - zero) + offset.
+typedef struct {
+  float4 scale;
+  float4 offset;
+  uint4 zero;
+} Affine;
+
+INLINE float4 refine(Matrix w, uint4 coarse_bits, uint fine_bits) {
+  const float4 coarse = widen(coarse_bits, scale_type_of(w));
+  if (!has_subscales(w)) return coarse;
+  const float4 fine = subscale_values(fine_bits, w.subscale_type);
+  if (w.scales_divide) return fine / coarse;
+  return fine * coarse;
+}
+
+INLINE Affine affine_of(Matrix w, Quad quad, Group group) {
+  Affine affine = {refine(w, group.scales, group.subscales), (float4)-0.0f,
+                   bytes_of(group.zeros >> (quad.in_tile & 4)) & 15};
+  if (has_offsets(w)) {
+    affine.offset = refine(w, group.offsets, group.suboffsets);
+    if (w.float_zeros) affine.offset *= -affine.scale;
+  }
+  return affine;
+}
+
+// One mask and one OR put a code into the mantissa of a float, which is then base + code / SUM_UNIT. There are two
+// such places, so that a word needs only three rotations. Either float has at most 12 significant bits, so its product
+// with a 16-bit scale is exact, and one multiply-add removes base and zero and applies the scale.
+#define LOW_BASE 0x1p-1f   // for a code in bits 12 to 15
+#define HIGH_BASE 0x1p-5f  // for one in bits 16 to 19
+
+typedef struct {
+  float4 scale;
+  float4 offset;
+  float4 low_addend;
+  float4 high_addend;
+} Decoder;
+
+INLINE Decoder decoder_of(Matrix w, Quad quad, Group group) {
+  const Affine affine = affine_of(w, quad, group);
+  const float4 low = -as_float4(affine.zero << 12 | as_uint(LOW_BASE));
+  const float4 high = low + (LOW_BASE - HIGH_BASE);
+  const float4 factor = DECODER == FUSED_DECODER ? affine.scale : (float4)1;
+  const Decoder decoder = {affine.scale, affine.offset * (1 / SUM_UNIT), low * factor, high * factor};
+  return decoder;
+}
+
+// Each entry has a bank of its own, so no lookup waits for another. A barrier must follow.
+INLINE void share_levels(local float* levels, float16 table) {
+  if (DECODER == TABLE_DECODER && get_local_id(0) == 0) vstore16(table, 0, levels);
+}
+
+INLINE float4 look_up(local const float* levels, uint4 words, int nibble) {
+  const uint4 code = words >> 4 * nibble & 15;
+  return (float4)(levels[code.x], levels[code.y], levels[code.z], levels[code.w]);
+}
+
+// The weights of one column, over SUM_UNIT. A table's `levels` must be over that already.
+INLINE float4 decode(Decoder decoder, local const float* levels, uint4 words, int nibble) {
+  if (DECODER == TABLE_DECODER) return decoder.scale * look_up(levels, words, nibble);
+  const bool high = (nibble & 1) == 0;
+  const uint4 rotated = rotate(words, (uint4)(4 * (3 + high - nibble) & 31));
+  const float4 biased = as_float4(high ? rotated & 0xf0000 | as_uint(HIGH_BASE) : rotated & 0xf000 | as_uint(LOW_BASE));
+  const float4 addend = high ? decoder.high_addend : decoder.low_addend;
+  if (DECODER == FUSED_DECODER) return multiply_add(biased, decoder.scale, addend);
+  return multiply_add(biased + addend, decoder.scale, decoder.offset);
+}
+
+// A quad's sums, plus its weights of four columns times one token's x.
+INLINE float4 add_products(const float4* weights, float4 x, float4 sums) {
+  sums = multiply_add(weights[0], (float4)x.x, sums);
+  sums = multiply_add(weights[1], (float4)x.y, sums);
+  sums = multiply_add(weights[2], (float4)x.z, sums);
+  return multiply_add(weights[3], (float4)x.w, sums);
+}

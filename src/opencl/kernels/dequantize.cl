@@ -1,0 +1,26 @@
+// The weights into y, with the producer's own roundings. A lane takes eight columns of a quad.
+WORK_GROUP kernel void dequantize(KERNEL_ARGUMENTS) {
+  local float levels[16];
+  share_levels(levels, table);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  const int first_column = get_global_id(0) * 8;
+  if (call.tokens == 0 || first_column >= w.columns) return;
+
+  for (int first_row = get_group_id(1) * 4; first_row < w.rows; first_row += get_num_groups(1) * 4) {
+    const Quad quad = quad_of(blob, w, first_row / 4);
+    const Affine affine = affine_of(w, quad, load_group(w, quad, first_column));
+    const uint4 words = load_words(codes, quad, first_column, 0);
+#pragma unroll 1
+    for (int column = first_column; column < min(first_column + 8, w.columns); ++column) {
+      const int input = w.column_map != 0 ? ((global const int*)(blob + w.column_map))[column] : column;
+      const float4 level = DECODER == TABLE_DECODER
+                               ? look_up(levels, words, column % 8)
+                               : convert_float4(as_int4((words >> column % 8 * 4 & 15) - affine.zero));
+      float4 weights = affine.scale * level + affine.offset;
+#pragma unroll 1
+      for (int row = first_row; input >= 0 && row < min(first_row + 4, w.rows); ++row, weights = weights.yzwx) {
+        store_element(y + call.y.offset + row * call.y.row_stride, call.y.type, input, weights.x);
+      }
+    }
+  }
+}

@@ -1,0 +1,120 @@
+// What every kernel shares: the device's dialect, and x, y, c and the bias in any type, without cl_khr_fp16.
+
+// Only multiply_add may fuse, or a row's bits could differ between kernels.
+#pragma OPENCL FP_CONTRACT OFF
+#if HAS_FMA
+#define multiply_add(a, b, c) fma(a, b, c)
+#else
+#define multiply_add(a, b, c) ((a) * (b) + (c))
+#endif
+
+// A GPU keeps an array in registers only if every index is a constant. A CPU would only take longer to compile.
+#if IS_CPU
+#define UNROLL _Pragma("unroll 1")
+#else
+#define UNROLL _Pragma("unroll")
+#endif
+#define INLINE __attribute__((always_inline)) static inline
+
+#ifndef SUB_GROUP
+#define SUB_GROUP 0
+#define ASK_FOR_SUB_GROUP
+#elif defined(cl_intel_required_subgroup_size)
+#define ASK_FOR_SUB_GROUP __attribute__((intel_reqd_sub_group_size(SUB_GROUP)))
+#elif defined(cl_qcom_reqd_sub_group_size)
+#pragma OPENCL EXTENSION cl_qcom_reqd_sub_group_size : enable
+#define ASK_FOR_SUB_GROUP __attribute__((qcom_reqd_sub_group_size("half")))
+#else
+#define ASK_FOR_SUB_GROUP
+#endif
+#if SUB_GROUP && defined(cl_khr_subgroups)
+#pragma OPENCL EXTENSION cl_khr_subgroups : enable
+#endif
+#define WORK_GROUP __attribute__((reqd_work_group_size(THREADS, 1, 1))) ASK_FOR_SUB_GROUP
+
+// Sums count in this unit, which leaves room for terms that cancel and for a small alpha.
+#define SUM_UNIT 0x1p12f
+
+INLINE float load_element(global const uchar* row, int type, int column) {
+  if (type == TYPE_F32) return ((global const float*)row)[column];
+  if (type == TYPE_F16) return vload_half(column, (global const half*)row);
+  return as_float((uint)((global const ushort*)row)[column] << 16);
+}
+
+INLINE void store_element(global uchar* row, int type, int column, float value) {
+  if (type == TYPE_F32) {
+    ((global float*)row)[column] = value;
+  } else if (type == TYPE_F16) {
+    vstore_half_rte(value, column, (global half*)row);
+  } else {
+    const uint bits = as_uint(value);
+    ((global ushort*)row)[column] = (isnan(value) ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+}
+
+// Four aligned elements. Loading and converting are apart, so that other work can hide the wait between them.
+INLINE uint4 load_bits(global const uchar* row, int type, uint index) {
+  if (type == TYPE_F32) return ((global const uint4*)row)[index];
+  return (uint4)(((global const uint2*)row)[index], 0, 0);
+}
+
+INLINE float4 widen(uint4 bits, int type) {
+  if (type == TYPE_F32) return as_float4(bits);
+  const uint2 pairs = bits.xy;
+  if (type == TYPE_F16) return vload_half4(0, (const half*)&pairs);
+  return as_float4((uint4)(pairs.x << 16, pairs.x & 0xffff0000, pairs.y << 16, pairs.y & 0xffff0000));
+}
+
+// The x that the stored columns multiply, four at a time.
+typedef struct {
+  global const uchar* first_row;
+  global const int* column_map;
+  long row_stride;
+  int type;
+  int columns;
+  int vector_columns;  // those before this lie in aligned vectors
+  int last_token;      // later ones repeat it, and their results are dropped
+} Activations;
+
+INLINE Activations activations_of(global const uchar* x, global const uchar* blob, Matrix w, Call call,
+                                  long first_token) {
+  const Activations activations = {x + call.x.offset + first_token * call.x.row_stride,
+                                   w.column_map != 0 ? (global const int*)(blob + w.column_map) : 0,
+                                   call.x.row_stride,
+                                   call.x.type,
+                                   w.columns,
+                                   w.column_map == 0 && call.x.has_vectors ? w.columns & ~3 : 0,
+                                   call.tokens - 1 - first_token};
+  return activations;
+}
+
+INLINE global const uchar* row_of(Activations x, int token) {
+  return x.first_row + min(token, x.last_token) * x.row_stride;
+}
+
+INLINE uint4 fetch_x(Activations x, int token, int column) {
+  return column < x.vector_columns ? load_bits(row_of(x, token), x.type, column / 4U) : 0;
+}
+
+// `bits` are those of fetch_x. What it could not load is gathered here, with zeros for padding.
+INLINE float4 receive_x(Activations x, int token, int column, uint4 bits) {
+  if (column < x.vector_columns) return widen(bits, x.type);
+  float4 values = 0;
+  if (column >= x.columns) return values;
+#pragma unroll 1
+  for (int at = column; at < column + 4; ++at) {
+    const int input = at >= x.columns ? -1 : x.column_map ? x.column_map[at] : at;
+    values = (float4)(values.yzw, input < 0 ? 0 : load_element(row_of(x, token), x.type, input));
+  }
+  return values;
+}
+
+INLINE void finish(global uchar* y, global const uchar* c, global const uchar* bias, Call call, long token, int output,
+                   float sum) {
+  float value = call.alpha * sum * SUM_UNIT;
+  if (call.c.type != 0) {
+    value += call.beta * load_element(c + call.c.offset + token * call.c.row_stride, call.c.type, output);
+  }
+  if (call.bias.type != 0) value += load_element(bias + call.bias.offset, call.bias.type, output);
+  store_element(y + call.y.offset + token * call.y.row_stride, call.y.type, output, value);
+}

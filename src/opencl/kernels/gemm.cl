@@ -1,0 +1,86 @@
+// The kernel for many tokens, where the time is that of the multiplications.
+//
+// A work-group takes a band of 128 outputs and THREADS / 2 tokens. For each step of 16 columns it decodes the weights
+// once into local memory, beside x. Each lane then sums two quads times eight tokens.
+#define BAND_QUADS 32
+#define STEP_COLUMNS 16
+#define LANE_TOKENS 8
+#define TOKEN_LANES (THREADS / 16)
+#define TOKENS (TOKEN_LANES * LANE_TOKENS)
+
+// A lane decodes this many columns of one quad, which lie in this many words.
+#define LANE_COLUMNS (STEP_COLUMNS * BAND_QUADS / THREADS)
+#define LANE_WORDS (LANE_COLUMNS > 8 ? 2 : 1)
+
+// A token's four pieces of x, and one more so that neighbouring tokens lie in other banks.
+#define X_PITCH 5
+
+WORK_GROUP kernel void gemm(KERNEL_ARGUMENTS) {
+  local float4 shared_weights[STEP_COLUMNS * BAND_QUADS];
+  local float4 shared_x[TOKENS * X_PITCH];
+  local float levels[16];
+  if (call.tokens == 0) return;
+
+  const uint lane = get_local_id(0);
+  const long first_token = get_group_id(1) * TOKENS;
+  const Activations activations = activations_of(x, blob, w, call, first_token);
+  const Quad quad = quad_of(blob, w, get_group_id(0) * BAND_QUADS + lane % BAND_QUADS);
+  const int own_column = lane / BAND_QUADS * LANE_COLUMNS;
+  const int x_column = lane % 4 * 4;
+  share_levels(levels, table * (1 / SUM_UNIT));
+
+  uint4 words[LANE_WORDS];
+  Group group;
+  uint4 x_bits[2];
+  float4 sums[LANE_TOKENS][2];
+  UNROLL for (int i = 0; i < LANE_TOKENS; ++i) sums[i][0] = sums[i][1] = 0;
+
+  // Each turn fetches one step while it multiplies the one before.
+  for (int column = 0; column < w.columns + STEP_COLUMNS; column += STEP_COLUMNS) {
+    if (column < w.columns) {
+      UNROLL for (int i = 0; i < LANE_WORDS; ++i) words[i] = load_words(codes, quad, column + own_column, i);
+      group = load_group(w, quad, column);
+      UNROLL for (int i = 0; i < 2; ++i) x_bits[i] = fetch_x(activations, lane / 4 + i * TOKENS / 2, column + x_column);
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (column > 0) {
+      UNROLL for (int piece = 0; piece < 4; ++piece) {
+        float4 weights[2][4];
+        UNROLL for (int i = 0; i < 8; ++i) weights[i % 2][i / 2] = shared_weights[(piece * 8 + i) * 16 + lane % 16];
+        UNROLL for (int token = 0; token < LANE_TOKENS; ++token) {
+          const float4 four = shared_x[(token * TOKEN_LANES + lane / 16) * X_PITCH + piece];
+          UNROLL for (int i = 0; i < 2; ++i) sums[token][i] = add_products(weights[i], four, sums[token][i]);
+        }
+      }
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (column < w.columns) {
+      const Decoder decoder = decoder_of(w, quad, group);
+      UNROLL for (int i = 0; i < LANE_COLUMNS; ++i) {
+        shared_weights[(own_column + i) * BAND_QUADS + lane % BAND_QUADS] =
+            decode(decoder, levels, words[i / 8], (own_column + i) % 8);
+      }
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const int token = lane / 4 + i * TOKENS / 2;
+        shared_x[token * X_PITCH + lane % 4] = receive_x(activations, token, column + x_column, x_bits[i]);
+      }
+    }
+  }
+
+  // Through local memory, so that neighbouring lanes write neighbouring outputs, with one copy of the epilogue.
+  barrier(CLK_LOCAL_MEM_FENCE);
+  UNROLL for (int i = 0; i < LANE_TOKENS; ++i) {
+    shared_weights[lane / 16 * BAND_QUADS + lane % 16] = sums[i][0];
+    shared_weights[lane / 16 * BAND_QUADS + lane % 16 + 16] = sums[i][1];
+    barrier(CLK_LOCAL_MEM_FENCE);
+#pragma unroll 1
+    for (uint at = lane; at < TOKEN_LANES * 4 * BAND_QUADS; at += THREADS) {
+      const long token = first_token + i * TOKEN_LANES + at / (4 * BAND_QUADS);
+      const int output = get_group_id(0) * 4 * BAND_QUADS + at % (4 * BAND_QUADS);
+      if (token < call.tokens && output < w.rows) {
+        finish(y, c, bias, call, token, output, ((local const float*)shared_weights)[at]);
+      }
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+  }
+}

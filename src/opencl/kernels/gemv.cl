@@ -1,0 +1,157 @@
+// The kernel for a few tokens, where the time is that of reading the weights once.
+//
+// A work-group takes a band of QUADS quads and all of K. Its lanes form slices, which take WORDS words each in turn:
+//
+//            columns 0-31   32-63     ...   992-1023   1024-1055
+//   quad 0   lane 0         lane 8          lane 248   lane 0          QUADS = 8, WORDS = 4, THREADS = 256
+//   quad 1   lane 1         lane 9          lane 249   lane 1
+//
+// The lanes of a slice need the same x, so each loads a piece of four columns and they exchange them. Where a slice is
+// a sub-group that is a broadcast, and elsewhere it goes through local memory. The number of tokens changes neither who
+// adds what nor in which order, so a row has the bits of a lone call.
+#define SLICES (THREADS / QUADS)
+#define PIECES (2 * WORDS)
+#define SLICE_COLUMNS (8 * WORDS)
+#define MAX_TOKENS 8
+#define BROADCASTS (QUADS == SUB_GROUP)
+
+// Local memory holds [token][piece][slice], with a pitch that lets neither readers nor writers meet in a bank. The
+// slices' sums then take its place, for as many tokens at a time as it has room for.
+#define PITCH (SLICES + 1)
+#define SHARED_TOKENS(tokens) (BROADCASTS ? 1 : tokens)
+#define SHARED_VECTORS(tokens) (SHARED_TOKENS(tokens) * QUADS * PITCH)
+
+// A narrow band has many slices, which sub-groups add up first.
+#define REDUCES (SUB_GROUP && QUADS == 2)
+#define SOURCES (THREADS / (REDUCES ? SUB_GROUP : QUADS))
+
+// What a lane has in flight while it multiplies the last.
+typedef struct {
+  uint4 words[WORDS];
+  Group group;
+} Stretch;
+
+// Past K it repeats the start of the row, where x is 0.
+INLINE Stretch fetch_stretch(CODES codes, Matrix w, Quad quad, int column) {
+  const uint within = column < w.columns ? column : 0;
+  Stretch stretch;
+  UNROLL for (int word = 0; word < WORDS; ++word) stretch.words[word] = load_words(codes, quad, within, word);
+  stretch.group = load_group(w, quad, within);
+  return stretch;
+}
+
+#if SUB_GROUP
+INLINE float4 broadcast(float4 v, uint lane) {
+  return (float4)(sub_group_broadcast(v.x, lane), sub_group_broadcast(v.y, lane), sub_group_broadcast(v.z, lane),
+                  sub_group_broadcast(v.w, lane));
+}
+
+INLINE float4 reduce(float4 v) {
+  return (float4)(sub_group_reduce_add(v.x), sub_group_reduce_add(v.y), sub_group_reduce_add(v.z),
+                  sub_group_reduce_add(v.w));
+}
+
+INLINE uint lane_index() { return get_sub_group_id() * SUB_GROUP + get_sub_group_local_id(); }
+#else
+INLINE uint lane_index() { return get_local_id(0); }
+#endif
+
+// `own` is this lane's piece of each token, and `shared` its slice's first.
+INLINE void multiply(int tokens, const Stretch* stretch, Decoder decoder, local const float* levels, const float4* own,
+                     local const float4* shared, float4* sums) {
+  UNROLL for (int piece = 0; piece < PIECES; ++piece) {
+    float4 weights[4];
+    UNROLL for (int i = 0; i < 4; ++i) weights[i] =
+        decode(decoder, levels, stretch->words[piece / 2], piece % 2 * 4 + i);
+    UNROLL for (int token = 0; token < tokens; ++token) {
+#if BROADCASTS
+      const float4 x = broadcast(own[token], piece);
+#else
+      const float4 x = shared[(token * PIECES + piece) * PITCH];
+#endif
+      sums[token] = add_products(weights, x, sums[token]);
+    }
+  }
+}
+
+// Leaves one token's sums as [source][quad].
+INLINE void share_sums(local float4* shared, float4 sums, uint lane) {
+#if REDUCES
+  const float4 even = reduce(lane % 2 == 0 ? sums : 0);
+  const float4 odd = reduce(lane % 2 == 1 ? sums : 0);
+  if (lane % SUB_GROUP < 2) shared[lane / SUB_GROUP * 2 + lane % 2] = lane % 2 == 0 ? even : odd;
+#else
+  shared[lane] = sums;
+#endif
+}
+
+INLINE void gemv(int tokens, local float4* shared, local float* levels, KERNEL_ARGUMENTS) {
+  if (call.tokens == 0) return;
+  const uint lane = lane_index();
+  const uint slice = lane / QUADS;
+  const uint piece = lane % PIECES;
+  const long first_token = get_group_id(1) * tokens;
+  const Quad quad = quad_of(blob, w, get_group_id(0) * QUADS + lane % QUADS);
+  const Activations activations = activations_of(x, blob, w, call, first_token);
+
+  int column = slice * SLICE_COLUMNS;
+  Stretch next = fetch_stretch(codes, w, quad, column);
+  uint4 next_x[MAX_TOKENS];
+  float4 sums[MAX_TOKENS];
+  UNROLL for (int token = 0; token < tokens; ++token) {
+    next_x[token] = fetch_x(activations, token, column + 4 * piece);
+    sums[token] = 0;
+  }
+  share_levels(levels, table * (1 / SUM_UNIT));
+
+  for (int left = w.columns; left > 0; left -= SLICES * SLICE_COLUMNS) {
+    const Stretch stretch = next;
+    float4 own[MAX_TOKENS];
+    if (!BROADCASTS || (DECODER == TABLE_DECODER && left == w.columns)) barrier(CLK_LOCAL_MEM_FENCE);
+    UNROLL for (int token = 0; token < tokens; ++token) {
+      own[token] = receive_x(activations, token, column + 4 * piece, next_x[token]);
+      if (!BROADCASTS) shared[(token * PIECES + piece) * PITCH + slice] = own[token];
+    }
+    const bool within_k = column < w.columns;
+    column += SLICES * SLICE_COLUMNS;
+    if (left > SLICES * SLICE_COLUMNS) {
+      next = fetch_stretch(codes, w, quad, column);
+      UNROLL for (int token = 0; token < tokens; ++token) next_x[token] =
+          fetch_x(activations, token, column + 4 * piece);
+    }
+    if (!BROADCASTS) barrier(CLK_LOCAL_MEM_FENCE);
+    if (BROADCASTS || within_k) {
+      multiply(tokens, &stretch, decoder_of(w, quad, stretch.group), levels, own, shared + slice, sums);
+    }
+  }
+
+  const int round_tokens = SHARED_TOKENS(tokens);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  UNROLL for (int first = 0; first < tokens; first += round_tokens) {
+    UNROLL for (int i = 0; i < round_tokens; ++i) share_sums(shared + i * THREADS, sums[first + i], lane);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (uint at = lane; at < round_tokens * 4 * QUADS; at += THREADS) {
+      const uint in_round = at / (4 * QUADS);
+      const uint in_band = at % (4 * QUADS);
+      local const float* terms = (local const float*)(shared + in_round * THREADS) + in_band;
+      float sum = 0;
+      UNROLL for (int source = 0; source < SOURCES; ++source) sum += terms[source * 4 * QUADS];
+      const long token = first_token + first + in_round;
+      const int output = get_group_id(0) * 4 * QUADS + in_band;
+      if (token < call.tokens && output < w.rows) finish(y, c, bias, call, token, output, sum);
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);  // PoCL needs the last one too, or all lanes take the first one's branch above
+  }
+}
+
+#define GEMV(name, tokens)                                                    \
+  WORK_GROUP kernel void name(KERNEL_ARGUMENTS) {                             \
+    local float4 shared[SHARED_VECTORS(tokens)];                              \
+    local float levels[16];                                                   \
+    gemv(tokens, shared, levels, codes, blob, x, y, c, bias, table, w, call); \
+  }
+
+GEMV(gemv1, 1)
+GEMV(gemv2, 2)
+GEMV(gemv4, 4)
+GEMV(gemv8, 8)
