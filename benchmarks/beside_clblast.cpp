@@ -125,7 +125,8 @@ class Contest {
     const harness::Placement from_the_start{.guard_bytes = 0};
     const DeviceArray x(device_, harness::gaussian(DType::f32, m, k_, 2), from_the_start);
     const DeviceArray y(device_, DType::f32, m, n_, from_the_start);
-    const DeviceArray dense_y(device_, DType::f32, m, n_, from_the_start);
+    // Not poison, which CLBlast would multiply by a beta of 0.
+    const DeviceArray dense_y(device_, harness::gaussian(DType::f32, m, n_, 3), from_the_start);
     const DeviceArray plain_y(device_, DType::f32, m, n_, from_the_start);
     std::vector<std::function<void()>> calls{[&] {
                                                queue_.plain_read({packed_.next().blob().data, bytes_});
