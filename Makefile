@@ -6,6 +6,7 @@
 #   make test-producers    compare the readers with the Python packages that write the formats; installs gigabytes
 #   make test-arm          cross-compile for 64-bit Arm, and run the conformance suite under qemu-user
 #   make test-races        run the tests that use threads under ThreadSanitizer
+#   make test-oclgrind     run the OpenCL kernels in a simulator that finds races and bad accesses
 #   make clean
 
 BUILD = build
@@ -15,7 +16,7 @@ CTEST_OPTIONS =
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all demo test test-producers test-arm test-races clean
+.PHONY: all demo test test-producers test-arm test-races test-oclgrind clean
 
 all:
 	@scripts/configure $(BUILD) $(CMAKE_OPTIONS)
@@ -54,6 +55,15 @@ test-races:
 	cmake --build $(BUILD)-races --parallel $(JOBS) --target conformance_test
 	OMP_NUM_THREADS=4 TSAN_OPTIONS=ignore_noninstrumented_modules=1 $(BUILD)-races/conformance_test \
 		--gtest_filter='*Threads*:Cpu.*:Sweep.WideMatrix*:Packing.*'
+
+# Oclgrind's exit status is that of the program, so its log must be empty too.
+test-oclgrind:
+	@scripts/install-packages build test oclgrind
+	@scripts/configure $(BUILD) -DNYBBLE_TESTS=ON $(CMAKE_OPTIONS)
+	cmake --build $(BUILD) --parallel $(JOBS) --target conformance_test
+	oclgrind --data-races --check-api --log $(BUILD)/oclgrind.log $(BUILD)/conformance_test \
+		--gtest_filter='OpenClPlans.EachComputes*:Packing.DequantizesIntoAnyView/opencl*'
+	! grep . $(BUILD)/oclgrind.log
 
 clean:
 	rm -rf $(BUILD) $(BUILD)-arm $(BUILD)-races

@@ -10,7 +10,7 @@ namespace {
 
 // The GEMM's tile takes that many lanes along N, and that much local memory.
 constexpr int least_threads = 32;
-constexpr int64_t least_local_bytes = 20 << 10;
+constexpr int64_t least_local_bytes = 16 << 10;
 
 bool is_gpu(cl_device_id device) { return (ask<cl_device_type>(device, CL_DEVICE_TYPE) & CL_DEVICE_TYPE_CPU) == 0; }
 

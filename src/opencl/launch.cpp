@@ -45,7 +45,9 @@ Matrix matrix_of(const PackedMatrix& w) {
           .has_zeros = format.has_zeros,
           .has_offsets = format.family == Family::offset,
           .float_zeros = format.float_zeros,
-          .scales_divide = format.scales_divide};
+          .scales_divide = format.scales_divide,
+          .low_base = LOW_BASE,
+          .high_base = HIGH_BASE};
 }
 
 Array array_of(const View& view) {

@@ -9,7 +9,8 @@
 namespace nybble::impl::opencl {
 namespace {
 
-constexpr int most_threads = 256;
+constexpr int most_gemv_threads = 256;
+constexpr int most_gemm_threads = 128;
 
 // A longer row would lose too much in the GEMM's one running sum.
 constexpr int64_t max_gemm_columns = 1 << 20;
@@ -19,16 +20,16 @@ int64_t staged_bytes(const GemvShape& shape) {
   return int64_t{max_gemv_tokens} * (shape.threads + shape.quads) * 16 + int64_t{sizeof(Table)};
 }
 
-int threads_of(const Traits& traits) {
-  return std::min(most_threads, static_cast<int>(std::bit_floor<unsigned>(traits.max_threads)));
+int threads_of(const Traits& traits, int most) {
+  return std::min(most, static_cast<int>(std::bit_floor<unsigned>(traits.max_threads)));
 }
 
 // Widest first. A wider band shares x among more lanes, and a narrower one splits K more ways.
 std::vector<GemvShape> gemv_shapes(const Variant& variant, int block_words, const Traits& traits) {
   std::vector<GemvShape> shapes;
-  if (variant.sub_group != 0) shapes.push_back({threads_of(traits), variant.sub_group, block_words});
+  if (variant.sub_group != 0) shapes.push_back({threads_of(traits, most_gemv_threads), variant.sub_group, block_words});
   for (int words = block_words; words >= 1; words /= 2) {
-    GemvShape shape{threads_of(traits), 2 * words, words};
+    GemvShape shape{threads_of(traits, most_gemv_threads), 2 * words, words};
     while (shape.threads > std::max(shape.quads, variant.sub_group) && staged_bytes(shape) > traits.local_bytes) {
       shape.threads /= 2;
     }
@@ -94,15 +95,16 @@ Plan make_plan(const Format& stored, int64_t blob_offset, const Traits& traits,
   const int gemm = setting(forced, "gemm");
   return {variant,
           choose_shape(gemv_shapes(variant, layout.block_words(), traits), stored.n, setting(forced, "quads"), traits),
-          threads_of(traits), gemm < 0 ? std::nullopt : std::optional(gemm == 1 ? Method::gemm : Method::gemv)};
+          threads_of(traits, most_gemm_threads),
+          gemm < 0 ? std::nullopt : std::optional(gemm == 1 ? Method::gemm : Method::gemv)};
 }
 
 Method choose_method(const Plan& plan, const Format& stored, int64_t m, bool batch_invariant, const Traits& traits) {
   if (plan.method) return *plan.method;
   if (m <= max_gemv_tokens || batch_invariant || stored.k > max_gemm_columns) return Method::gemv;
   // The share of the arithmetic peak that each reaches on an H100. The GEMV decodes again for every eight tokens.
-  constexpr double gemv_efficiency = 0.5;
-  constexpr double gemm_efficiency = 0.7;
+  constexpr double gemv_efficiency = 0.42;
+  constexpr double gemm_efficiency = 0.55;
   return cost(stored.n, gemm_band_rows, m, plan.gemm_tokens(), gemm_efficiency, traits) <
                  cost(stored.n, plan.gemv.band_rows(), m, max_gemv_tokens, gemv_efficiency, traits)
              ? Method::gemm

@@ -28,6 +28,15 @@ TEST_F(Bench, TakesAFormatAndActivations) {
   EXPECT_EQ(number(result, "error") > 1e-3, result.at("plan") != "portable (f32)");
 }
 
+TEST_F(Bench, TimesOpenCl) {
+  const Result result = run("bench --json --device opencl --shape 300x256 --batch 3");
+  if (contains(result.err, "cannot be used")) GTEST_SKIP() << result.err;
+  const json cell = json::parse(result.out).at("results").at(0);
+  EXPECT_EQ(cell.at("correct"), true);
+  EXPECT_TRUE(contains(cell.at("plan").get<std::string>(), "gemm=0"));
+  EXPECT_GT(number(cell, "read_microseconds"), 0);
+}
+
 TEST_F(Bench, ReportsConsistentFiguresForEachShapeAndBatch) {
   const json document = measure("--shape 300x256 --shape 1x1 --batch 1,17,1");
   EXPECT_EQ(document.at("device"), Device().info().name);

@@ -53,7 +53,7 @@ TEST_F(Usage, AWrongCallExitsWith2) {
       {"bench --batch 1000000 --device cpu", "up to 2^30 values"},
       {"bench --group 24", "a multiple of 16, or row"},
       {"bench --launch eager", "one of chain, spaced, serial"},
-      {"bench --launch spaced --device cpu", "--launch is for GPUs"},
+      {"bench --launch spaced --device cpu", "--launch is for CUDA"},
       {"bench --plan magic --device cpu", "no kernel called 'magic'"},
       {"bench model.gguf --shape 8x8", "excludes"},
       {"bench model.gguf --zero-points", "excludes"},
@@ -69,6 +69,12 @@ TEST_F(Usage, AFailedJobExitsWith1) {
   EXPECT_TRUE(failed_with(run("inspect absent.gguf"), 1, "absent.gguf"));
   EXPECT_TRUE(failed_with(run("check --device cuda:999"), 1, "cuda"));
   EXPECT_TRUE(failed_with(run("devices >/dev/full"), 1, "cannot write the output"));
+}
+
+TEST_F(Usage, SaysThatOpenClHasNoDriver) {
+  const std::string no_drivers = "OCL_ICD_VENDORS=. OCL_ICD_FILENAMES=";
+  EXPECT_TRUE(failed_with(run("check --device opencl", no_drivers), 1, "opencl cannot be used: "));
+  EXPECT_EQ(words_of_line(run("devices", no_drivers).out, "opencl ").at(1), "unusable");
 }
 
 // That other runs show none is checked by every `output_of`.

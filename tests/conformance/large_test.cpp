@@ -81,11 +81,10 @@ std::string obstacle_to_billions(const Device& device) {
 
 CONFORMANCE_SUITE(Large, every_kernel());
 
-// The CPU's kernels are one text, with the same indices, and each would take its own minute.
+// A device's kernels for a processor are one text, with the same indices, and each would take its own minute.
 std::vector<Target> every_way_of_indexing() {
   std::vector<Target> targets = every_kernel();
-  std::erase_if(targets,
-                [](const Target& target) { return target.forced && target.device.info().backend == Backend::cpu; });
+  std::erase_if(targets, [](const Target& target) { return target.forced && target.on_processor(); });
   return targets;
 }
 
@@ -154,7 +153,7 @@ TEST_P(LargeMatrices, LayersOfRealModels) {
     const HostArray x = gaussian(type, 9, format.k, 4);
     const HostArray exact = exact_product(x, matrix);
     const std::array<int64_t, 1> first{0};
-    const HostArray many = gaussian(type, device().info().backend == Backend::cpu ? 17 : 1100, format.k, 5);
+    const HostArray many = gaussian(type, target().on_processor() ? 17 : 1100, format.k, 5);
     for (const Target& kernel : kernels_of(device())) {
       const PackedMatrix w = kernel.adopt(packed);
       const Accuracy all = measure_accuracy(multiply(x, w, type), exact, {9, type, type});

@@ -2,6 +2,7 @@
 
 #include <nybble/unstable.hpp>
 
+#include <algorithm>
 #include <cctype>
 
 namespace nybble::conformance {
@@ -41,6 +42,12 @@ PackedMatrix Target::adopt(const PackedMatrix& packed) const {
 
 PackedMatrix Target::pack(const QuantizedMatrix& matrix, const PackOptions& options) const {
   return adopt(nybble::pack(matrix, device, options));
+}
+
+// GPUs are listed before the CPU.
+bool Target::on_processor() const {
+  const std::vector<std::string> names = device_names();
+  return std::ranges::find(names, device.info().name) >= std::ranges::find(names, "cpu");
 }
 
 std::ostream& operator<<(std::ostream& out, const Target& target) { return out << target.name; }

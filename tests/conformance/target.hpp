@@ -19,6 +19,9 @@ struct Target {
   PackedMatrix adopt(const PackedMatrix& packed) const;
   PackedMatrix pack(const QuantizedMatrix& matrix, const PackOptions& options = {}) const;
 
+  // The CPU, or OpenCL on it.
+  bool on_processor() const;
+
   std::string name;
   Device device;
   std::string kernel;

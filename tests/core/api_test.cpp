@@ -42,6 +42,8 @@ TEST(CApi, NamesANullArgument) {
   EXPECT_TRUE(invalid(nybble_device_list(0, nullptr), "info is null"));
   EXPECT_TRUE(invalid(nybble_device_open(nullptr, &new_device), "name is null"));
   EXPECT_TRUE(invalid(nybble_device_open("cpu", nullptr), "the result is null"));
+  EXPECT_TRUE(invalid(nybble_device_open_opencl(nullptr, &new_device), "the queue is null"));
+  EXPECT_TRUE(invalid(nybble_device_default_stream(cpu.handle(), nullptr), "stream is null"));
   EXPECT_TRUE(invalid(nybble_memory_allocate(cpu.handle(), 1, nullptr), "the result is null"));
   EXPECT_TRUE(invalid(nybble_memory_write(cpu.handle(), nullptr, 0, &size, 1, nullptr), "the memory is null"));
   EXPECT_TRUE(invalid(nybble_memory_read(cpu.handle(), &size, 0, nullptr, 1, nullptr), "the destination is null"));
@@ -115,10 +117,14 @@ TEST(CApi, KeepsEachThreadsLastError) {
   EXPECT_STREQ(nybble_last_error(), "count is null");
 }
 
-TEST(DeviceNames, AutoIsTheFirstUsableAndTheCpuIsLast) {
+TEST(DeviceNames, AutoIsTheFirstUsableAndNeverOpenClOnAProcessor) {
   const std::vector<DeviceInfo> all = devices();
-  EXPECT_EQ(all.back().name, "cpu");
-  EXPECT_EQ(all.back().problem, "");
+  const auto cpu = std::ranges::find(all, "cpu", &DeviceInfo::name);
+  ASSERT_NE(cpu, all.end());
+  EXPECT_EQ(cpu->problem, "");
+  for (auto before = all.begin(); before != cpu; ++before) {
+    EXPECT_EQ(before->description.find("PoCL"), std::string::npos);
+  }
   EXPECT_EQ(Device().info().name, std::ranges::find(all, "", &DeviceInfo::problem)->name);
   nybble_device_info info = NYBBLE_DEVICE_INFO_INIT;
   EXPECT_TRUE(invalid(nybble_device_list(all.size(), &info), "it must be below"));
@@ -136,7 +142,8 @@ TEST(DeviceNames, CudaIsItsFirstDeviceOrSaysWhyNot) {
 }
 
 TEST(DeviceNames, OthersAreRefused) {
-  for (const char* name : {"", "gpu", "CPU", "cuda:", "cuda:-1", "cuda:x", "cuda:0:0", "cuda0"}) {
+  for (const char* name :
+       {"", "gpu", "CPU", "cuda:", "cuda:-1", "cuda:x", "cuda:0:0", "cuda0", "opencl:", "opencl:x"}) {
     EXPECT_TRUE(refuses([=] { Device{name}; }, "is not a device name; use auto, cpu")) << name;
   }
 }

@@ -41,11 +41,11 @@ exports_only_the_c_api() {
   diff <(echo "$declared") <(echo "$exported")
 }
 
-loads_without_cuda() {
+loads_without_a_driver() {
   local needed
   needed=$(ldd "$libraries/libnybble.so" | awk '{print $1}')
   echo "$needed"
-  [[ $needed == *libc.so* && $needed != *libcuda* && $needed != *libnv* ]]
+  [[ $needed == *libc.so* && $needed != *libcuda* && $needed != *libnv* && $needed != *libOpenCL* ]]
 }
 
 program_finds_its_library() {

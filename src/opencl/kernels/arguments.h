@@ -12,6 +12,10 @@ namespace nybble::impl::opencl {
 enum { TYPE_F32 = 1, TYPE_F16 = 2, TYPE_BF16 = 3 };
 enum { SUBSCALE_I8 = 1, SUBSCALE_E4M3 = 2, SUBSCALE_E8M0 = 3 };
 
+// The floats that codes are put into: see decode.cl.
+#define LOW_BASE 0x1p-1F   // for a code in bits 12 to 15
+#define HIGH_BASE 0x1p-5F  // for one in bits 16 to 19
+
 // A view of a buffer, in bytes.
 typedef struct {
   int64_t offset;
@@ -57,6 +61,8 @@ typedef struct {
   int32_t has_offsets;
   int32_t float_zeros;
   int32_t scales_divide;
+  float low_base;  // an instruction holds one constant, so a mask and an OR merge only if the compiler cannot see these
+  float high_base;
 } Matrix;
 
 #ifndef __OPENCL_VERSION__

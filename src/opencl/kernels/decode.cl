@@ -112,22 +112,23 @@ INLINE Affine affine_of(Matrix w, Quad quad, Group group) {
 // One mask and one OR put a code into the mantissa of a float, which is then base + code / SUM_UNIT. There are two
 // such places, so that a word needs only three rotations. Either float has at most 12 significant bits, so its product
 // with a 16-bit scale is exact, and one multiply-add removes base and zero and applies the scale.
-#define LOW_BASE 0x1p-1f   // for a code in bits 12 to 15
-#define HIGH_BASE 0x1p-5f  // for one in bits 16 to 19
-
 typedef struct {
   float4 scale;
   float4 offset;
   float4 low_addend;
   float4 high_addend;
+  uint low_base;
+  uint high_base;
 } Decoder;
 
 INLINE Decoder decoder_of(Matrix w, Quad quad, Group group) {
   const Affine affine = affine_of(w, quad, group);
-  const float4 low = -as_float4(affine.zero << 12 | as_uint(LOW_BASE));
+  const float4 low = -as_float4(affine.zero << 12 | as_uint(w.low_base));
   const float4 high = low + (LOW_BASE - HIGH_BASE);
   const float4 factor = DECODER == FUSED_DECODER ? affine.scale : (float4)1;
-  const Decoder decoder = {affine.scale, affine.offset * (1 / SUM_UNIT), low * factor, high * factor};
+  const Decoder decoder = {affine.scale,        affine.offset * (1 / SUM_UNIT),
+                           low * factor,        high * factor,
+                           as_uint(w.low_base), as_uint(w.high_base)};
   return decoder;
 }
 
@@ -146,7 +147,7 @@ INLINE float4 decode(Decoder decoder, local const float* levels, uint4 words, in
   if (DECODER == TABLE_DECODER) return decoder.scale * look_up(levels, words, nibble);
   const bool high = (nibble & 1) == 0;
   const uint4 rotated = rotate(words, (uint4)(4 * (3 + high - nibble) & 31));
-  const float4 biased = as_float4(high ? rotated & 0xf0000 | as_uint(HIGH_BASE) : rotated & 0xf000 | as_uint(LOW_BASE));
+  const float4 biased = as_float4(high ? rotated & 0xf0000 | decoder.high_base : rotated & 0xf000 | decoder.low_base);
   const float4 addend = high ? decoder.high_addend : decoder.low_addend;
   if (DECODER == FUSED_DECODER) return multiply_add(biased, decoder.scale, addend);
   return multiply_add(biased + addend, decoder.scale, decoder.offset);

@@ -65,48 +65,64 @@ INLINE float4 widen(uint4 bits, int type) {
   return as_float4((uint4)(pairs.x << 16, pairs.x & 0xffff0000, pairs.y << 16, pairs.y & 0xffff0000));
 }
 
-// The x that the stored columns multiply, four at a time.
+// The x that the stored columns multiply. A lane brings four columns at a time of a few evenly spaced tokens.
 typedef struct {
   global const uchar* first_row;
   global const int* column_map;
-  long row_stride;
+  long stride;
+  int last;  // later tokens are not read, and their results are dropped
   int type;
   int columns;
   int vector_columns;  // those before this lie in aligned vectors
-  int last_token;      // later ones repeat it, and their results are dropped
 } Activations;
 
 INLINE Activations activations_of(global const uchar* x, global const uchar* blob, Matrix w, Call call,
-                                  long first_token) {
-  const Activations activations = {x + call.x.offset + first_token * call.x.row_stride,
+                                  long first_token, int spacing) {
+  const long first = min(first_token, call.tokens - 1);
+  const Activations activations = {x + call.x.offset + first * call.x.row_stride,
                                    w.column_map != 0 ? (global const int*)(blob + w.column_map) : 0,
-                                   call.x.row_stride,
+                                   call.x.row_stride * spacing,
+                                   (call.tokens - 1 - first) / spacing,
                                    call.x.type,
                                    w.columns,
-                                   w.column_map == 0 && call.x.has_vectors ? w.columns & ~3 : 0,
-                                   call.tokens - 1 - first_token};
+                                   w.column_map == 0 && call.x.has_vectors ? w.columns & ~3 : 0};
   return activations;
 }
 
-INLINE global const uchar* row_of(Activations x, int token) {
-  return x.first_row + min(token, x.last_token) * x.row_stride;
-}
-
-INLINE uint4 fetch_x(Activations x, int token, int column) {
-  return column < x.vector_columns ? load_bits(row_of(x, token), x.type, column / 4U) : 0;
-}
-
-// `bits` are those of fetch_x. What it could not load is gathered here, with zeros for padding.
-INLINE float4 receive_x(Activations x, int token, int column, uint4 bits) {
-  if (column < x.vector_columns) return widen(bits, x.type);
-  float4 values = 0;
-  if (column >= x.columns) return values;
-#pragma unroll 1
-  for (int at = column; at < column + 4; ++at) {
-    const int input = at >= x.columns ? -1 : x.column_map ? x.column_map[at] : at;
-    values = (float4)(values.yzw, input < 0 ? 0 : load_element(row_of(x, token), x.type, input));
+INLINE void load_tokens(Activations x, int type, int tokens, uint column, uint4* bits) {
+  global const uchar* at = x.first_row + (ulong)column * (type == TYPE_F32 ? 4 : 2);
+  UNROLL for (int token = 0; token < tokens; ++token) {
+    if (token <= x.last) bits[token] = load_bits(at + token * x.stride, type, 0);
   }
-  return values;
+}
+
+// These two test the type once for all tokens.
+INLINE void fetch_x(Activations x, int tokens, int column, uint4* bits) {
+  if (column >= x.vector_columns) return;
+  if (x.type == TYPE_F32) {
+    load_tokens(x, TYPE_F32, tokens, column, bits);
+  } else {
+    load_tokens(x, TYPE_F16, tokens, column, bits);
+  }
+}
+
+// Turns what fetch_x left into floats. What it could not load is gathered here, with zeros for padding.
+INLINE void receive_x(Activations x, int tokens, int column, uint4* bits) {
+  if (column >= x.vector_columns) {
+#pragma unroll 1
+    for (int at = column; at < column + 4; ++at) {
+      const int input = at >= x.columns ? -1 : x.column_map ? x.column_map[at] : at;
+      UNROLL for (int token = 0; token < tokens; ++token) {
+        const float value =
+            input < 0 || token > x.last ? 0 : load_element(x.first_row + token * x.stride, x.type, input);
+        bits[token] = (uint4)(bits[token].yzw, as_uint(value));
+      }
+    }
+  } else if (x.type == TYPE_F16) {
+    UNROLL for (int token = 0; token < tokens; ++token) bits[token] = as_uint4(widen(bits[token], TYPE_F16));
+  } else if (x.type == TYPE_BF16) {
+    UNROLL for (int token = 0; token < tokens; ++token) bits[token] = as_uint4(widen(bits[token], TYPE_BF16));
+  }
 }
 
 INLINE void finish(global uchar* y, global const uchar* c, global const uchar* bias, Call call, long token, int output,

@@ -23,7 +23,7 @@ WORK_GROUP kernel void gemm(KERNEL_ARGUMENTS) {
 
   const uint lane = get_local_id(0);
   const long first_token = get_group_id(1) * TOKENS;
-  const Activations activations = activations_of(x, blob, w, call, first_token);
+  const Activations activations = activations_of(x, blob, w, call, first_token + lane / 4, TOKENS / 2);
   const Quad quad = quad_of(blob, w, get_group_id(0) * BAND_QUADS + lane % BAND_QUADS);
   const int own_column = lane / BAND_QUADS * LANE_COLUMNS;
   const int x_column = lane % 4 * 4;
@@ -31,7 +31,7 @@ WORK_GROUP kernel void gemm(KERNEL_ARGUMENTS) {
 
   uint4 words[LANE_WORDS];
   Group group;
-  uint4 x_bits[2];
+  uint4 x_bits[2] = {0};
   float4 sums[LANE_TOKENS][2];
   UNROLL for (int i = 0; i < LANE_TOKENS; ++i) sums[i][0] = sums[i][1] = 0;
 
@@ -40,7 +40,7 @@ WORK_GROUP kernel void gemm(KERNEL_ARGUMENTS) {
     if (column < w.columns) {
       UNROLL for (int i = 0; i < LANE_WORDS; ++i) words[i] = load_words(codes, quad, column + own_column, i);
       group = load_group(w, quad, column);
-      UNROLL for (int i = 0; i < 2; ++i) x_bits[i] = fetch_x(activations, lane / 4 + i * TOKENS / 2, column + x_column);
+      fetch_x(activations, 2, column + x_column, x_bits);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     if (column > 0) {
@@ -60,9 +60,9 @@ WORK_GROUP kernel void gemm(KERNEL_ARGUMENTS) {
         shared_weights[(own_column + i) * BAND_QUADS + lane % BAND_QUADS] =
             decode(decoder, levels, words[i / 8], (own_column + i) % 8);
       }
+      receive_x(activations, 2, column + x_column, x_bits);
       UNROLL for (int i = 0; i < 2; ++i) {
-        const int token = lane / 4 + i * TOKENS / 2;
-        shared_x[token * X_PITCH + lane % 4] = receive_x(activations, token, column + x_column, x_bits[i]);
+        shared_x[(lane / 4 + i * TOKENS / 2) * X_PITCH + lane % 4] = as_float4(x_bits[i]);
       }
     }
   }

@@ -92,34 +92,34 @@ INLINE void gemv(int tokens, local float4* shared, local float* levels, KERNEL_A
   const uint piece = lane % PIECES;
   const long first_token = get_group_id(1) * tokens;
   const Quad quad = quad_of(blob, w, get_group_id(0) * QUADS + lane % QUADS);
-  const Activations activations = activations_of(x, blob, w, call, first_token);
+  const Activations activations = activations_of(x, blob, w, call, first_token, 1);
 
   int column = slice * SLICE_COLUMNS;
   Stretch next = fetch_stretch(codes, w, quad, column);
   uint4 next_x[MAX_TOKENS];
   float4 sums[MAX_TOKENS];
   UNROLL for (int token = 0; token < tokens; ++token) {
-    next_x[token] = fetch_x(activations, token, column + 4 * piece);
+    next_x[token] = 0;
     sums[token] = 0;
   }
+  fetch_x(activations, tokens, column + 4 * piece, next_x);
   share_levels(levels, table * (1 / SUM_UNIT));
 
   for (int left = w.columns; left > 0; left -= SLICES * SLICE_COLUMNS) {
     const Stretch stretch = next;
     float4 own[MAX_TOKENS];
+    receive_x(activations, tokens, column + 4 * piece, next_x);
     if (!BROADCASTS || (DECODER == TABLE_DECODER && left == w.columns)) barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int token = 0; token < tokens; ++token) {
-      own[token] = receive_x(activations, token, column + 4 * piece, next_x[token]);
+      own[token] = as_float4(next_x[token]);
       if (!BROADCASTS) shared[(token * PIECES + piece) * PITCH + slice] = own[token];
     }
     const bool within_k = column < w.columns;
     column += SLICES * SLICE_COLUMNS;
-    if (left > SLICES * SLICE_COLUMNS) {
-      next = fetch_stretch(codes, w, quad, column);
-      UNROLL for (int token = 0; token < tokens; ++token) next_x[token] =
-          fetch_x(activations, token, column + 4 * piece);
-    }
+    next = fetch_stretch(codes, w, quad, column);
+    fetch_x(activations, tokens, column + 4 * piece, next_x);
     if (!BROADCASTS) barrier(CLK_LOCAL_MEM_FENCE);
+    // Some compilers need every lane of a work-group to reach a broadcast.
     if (BROADCASTS || within_k) {
       multiply(tokens, &stretch, decoder_of(w, quad, stretch.group), levels, own, shared + slice, sums);
     }

@@ -1,0 +1,191 @@
+// Each way of dividing the work on OpenCL, and being a guest in the caller's context.
+#include <fmt/core.h>
+#include <unistd.h>
+#include <nybble/unstable.hpp>
+
+#include "conformance/product.hpp"
+#include "core/refusal.hpp"
+#include "harness/named_formats.hpp"
+#include "harness/opencl_queue.hpp"
+
+namespace nybble::conformance {
+namespace {
+
+using test::refuses;
+
+// One for each decoder, and the last has short groups.
+constexpr std::array decoders{MatrixFormat{.group_size = 32, .zero_points = true}, q4_k.format, nvfp4.format};
+
+// Every width of band that the variant has for this format.
+std::vector<std::string> gemv_plans(const std::string& kernel, const MatrixFormat& format) {
+  std::vector<int> widths{2, 4};
+  if (format.group_size % 32 == 0) widths.push_back(8);
+  if (kernel.starts_with("subgroup")) widths.push_back(std::stoi(kernel.substr(std::size("subgroup") - 1)));
+  std::vector<std::string> plans;
+  plans.reserve(widths.size());
+  for (const int quads : widths) plans.push_back(fmt::format("{} gemm=0 quads={}", kernel, quads));
+  return plans;
+}
+
+CONFORMANCE_SUITE(OpenClPlans, every_kernel(Backend::opencl));
+
+// Small enough for Oclgrind, and with no guard bytes to hide a stray read from it.
+TEST_P(OpenClPlans, EachComputesASmallProduct) {
+  const Placement bare{.guard_bytes = 0};
+  for (MatrixFormat format : decoders) {
+    format.n = 35;
+    format.k = 1099;
+    const QuantizedMatrix matrix = random_matrix(format, 1);
+    const PackedMatrix packed = target().pack(matrix);
+    std::vector<std::string> plans = gemv_plans(target().kernel, format);
+    plans.push_back(target().kernel + " gemm=1");
+    for (const std::string& plan : plans) {
+      const PackedMatrix forced = unstable::force(packed, plan);
+      EXPECT_TRUE(computes(matrix, forced, {.kind = {1, DType::f32, DType::f32}, .x_place = bare, .y_place = bare}));
+      EXPECT_TRUE(computes(matrix, forced, {.kind = {3, DType::f16, DType::bf16}, .x_place = bare, .y_place = bare}));
+    }
+  }
+}
+
+TEST_P(OpenClPlans, EachGemvGivesARowTheBitsOfALoneCall) {
+  const MatrixFormat format{300, 5000, 32};
+  const PackedMatrix packed = target().pack(random_matrix(format, 2));
+  const HostArray x = gaussian(DType::f32, 8, format.k, 2);
+  for (const std::string& plan : gemv_plans(target().kernel, format)) {
+    const PackedMatrix forced = unstable::force(packed, plan);
+    const HostArray all = multiply(x, forced, DType::f32);
+    for (const std::vector<int64_t>& rows : {std::vector<int64_t>{7}, {5, 2}, {6, 1, 3}, {4, 3, 2, 1, 0}}) {
+      EXPECT_TRUE(same_bits(multiply(x.select_rows(rows), forced, DType::f32), all.select_rows(rows))) << plan;
+    }
+  }
+}
+
+// The planner gives it only matrices that fill the device.
+TEST_P(OpenClPlans, TheGemmTakesAnyShapeAndEpilogue) {
+  Random random(3);
+  for (const NamedFormat& named : named_formats) {
+    MatrixFormat format = named.of_shape(random.between(1, 300), random.between(1, 700));
+    format.act_order = random.one_in(3);
+    const QuantizedMatrix matrix = random_matrix(format, 3);
+    const PackedMatrix forced = unstable::force(target().pack(matrix), target().kernel + " gemm=1");
+    for (const DType type : kernel_types) {
+      EXPECT_TRUE(computes(matrix, forced,
+                           {.kind = {random.between(1, 150), type, random.pick(kernel_types)},
+                            .x_place = {.row_stride = random.pick({format.k + 1, format.k / 4 * 4 + 4})},
+                            .y_place = {.row_stride = format.n + 3, .offset = 1},
+                            .alpha = 0.5,
+                            .beta = 2,
+                            .c = Addend::y_itself,
+                            .bias_type = type}));
+    }
+  }
+}
+
+// What an engine has before it meets nybble.
+class Host {
+ public:
+  explicit Host(const Device& like) : device_(OpenClQueue(like).device()) {
+    const auto platform = reinterpret_cast<cl_context_properties>(ask<cl_platform_id>(CL_DEVICE_PLATFORM));
+    const std::array<cl_context_properties, 3> properties{CL_CONTEXT_PLATFORM, platform, 0};
+    context_.reset(cl().clCreateContext(properties.data(), 1, &device_, nullptr, nullptr, nullptr));
+  }
+
+  template <class Value>
+  Value ask(cl_device_info what) const {
+    Value value{};
+    cl().clGetDeviceInfo(device_, what, sizeof value, &value, nullptr);  // NOLINT(bugprone-sizeof-expression)
+    return value;
+  }
+
+  Owned<cl_command_queue> queue(cl_command_queue_properties properties = 0) const {
+    return Owned<cl_command_queue>(cl().clCreateCommandQueue(context_.get(), device_, properties, nullptr));
+  }
+  Owned<cl_mem> buffer(size_t bytes, cl_mem_flags flags = CL_MEM_READ_WRITE) const {
+    return Owned<cl_mem>(cl().clCreateBuffer(context_.get(), flags, bytes, nullptr, nullptr));
+  }
+
+ private:
+  cl_device_id device_;
+  Owned<cl_context> context_;
+};
+
+CONFORMANCE_SUITE(OpenClGuest, every_device(Backend::opencl));
+
+TEST_P(OpenClGuest, WorksInOneBufferOfTheCallersOnAnyOfItsQueues) {
+  const QuantizedMatrix matrix = random_matrix({70, 200, 32}, 4);
+  const HostArray x = gaussian(DType::f16, 3, matrix.k(), 4);
+  const Host host(device());
+  const Device guest = Device::from_opencl(host.queue().get());
+  EXPECT_EQ(guest.info().name, device().info().name);
+  const auto queue = host.queue();
+  const size_t blob_at = 8192 + 256;
+  const size_t blob_bytes = packed_bytes(matrix, guest);
+  const auto arena = host.buffer(blob_at + blob_bytes);
+  const PackedMatrix packed = pack(matrix, guest, {.blob = {arena.get(), blob_bytes, blob_at}, .stream = queue.get()});
+
+  const View x_view{arena.get(), DType::f16, 3, matrix.k(), NYBBLE_DENSE, 2};
+  const View y_view{arena.get(), DType::f32, 3, matrix.n(), NYBBLE_DENSE, 4100};
+  for (const Target& kernel : kernels_of(guest)) {
+    const HostArray y(DType::f32, 3, matrix.n());
+    cl().clEnqueueWriteBuffer(queue.get(), arena.get(), CL_FALSE, x_view.offset, x.bytes().size(), x.bytes().data(), 0,
+                              nullptr, nullptr);
+    matmul(x_view, kernel.adopt(packed), y_view, {.stream = queue.get()});
+    cl().clEnqueueReadBuffer(queue.get(), arena.get(), CL_TRUE, y_view.offset, y.bytes().size(),
+                             const_cast<void*>(y.view().data), 0, nullptr, nullptr);
+    EXPECT_TRUE(Expected(x, matrix, {3}).matches(y)) << kernel;
+  }
+}
+
+// Every program, buffer and image holds a reference to its context.
+TEST_P(OpenClGuest, MatmulCreatesNothing) {
+  const Device guest = Device::from_opencl(Host(device()).queue().get());
+  const OpenClQueue queue(guest);
+  const auto references = [&] {
+    using Ask = decltype(&clGetContextInfo);
+    cl_uint count = 0;
+    reinterpret_cast<Ask>(dlsym(cl().library, "clGetContextInfo"))(queue.context(), CL_CONTEXT_REFERENCE_COUNT,
+                                                                   sizeof count, &count, nullptr);
+    return count;
+  };
+  const DeviceArray x(guest, gaussian(DType::f32, 300, 64, 5));
+  const DeviceArray y(guest, DType::f32, 300, 512);
+  const PackedMatrix packed = pack(random_matrix({512, 64, 32}, 5), guest);
+  const cl_uint before = references();
+  for (const int64_t m : {1, 2, 4, 8, 300}) {
+    matmul({x.view().data, DType::f32, m, 64}, packed, {y.view().data, DType::f32, m, 512});
+  }
+  queue.wait();
+  // A driver may release the events of finished commands a little later, and has one for each call.
+  for (int tries = 0; references() > before && tries < 100; ++tries) usleep(10'000);
+  EXPECT_LE(references(), before);
+}
+
+TEST_P(OpenClGuest, RefusesBuffersAndQueuesThatItCannotUse) {
+  const Host host(device());
+  const Device guest = Device::from_opencl(host.queue().get());
+  const PackedMatrix packed = pack(random_matrix({16, 32}, 6), guest);
+  const auto good = host.buffer(128);
+  const auto other = host.buffer(128);
+  const auto call = [&](void* x, void* y, void* queue = nullptr, size_t y_offset = 0) {
+    return [=, &packed] {
+      matmul({x, DType::f32, 1, 32}, packed, {y, DType::f32, 1, 16, NYBBLE_DENSE, y_offset}, {.stream = queue});
+    };
+  };
+  EXPECT_TRUE(
+      refuses(call(host.buffer(124).get(), good.get()), "x spans 128 bytes from offset 0, but its buffer has 124"));
+  EXPECT_TRUE(refuses(call(good.get(), other.get(), nullptr, 68), "y spans 64 bytes from offset 68"));
+  EXPECT_TRUE(refuses(call(good.get(), good.get(), nullptr, 64), "overlap"));
+  EXPECT_TRUE(refuses(call(good.get(), host.buffer(64, CL_MEM_READ_ONLY).get()), "y is in a read-only buffer"));
+  EXPECT_TRUE(refuses(call(host.buffer(128, CL_MEM_WRITE_ONLY).get(), good.get()), "x is in a write-only buffer"));
+  EXPECT_TRUE(refuses(call(Buffer(device(), 128).data(), good.get()), "x is in another context"));
+  EXPECT_TRUE(refuses(call(good.get(), other.get(), device().default_stream()), "the queue has another context"));
+  if (const auto unordered = host.queue(CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE)) {
+    EXPECT_TRUE(refuses(call(good.get(), other.get(), unordered.get()), "in-order"));
+    EXPECT_TRUE(refuses([&] { Device::from_opencl(unordered.get()); }, "in-order"));
+  }
+  const size_t too_many = host.ask<cl_ulong>(CL_DEVICE_MAX_MEM_ALLOC_SIZE) + 1;
+  EXPECT_TRUE(refuses([&] { Buffer(guest, too_many); }, "in one buffer", NYBBLE_OUT_OF_MEMORY));
+}
+
+}  // namespace
+}  // namespace nybble::conformance
