@@ -56,14 +56,16 @@ test-races:
 	OMP_NUM_THREADS=4 TSAN_OPTIONS=ignore_noninstrumented_modules=1 $(BUILD)-races/conformance_test \
 		--gtest_filter='*Threads*:Cpu.*:Sweep.WideMatrix*:Packing.*'
 
-# Oclgrind's exit status is that of the program, so its log must be empty too.
+# Oclgrind is loaded as a driver, and reports only to its log. It cannot run what inlining leaves behind.
 test-oclgrind:
 	@scripts/install-packages build test oclgrind
-	@scripts/configure $(BUILD) -DNYBBLE_TESTS=ON $(CMAKE_OPTIONS)
+	@scripts/configure $(BUILD) -DNYBBLE_TESTS=ON -DNYBBLE_OPENCL=ON $(CMAKE_OPTIONS)
 	cmake --build $(BUILD) --parallel $(JOBS) --target conformance_test
-	oclgrind --data-races --check-api --log $(BUILD)/oclgrind.log $(BUILD)/conformance_test \
-		--gtest_filter='OpenClPlans.EachComputes*:Packing.DequantizesIntoAnyView/opencl*'
-	! grep . $(BUILD)/oclgrind.log
+	rm -f $(BUILD)/oclgrind.log
+	OCL_ICD_VENDORS=$$(find /usr/lib -name liboclgrind-rt-icd.so) OCLGRIND_DATA_RACES=1 OCLGRIND_LOG=$(BUILD)/oclgrind.log \
+		OCLGRIND_BUILD_OPTIONS=-Dalways_inline=noinline \
+		$(BUILD)/conformance_test --gtest_filter='OpenClPlans.EachComputes*:Packing.DequantizesIntoAnyView/opencl*'
+	diff /dev/null $(BUILD)/oclgrind.log
 
 clean:
 	rm -rf $(BUILD) $(BUILD)-arm $(BUILD)-races

@@ -27,19 +27,25 @@ void require_in_order(cl_command_queue queue) {
           "the queue runs its commands out of order; it must be an in-order queue");
 }
 
+// With Intel's driver, a queue does not keep its context usable.
+Owned<cl_context> retained_context(cl_command_queue queue) {
+  auto* context = ask<cl_context>(queue, CL_QUEUE_CONTEXT);
+  check(cl().clRetainContext(context), "retaining the context");
+  return Owned<cl_context>(context);
+}
+
 const PreparedMatrix& prepared(const PackedMatrix& w) { return *static_cast<const PreparedMatrix*>(w.prepared.get()); }
 
 enum class Access { read, write };
 
 class OpenClDevice final : public Device {
  public:
-  // The queue keeps its context alive.
   OpenClDevice(const DeviceInfo& info, Owned<cl_command_queue> queue)
       : Device(info),
+        context_(retained_context(queue.get())),
         queue_(std::move(queue)),
-        context_(ask<cl_context>(queue_.get(), CL_QUEUE_CONTEXT)),
         device_(ask<cl_device_id>(queue_.get(), CL_QUEUE_DEVICE)),
-        programs_(context_, device_),
+        programs_(context_.get(), device_),
         traits_(traits_of(device_)) {
     traits_.sub_group_sizes = programs_.sub_group_sizes(traits_.max_threads);
     for (const Variant& variant : variants_of(traits_)) names_.push_back(variant.name());
@@ -53,7 +59,7 @@ class OpenClDevice final : public Device {
       fail(NYBBLE_OUT_OF_MEMORY, "{} bytes of memory are needed in one buffer, and {} allows at most {}", bytes,
            info().name, most);
     }
-    return create("making a buffer", cl().clCreateBuffer, context_, CL_MEM_READ_WRITE, bytes, nullptr).release();
+    return create("making a buffer", cl().clCreateBuffer, context_.get(), CL_MEM_READ_WRITE, bytes, nullptr).release();
   }
   void free(void* memory) const noexcept override { cl().clReleaseMemObject(static_cast<cl_mem>(memory)); }
 
@@ -89,7 +95,7 @@ class OpenClDevice final : public Device {
       plan = make_plan(stored, offset, traits_, ForcedPlan{Variant{0, plan.variant.image}.name(), {}});
       kernels = programs_.kernels_for(plan, stored);
     }
-    return std::make_shared<PreparedMatrix>(w, plan, kernels.value(), context_, device_);
+    return std::make_shared<PreparedMatrix>(w, plan, kernels.value(), context_.get(), device_);
   }
 
   void dequantize(const PackedMatrix& w, const View& weights, void* stream, const Threads& /*threads*/) const override {
@@ -123,9 +129,9 @@ class OpenClDevice final : public Device {
   cl_command_queue queue_of(void* stream) const {
     if (stream == nullptr || stream == queue_.get()) return queue_.get();
     auto* queue = static_cast<cl_command_queue>(stream);
-    require(
-        ask<cl_context>(queue, CL_QUEUE_CONTEXT) == context_ && ask<cl_device_id>(queue, CL_QUEUE_DEVICE) == device_,
-        "the queue has another context or device than {}; open the device from that queue", info().name);
+    require(ask<cl_context>(queue, CL_QUEUE_CONTEXT) == context_.get() &&
+                ask<cl_device_id>(queue, CL_QUEUE_DEVICE) == device_,
+            "the queue has another context or device than {}; open the device from that queue", info().name);
     require_in_order(queue);
     return queue;
   }
@@ -135,7 +141,7 @@ class OpenClDevice final : public Device {
     auto* buffer = static_cast<cl_mem>(memory.base);
     require(ask<cl_mem_object_type>(buffer, CL_MEM_TYPE) == CL_MEM_OBJECT_BUFFER, "{} is an image; it must be a buffer",
             name);
-    require(ask<cl_context>(buffer, CL_MEM_CONTEXT) == context_,
+    require(ask<cl_context>(buffer, CL_MEM_CONTEXT) == context_.get(),
             "{} is in another context than {}; open the device from a queue of that context", name, info().name);
     const auto size = ask<size_t>(buffer, CL_MEM_SIZE);
     require(memory.offset <= size && memory.bytes <= size - memory.offset,
@@ -160,8 +166,8 @@ class OpenClDevice final : public Device {
     require_access(name, buffer_of(name, memory), access);
   }
 
+  Owned<cl_context> context_;
   Owned<cl_command_queue> queue_;
-  cl_context context_;
   cl_device_id device_;
   Programs programs_;
   Traits traits_;

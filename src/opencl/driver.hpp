@@ -48,6 +48,7 @@ struct Driver {
   NYBBLE_LOOK_UP(clReleaseMemObject);
   NYBBLE_LOOK_UP(clReleaseProgram);
   NYBBLE_LOOK_UP(clRetainCommandQueue);
+  NYBBLE_LOOK_UP(clRetainContext);
   NYBBLE_LOOK_UP(clSetKernelArg);
 #undef NYBBLE_LOOK_UP
 };
