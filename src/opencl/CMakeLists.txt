@@ -10,7 +10,7 @@ add_library(nybble_opencl_driver INTERFACE)
 target_include_directories(nybble_opencl_driver SYSTEM INTERFACE ${NYBBLE_OPENCL_HEADERS})
 target_link_libraries(nybble_opencl_driver INTERFACE ${CMAKE_DL_LIBS})
 
-target_sources(nybble_internal PRIVATE calls.cpp device.cpp discovery.cpp launch.cpp programs.cpp)
+target_sources(nybble_internal PRIVATE buffers.cpp calls.cpp device.cpp discovery.cpp launch.cpp programs.cpp)
 target_link_libraries(nybble_internal PUBLIC nybble_opencl_driver)
 
 # Each file becomes a string of its name. `#line` keeps the compiler's log pointing at the files.

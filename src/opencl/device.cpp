@@ -1,9 +1,12 @@
 #include "opencl/device.hpp"
 
+#include <nybble/packed.h>
+
 #include <algorithm>
 
 #include "core/error.hpp"
 #include "core/tiles.hpp"
+#include "opencl/buffers.hpp"
 #include "opencl/discovery.hpp"
 #include "opencl/launch.hpp"
 
@@ -13,11 +16,6 @@ namespace {
 template <class Value>
 Value ask(cl_command_queue queue, cl_command_queue_info what) {
   return query<Value>(cl().clGetCommandQueueInfo, queue, what);
-}
-
-template <class Value>
-Value ask(cl_mem buffer, cl_mem_info what) {
-  return query<Value>(cl().clGetMemObjectInfo, buffer, what);
 }
 
 using opencl::ask;
@@ -34,9 +32,17 @@ Owned<cl_context> retained_context(cl_command_queue queue) {
   return Owned<cl_context>(context);
 }
 
-const PreparedMatrix& prepared(const PackedMatrix& w) { return *static_cast<const PreparedMatrix*>(w.prepared.get()); }
+// An image spans its buffer up to the end of the codes, and no kernel may write what it reads through one.
+struct Preparations {
+  const PreparedMatrix& for_result(const View& result, const Memory& blob) const {
+    return without_image && result.buffer == blob.base ? *without_image : usual;
+  }
 
-enum class Access { read, write };
+  PreparedMatrix usual;
+  std::optional<PreparedMatrix> without_image;  // if the image covers more than the blob
+};
+
+const Preparations& prepared(const PackedMatrix& w) { return *static_cast<const Preparations*>(w.prepared.get()); }
 
 class OpenClDevice final : public Device {
  public:
@@ -66,14 +72,16 @@ class OpenClDevice final : public Device {
   // A blocking write may return as soon as its source is free, which is before other queues can see it.
   void write(const Memory& memory, const void* from, void* stream) const override {
     cl_command_queue queue = queue_of(stream);
-    check(cl().clEnqueueWriteBuffer(queue, buffer_of("the device memory", memory), CL_TRUE, memory.offset, memory.bytes,
-                                    from, 0, nullptr, nullptr),
-          "copying to the device");
+    check(
+        cl().clEnqueueWriteBuffer(queue, usable_buffer("the device memory", memory, Access::host_write, context_.get()),
+                                  CL_TRUE, memory.offset, memory.bytes, from, 0, nullptr, nullptr),
+        "copying to the device");
     check(cl().clFinish(queue), "waiting for the queue");
   }
   void read(const Memory& memory, void* to, void* stream) const override {
-    check(cl().clEnqueueReadBuffer(queue_of(stream), buffer_of("the device memory", memory), CL_TRUE, memory.offset,
-                                   memory.bytes, to, 0, nullptr, nullptr),
+    check(cl().clEnqueueReadBuffer(queue_of(stream),
+                                   usable_buffer("the device memory", memory, Access::host_read, context_.get()),
+                                   CL_TRUE, memory.offset, memory.bytes, to, 0, nullptr, nullptr),
           "copying from the device");
   }
 
@@ -86,30 +94,30 @@ class OpenClDevice final : public Device {
   }
 
   std::shared_ptr<const void> prepare(const PackedMatrix& w) const override {
-    require_access("the blob", buffer_of("the blob", w.blob), Access::read);
-    const Format& stored = w.descriptor.stored;
-    const auto offset = static_cast<int64_t>(w.blob.offset);
-    Plan plan = make_plan(stored, offset, traits_, w.forced);
-    std::optional<Kernels> kernels = programs_.kernels_for(plan, stored);
-    if (!kernels) {
-      plan = make_plan(stored, offset, traits_, ForcedPlan{Variant{0, plan.variant.image}.name(), {}});
-      kernels = programs_.kernels_for(plan, stored);
-    }
-    return std::make_shared<PreparedMatrix>(w, plan, kernels.value(), context_.get(), device_);
+    usable_buffer("the blob", w.blob, Access::kernel_read, context_.get());
+    require(is_aligned(w.blob.base, w.blob.offset, NYBBLE_BLOB_ALIGNMENT),
+            "the blob is in host memory; that must be aligned to {} bytes", NYBBLE_BLOB_ALIGNMENT);
+    // Not every driver makes an image of a sub-buffer.
+    Preparations all{prepare_one(w, parent_of(w.blob.base) == nullptr), std::nullopt};
+    if (all.usual.plan().variant.image && w.blob.offset != 0) all.without_image.emplace(prepare_one(w, false));
+    return std::make_shared<Preparations>(std::move(all));
   }
 
   void dequantize(const PackedMatrix& w, const View& weights, void* stream, const Threads& /*threads*/) const override {
-    require_view("the weights' view", weights, Access::write);
-    prepared(w).dequantize(queue_of(stream), weights);
+    require_result("the weights' view", weights, w);
+    prepared(w).for_result(weights, w.blob).dequantize(queue_of(stream), weights);
   }
 
   void matmul(const View& x, const PackedMatrix& w, const Epilogue& epilogue,
               const MatmulOptions& options) const override {
-    require_view("x", x, Access::read);
-    require_view("y", epilogue.y, Access::write);
-    require_view("c", epilogue.c, Access::read);
-    require_view("the bias", epilogue.bias, Access::read);
-    prepared(w).multiply(queue_of(options.stream), method_for(x, w, options), x, epilogue);
+    require_result("y", epilogue.y, w);
+    for (const auto& [name, view] : {std::pair("x", &x), {"c", &epilogue.c}, {"the bias", &epilogue.bias}}) {
+      require_usable(name, *view, Access::kernel_read, context_.get());
+      require_apart(name, *view, epilogue.y);
+    }
+    prepared(w)
+        .for_result(epilogue.y, w.blob)
+        .multiply(queue_of(options.stream), method_for(x, w, options), x, epilogue);
   }
 
   size_t scratch_bytes(const PackedMatrix& /*w*/, int64_t /*max_m*/, const MatmulOptions& /*options*/) const override {
@@ -118,12 +126,17 @@ class OpenClDevice final : public Device {
 
   std::span<const char* const> kernel_names() const override { return kernel_names_; }
   std::string describe_plan(const View& x, const PackedMatrix& w, const MatmulOptions& options) const override {
-    return describe(prepared(w).plan(), method_for(x, w, options));
+    return describe(prepared(w).usual.plan(), method_for(x, w, options));
   }
 
  private:
   Method method_for(const View& x, const PackedMatrix& w, const MatmulOptions& options) const {
-    return choose_method(prepared(w).plan(), w.descriptor.stored, x.rows, options.batch_invariant, traits_);
+    return choose_method(prepared(w).usual.plan(), w.descriptor.stored, x.rows, options.batch_invariant, traits_);
+  }
+
+  void require_result(const char* name, const View& result, const PackedMatrix& w) const {
+    require_usable(name, result, Access::kernel_write, context_.get());
+    require_apart("the packed matrix", memory_view(w.blob, addressing()), result);
   }
 
   cl_command_queue queue_of(void* stream) const {
@@ -136,34 +149,25 @@ class OpenClDevice final : public Device {
     return queue;
   }
 
-  // A kernel would write past a buffer's end without a word.
-  cl_mem buffer_of(const char* name, const Memory& memory) const {
-    auto* buffer = static_cast<cl_mem>(memory.base);
-    require(ask<cl_mem_object_type>(buffer, CL_MEM_TYPE) == CL_MEM_OBJECT_BUFFER, "{} is an image; it must be a buffer",
-            name);
-    require(ask<cl_context>(buffer, CL_MEM_CONTEXT) == context_.get(),
-            "{} is in another context than {}; open the device from a queue of that context", name, info().name);
-    const auto size = ask<size_t>(buffer, CL_MEM_SIZE);
-    require(memory.offset <= size && memory.bytes <= size - memory.offset,
-            "{} spans {} bytes from offset {}, but its buffer has {}", name, memory.bytes,
-            static_cast<int64_t>(memory.offset), size);
-    return buffer;
-  }
-
-  static void require_access(const char* name, cl_mem buffer, Access access) {
-    const bool reads = access == Access::read;
-    require((ask<cl_mem_flags>(buffer, CL_MEM_FLAGS) & (reads ? CL_MEM_WRITE_ONLY : CL_MEM_READ_ONLY)) == 0,
-            "{} is in a {} buffer; kernels must {} it", name, reads ? "write-only" : "read-only",
-            reads ? "read" : "write");
-  }
-
-  void require_view(const char* name, const View& view, Access access) const {
-    if (view.empty()) return;
-    const int64_t size = size_of(view.dtype);
-    const int64_t last_row = (view.rows - 1) * view.row_stride * size;
-    const Memory memory{view.buffer, view.position() + std::min<int64_t>(last_row, 0),
-                        static_cast<size_t>(std::abs(last_row) + view.columns * size)};
-    require_access(name, buffer_of(name, memory), access);
+  // The compiler has the last word on the sizes of work-groups and sub-groups, and may give it for each kernel.
+  PreparedMatrix prepare_one(const PackedMatrix& w, bool allow_image) const {
+    const Format& stored = w.descriptor.stored;
+    for (Traits traits = traits_;;) {
+      Plan plan = make_plan(stored, static_cast<int64_t>(w.blob.offset), traits, w.forced);
+      plan.variant.image &= allow_image;
+      const Kernels kernels = programs_.kernels_for(plan, stored);
+      if (!kernels.fit_their_work_groups) {
+        traits.max_threads = std::max(plan.gemv.threads, plan.gemm_threads) / 2;
+        if (traits.max_threads < least_threads) {
+          fail(NYBBLE_DEVICE_ERROR, "{} cannot run nybble's kernels in work-groups of {}", info().name, least_threads);
+        }
+        std::erase_if(traits.sub_group_sizes, [&](int size) { return size > traits.max_threads; });
+      } else if (!kernels.have_their_sub_groups) {
+        std::erase(traits.sub_group_sizes, plan.variant.sub_group);
+      } else {
+        return {w, plan, kernels, context_.get(), device_};
+      }
+    }
   }
 
   Owned<cl_context> context_;

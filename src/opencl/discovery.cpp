@@ -8,11 +8,12 @@
 namespace nybble::impl::opencl {
 namespace {
 
-// The GEMM's tile takes that many lanes along N, and that much local memory.
-constexpr int least_threads = 32;
-constexpr int64_t least_local_bytes = 16 << 10;
-
-bool is_gpu(cl_device_id device) { return (ask<cl_device_type>(device, CL_DEVICE_TYPE) & CL_DEVICE_TYPE_CPU) == 0; }
+// Some emulators of other hardware claim every type.
+bool is_gpu(cl_device_id device) {
+  cl_device_type type = 0;
+  cl().clGetDeviceInfo(device, CL_DEVICE_TYPE, sizeof type, &type, nullptr);
+  return (type & (CL_DEVICE_TYPE_GPU | CL_DEVICE_TYPE_CPU)) == CL_DEVICE_TYPE_GPU;
+}
 
 // A platform that fails, as one whose hardware is absent does, has none.
 template <class Id, class Function, class... Arguments>
@@ -27,6 +28,7 @@ std::string problem_of(cl_device_id device) {
   if (version_of(device) < 12) {
     return fmt::format("it has {}, and nybble needs 1.2", ask<std::string>(device, CL_DEVICE_VERSION));
   }
+  if (ask<cl_bool>(device, CL_DEVICE_AVAILABLE) == CL_FALSE) return "its driver says that it is not available";
   if (ask<cl_bool>(device, CL_DEVICE_COMPILER_AVAILABLE) == CL_FALSE) return "its driver has no compiler";
   if (ask<cl_bool>(device, CL_DEVICE_ENDIAN_LITTLE) == CL_FALSE) return "it is big-endian";
   if (ask<std::string>(device, CL_DEVICE_PROFILE) != "FULL_PROFILE" && !has_extension(device, "cles_khr_int64")) {
@@ -68,15 +70,19 @@ const std::vector<cl_device_id>& device_ids() {
 DeviceInfo describe_device(cl_device_id device) {
   const auto index = static_cast<int>(std::ranges::find(device_ids(), device) - device_ids().begin());
   const bool listed = index < std::ssize(device_ids());
-  return {NYBBLE_OPENCL,
-          listed ? index : -1,
-          listed ? fmt::format("opencl:{}", index) : "opencl",
-          fmt::format("{}, {}, {} compute units, {} GiB", ask<std::string>(device, CL_DEVICE_NAME),
-                      ask<std::string>(device, CL_DEVICE_OPENCL_C_VERSION),
-                      ask<cl_uint>(device, CL_DEVICE_MAX_COMPUTE_UNITS),
-                      ask<cl_ulong>(device, CL_DEVICE_GLOBAL_MEM_SIZE) >> 30),
-          problem_of(device),
-          is_gpu(device)};
+  DeviceInfo info{NYBBLE_OPENCL, listed ? index : -1, listed ? fmt::format("opencl:{}", index) : "opencl", "", "",
+                  is_gpu(device)};
+  // One broken driver must not hide the other devices.
+  try {
+    info.description =
+        fmt::format("{}, OpenCL {:.1f}, {} compute units, {} GiB", ask<std::string>(device, CL_DEVICE_NAME),
+                    version_of(device) / 10.0, ask<cl_uint>(device, CL_DEVICE_MAX_COMPUTE_UNITS),
+                    ask<cl_ulong>(device, CL_DEVICE_GLOBAL_MEM_SIZE) >> 30);
+    info.problem = problem_of(device);
+  } catch (const Error& error) {
+    info.problem = error.what();
+  }
+  return info;
 }
 
 const std::vector<DeviceInfo>& list_devices() {

@@ -39,6 +39,7 @@ struct Driver {
   NYBBLE_LOOK_UP(clGetDeviceIDs);
   NYBBLE_LOOK_UP(clGetDeviceInfo);
   NYBBLE_LOOK_UP(clGetExtensionFunctionAddressForPlatform);
+  NYBBLE_LOOK_UP(clGetKernelWorkGroupInfo);
   NYBBLE_LOOK_UP(clGetMemObjectInfo);
   NYBBLE_LOOK_UP(clGetPlatformIDs);
   NYBBLE_LOOK_UP(clGetProgramBuildInfo);

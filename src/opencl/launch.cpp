@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "core/tiles.hpp"
+#include "opencl/buffers.hpp"
 
 namespace nybble::impl::opencl {
 namespace {
@@ -54,7 +55,7 @@ Array array_of(const View& view) {
   if (view.empty()) return {};
   const auto offset = static_cast<int64_t>(view.position());
   const int64_t size = size_of(view.dtype);
-  const bool has_vectors = offset % (4 * size) == 0 && (view.rows == 1 || view.row_stride % 4 == 0);
+  const bool has_vectors = is_aligned(view.buffer, offset, 4 * size) && (view.rows == 1 || view.row_stride % 4 == 0);
   return {offset, view.row_stride * size, static_cast<int32_t>(view.dtype), has_vectors};
 }
 
@@ -84,7 +85,6 @@ PreparedMatrix::PreparedMatrix(const PackedMatrix& w, const Plan& plan, const Ke
 
 void PreparedMatrix::multiply(cl_command_queue queue, Method method, const View& x, const Epilogue& epilogue) const {
   const bool gemm = method == Method::gemm;
-  const int64_t bands = ceil_div(matrix_.rows, gemm ? gemm_band_rows : plan_.gemv.band_rows());
   for (int64_t first = 0, count = 0; first < x.rows; first += count) {
     const int64_t left = x.rows - first;
     const auto gemv_tokens = std::bit_ceil(static_cast<unsigned>(std::min<int64_t>(left, max_gemv_tokens)));
@@ -93,15 +93,22 @@ void PreparedMatrix::multiply(cl_command_queue queue, Method method, const View&
     // The last few tokens take a smaller GEMV.
     if (!gemm && count > pass_tokens && count % pass_tokens <= pass_tokens / 2) count -= count % pass_tokens;
     launch(gemm ? *kernels_.gemm : *kernels_.gemv[std::countr_zero(gemv_tokens)], queue,
-           {bands, ceil_div(count, pass_tokens)}, x.slice_rows(first, count), epilogue.slice_rows(first, count));
+           {bands(method), ceil_div(count, pass_tokens)}, x.slice_rows(first, count),
+           epilogue.slice_rows(first, count));
   }
 }
 
 void PreparedMatrix::dequantize(cl_command_queue queue, const View& weights) const {
   const int64_t quads = ceil_div(matrix_.rows, quad_rows);
-  const int64_t words = ceil_div(matrix_.columns, tiles::word_columns);
-  launch(*kernels_.dequantize, queue, {ceil_div<int64_t>(words, plan_.gemm_threads), std::min(quads, max_passes)}, {},
-         {.y = weights});
+  launch(*kernels_.dequantize, queue, {dequantize_groups(), std::min(quads, max_passes)}, {}, {.y = weights});
+}
+
+int64_t PreparedMatrix::bands(Method method) const {
+  return ceil_div(matrix_.rows, method == Method::gemm ? gemm_band_rows : plan_.gemv.band_rows());
+}
+
+int64_t PreparedMatrix::dequantize_groups() const {
+  return ceil_div(matrix_.columns, tiles::word_columns * plan_.gemm_threads);
 }
 
 // Every kernel takes the same arguments: see KERNEL_ARGUMENTS.
@@ -123,15 +130,17 @@ void PreparedMatrix::launch(const Kernel& kernel, cl_command_queue queue, std::a
 
 // With no tokens, and on a queue of its own, so that it waits for none of the caller's work.
 void PreparedMatrix::warm_up(cl_context context, cl_device_id device) const {
-  std::vector all{kernels_.gemm, kernels_.dequantize};
-  all.insert(all.end(), kernels_.gemv.begin(), kernels_.gemv.end());
-  for (const Kernel* kernel : all) {
-    kernel->warm_up([&] {
-      const auto queue = create("making a queue", cl().clCreateCommandQueue, context, device, 0);
-      launch(*kernel, queue.get(), {1, 1}, {}, {});
+  Owned<cl_command_queue> queue;
+  const auto warm = [&](const Kernel& kernel, int64_t width) {
+    kernel.warm_up(width, [&] {
+      if (!queue) queue = create("making a queue", cl().clCreateCommandQueue, context, device, 0);
+      launch(kernel, queue.get(), {width, 1}, {}, {});
       check(cl().clFinish(queue.get()), "running a kernel for the first time");
     });
-  }
+  };
+  for (const Kernel* gemv : kernels_.gemv) warm(*gemv, bands(Method::gemv));
+  warm(*kernels_.gemm, bands(Method::gemm));
+  warm(*kernels_.dequantize, dequantize_groups());
 }
 
 }  // namespace nybble::impl::opencl

@@ -19,6 +19,8 @@ class PreparedMatrix {
   void dequantize(cl_command_queue queue, const View& weights) const;
 
  private:
+  int64_t bands(Method method) const;
+  int64_t dequantize_groups() const;
   void launch(const Kernel& kernel, cl_command_queue queue, std::array<int64_t, 2> groups, const View& x,
               const Epilogue& epilogue) const;
   void warm_up(cl_context context, cl_device_id device) const;

@@ -83,7 +83,9 @@ Plan make_plan(const Format& stored, int64_t blob_offset, const Traits& traits,
   const std::vector<Variant> variants = variants_of(traits);
   Variant variant = variants.front();
   if (forced) {
-    variant = *std::ranges::find(variants, forced->kernel, &Variant::name);
+    const auto named = std::ranges::find(variants, forced->kernel, &Variant::name);
+    require(named != variants.end(), "the compiler does not grant the kernel {} for this matrix", forced->kernel);
+    variant = *named;
     for (const auto& [name, value] : forced->settings) {
       require((name == "quads" && value > 0) || (name == "gemm" && (value == 0 || value == 1)),
               "the plan has {}={}; the kernel {} takes quads, and gemm as 0 or 1", name, value, forced->kernel);

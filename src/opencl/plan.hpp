@@ -21,6 +21,10 @@ struct Traits {
   bool images_are_faster = false;
 };
 
+// What the GEMM's tile takes.
+inline constexpr int least_threads = 32;
+inline constexpr int64_t least_local_bytes = 16 << 10;
+
 // What the kernels use of a device.
 struct Variant {
   std::string name() const;

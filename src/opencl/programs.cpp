@@ -41,6 +41,11 @@ void Kernel::launch(cl_command_queue queue, std::array<int64_t, 2> groups, std::
         "launching a kernel");
 }
 
+// A kernel with many registers may get fewer lanes than the device has.
+bool Kernel::fits_its_work_group(cl_device_id device) const {
+  return query<size_t>(cl().clGetKernelWorkGroupInfo, handle(), device, CL_KERNEL_WORK_GROUP_SIZE) >= threads_;
+}
+
 Programs::Programs(cl_context context, cl_device_id device)
     : context_(context), device_(device), device_options_(options_of(device)) {}
 
@@ -61,7 +66,7 @@ std::vector<int> Programs::sub_group_sizes(int max_threads) const {
   return sizes;
 }
 
-std::optional<Kernels> Programs::kernels_for(const Plan& plan, const Format& stored) const {
+Kernels Programs::kernels_for(const Plan& plan, const Format& stored) const {
   const std::string decoding = fmt::format("-DDECODER={} -DIMAGE={:d}", decoder_of(stored), plan.variant.image);
   const auto [threads, quads, words] = plan.gemv;
   const int sub_group = plan.variant.sub_group;
@@ -73,9 +78,11 @@ std::optional<Kernels> Programs::kernels_for(const Plan& plan, const Format& sto
                   &kernel(dequantize_cl, decoding, "dequantize", plan.gemm_threads)};
   for (size_t i = 0; i < kernels.gemv.size(); ++i) {
     kernels.gemv[i] = &kernel(gemv_cl, gemv_options, fmt::format("gemv{}", 1 << i).c_str(), threads);
-    // A compiler that cannot be asked may choose otherwise for each kernel.
-    if (sub_group != 0 && sub_group_size(*kernels.gemv[i], threads) != sub_group) return std::nullopt;
+    kernels.fit_their_work_groups &= kernels.gemv[i]->fits_its_work_group(device_);
+    kernels.have_their_sub_groups &= sub_group == 0 || sub_group_size(*kernels.gemv[i], threads) == sub_group;
   }
+  kernels.fit_their_work_groups &=
+      kernels.gemm->fits_its_work_group(device_) && kernels.dequantize->fits_its_work_group(device_);
   return kernels;
 }
 

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <array>
-#include <atomic>
 #include <map>
 #include <mutex>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -29,12 +29,17 @@ class Kernel {
   // A grid of work-groups. Any thread may call this.
   void launch(cl_command_queue queue, std::array<int64_t, 2> groups, std::span<const Argument> arguments) const;
 
-  // Some drivers leave half of the compiling to the first launch. This calls `launch_idle` once.
+  // Some drivers leave half of the compiling to the first launch, and PoCL compiles again for a wide grid. This calls
+  // `launch_idle` once for each width.
   template <class Launch>
-  void warm_up(const Launch& launch_idle) const {
-    if (!warm_) launch_idle();
-    warm_ = true;
+  void warm_up(int64_t width, const Launch& launch_idle) const {
+    const std::lock_guard lock(warm_mutex_);
+    if (warm_widths_.contains(width)) return;
+    launch_idle();
+    warm_widths_.insert(width);
   }
+
+  bool fits_its_work_group(cl_device_id device) const;
 
   cl_kernel handle() const { return kernel_.get(); }
 
@@ -42,7 +47,8 @@ class Kernel {
   Owned<cl_kernel> kernel_;
   size_t threads_;
   mutable std::mutex arguments_mutex_;  // they are state of the kernel until it is enqueued
-  mutable std::atomic<bool> warm_ = false;
+  mutable std::mutex warm_mutex_;
+  mutable std::set<int64_t> warm_widths_;
 };
 
 // All that a matrix needs.
@@ -50,6 +56,8 @@ struct Kernels {
   std::array<const Kernel*, 4> gemv;  // for 1, 2, 4 and 8 tokens
   const Kernel* gemm;
   const Kernel* dequantize;
+  bool fit_their_work_groups = true;
+  bool have_their_sub_groups = true;
 };
 
 class Programs {
@@ -59,8 +67,8 @@ class Programs {
   // Those that the compiler grants when it is asked, the best first.
   std::vector<int> sub_group_sizes(int max_threads) const;
 
-  // They live as long as this does. None if the compiler gave one of them sub-groups of another size.
-  std::optional<Kernels> kernels_for(const Plan& plan, const Format& stored) const;
+  // They live as long as this does.
+  Kernels kernels_for(const Plan& plan, const Format& stored) const;
 
   // A failure carries the compiler's log.
   Owned<cl_program> build(const std::string& source, const std::string& options) const;

@@ -3,6 +3,8 @@
 #include <unistd.h>
 #include <nybble/unstable.hpp>
 
+#include <cstring>
+
 #include "conformance/product.hpp"
 #include "core/refusal.hpp"
 #include "harness/named_formats.hpp"
@@ -32,17 +34,28 @@ CONFORMANCE_SUITE(OpenClPlans, every_kernel(Backend::opencl));
 // Small enough for Oclgrind, and with no guard bytes to hide a stray read from it.
 TEST_P(OpenClPlans, EachComputesASmallProduct) {
   const Placement bare{.guard_bytes = 0};
+  int turn = 0;
   for (MatrixFormat format : decoders) {
     format.n = 35;
     format.k = 1099;
+    format.act_order = format.levels == Levels::offsets;
     const QuantizedMatrix matrix = random_matrix(format, 1);
     const PackedMatrix packed = target().pack(matrix);
     std::vector<std::string> plans = gemv_plans(target().kernel, format);
     plans.push_back(target().kernel + " gemm=1");
     for (const std::string& plan : plans) {
       const PackedMatrix forced = unstable::force(packed, plan);
-      EXPECT_TRUE(computes(matrix, forced, {.kind = {1, DType::f32, DType::f32}, .x_place = bare, .y_place = bare}));
-      EXPECT_TRUE(computes(matrix, forced, {.kind = {3, DType::f16, DType::bf16}, .x_place = bare, .y_place = bare}));
+      // Eight tokens, and then one, two or four more.
+      const Call call{.kind = {9 + turn % 3, std::data(kernel_types)[turn / 2 % 3], DType::f32},
+                      .x_place = bare,
+                      .y_place = bare,
+                      .beta = 1,
+                      .c = Addend::separate,
+                      .c_place = bare,
+                      .bias_type = DType::f16,
+                      .bias_place = bare};
+      EXPECT_TRUE(computes(matrix, forced, call));
+      ++turn;
     }
   }
 }
@@ -81,6 +94,9 @@ TEST_P(OpenClPlans, TheGemmTakesAnyShapeAndEpilogue) {
   }
 }
 
+// For functions that the library has no need of.
+#define LOOK_UP(name) reinterpret_cast<decltype(&(name))>(dlsym(cl().library, #name))
+
 // What an engine has before it meets nybble.
 class Host {
  public:
@@ -100,8 +116,11 @@ class Host {
   Owned<cl_command_queue> queue(cl_command_queue_properties properties = 0) const {
     return Owned<cl_command_queue>(cl().clCreateCommandQueue(context_.get(), device_, properties, nullptr));
   }
-  Owned<cl_mem> buffer(size_t bytes, cl_mem_flags flags = CL_MEM_READ_WRITE) const {
-    return Owned<cl_mem>(cl().clCreateBuffer(context_.get(), flags, bytes, nullptr, nullptr));
+  Owned<cl_mem> buffer(size_t bytes, cl_mem_flags flags = CL_MEM_READ_WRITE, void* memory = nullptr) const {
+    return Owned<cl_mem>(cl().clCreateBuffer(context_.get(), flags, bytes, memory, nullptr));
+  }
+  static Owned<cl_mem> part_of(cl_mem buffer, cl_buffer_region region) {
+    return Owned<cl_mem>(LOOK_UP(clCreateSubBuffer)(buffer, 0, CL_BUFFER_CREATE_TYPE_REGION, &region, nullptr));
   }
 
  private:
@@ -136,15 +155,47 @@ TEST_P(OpenClGuest, WorksInOneBufferOfTheCallersOnAnyOfItsQueues) {
   }
 }
 
+TEST_P(OpenClGuest, TakesASubBufferAndSeesThroughIt) {
+  const QuantizedMatrix matrix = random_matrix({16, 32}, 7);
+  const Host host(device());
+  const Device guest = Device::from_opencl(host.queue().get());
+  constexpr size_t origin = 4096;
+  const auto whole = host.buffer(2 * origin);
+  const auto part = Host::part_of(whole.get(), {origin, origin});
+  const PackedMatrix packed = pack(matrix, guest, {.blob = {part.get(), origin}});
+  for (const Target& kernel : kernels_of(guest)) EXPECT_TRUE(computes(matrix, kernel.adopt(packed), {})) << kernel;
+
+  const auto call = [&](size_t y_offset) {
+    return [&, y_offset] {
+      matmul({part.get(), DType::f32, 1, 32, NYBBLE_DENSE, 2048}, packed,
+             {whole.get(), DType::f32, 1, 16, NYBBLE_DENSE, y_offset});
+    };
+  };
+  EXPECT_TRUE(refuses(call(origin - 4), "the packed matrix overlaps the result through a sub-buffer"));
+  EXPECT_TRUE(refuses(call(origin + 2048), "x overlaps the result through a sub-buffer"));
+}
+
+TEST_P(OpenClGuest, ReadsHostMemoryThatIsOnlyAlignedToItsElements) {
+  const QuantizedMatrix matrix = random_matrix({16, 64}, 8);
+  const HostArray x = gaussian(DType::f32, 1, 64, 8);
+  std::vector<float> memory(1024);
+  std::memcpy(&memory[1], x.bytes().data(), x.bytes().size());
+  const Host host(device());
+  const Device guest = Device::from_opencl(host.queue().get());
+  const auto buffer = host.buffer(4000, CL_MEM_USE_HOST_PTR, &memory[1]);
+  const DeviceArray y(guest, DType::f32, 1, 16);
+  matmul({buffer.get(), DType::f32, 1, 64}, pack(matrix, guest), y.view());
+  EXPECT_TRUE(Expected(x, matrix, {}).matches(y.read()));
+  EXPECT_TRUE(refuses([&] { pack(matrix, guest, {.blob = {buffer.get(), 4000}}); }, "must be aligned"));
+}
+
 // Every program, buffer and image holds a reference to its context.
-TEST_P(OpenClGuest, MatmulCreatesNothing) {
+TEST_P(OpenClGuest, MatmulLeavesNothingBehind) {
   const Device guest = Device::from_opencl(Host(device()).queue().get());
   const OpenClQueue queue(guest);
   const auto references = [&] {
-    using Ask = decltype(&clGetContextInfo);
     cl_uint count = 0;
-    reinterpret_cast<Ask>(dlsym(cl().library, "clGetContextInfo"))(queue.context(), CL_CONTEXT_REFERENCE_COUNT,
-                                                                   sizeof count, &count, nullptr);
+    LOOK_UP(clGetContextInfo)(queue.context(), CL_CONTEXT_REFERENCE_COUNT, sizeof count, &count, nullptr);
     return count;
   };
   const DeviceArray x(guest, gaussian(DType::f32, 300, 64, 5));
@@ -183,6 +234,12 @@ TEST_P(OpenClGuest, RefusesBuffersAndQueuesThatItCannotUse) {
     EXPECT_TRUE(refuses(call(good.get(), other.get(), unordered.get()), "in-order"));
     EXPECT_TRUE(refuses([&] { Device::from_opencl(unordered.get()); }, "in-order"));
   }
+  const auto hidden = host.buffer(4096, CL_MEM_HOST_NO_ACCESS);
+  EXPECT_TRUE(refuses(
+      [&] {
+        pack(packed.unpack(), guest, {.blob = {hidden.get(), 4096}});
+      },
+      "forbids the host to write"));
   const size_t too_many = host.ask<cl_ulong>(CL_DEVICE_MAX_MEM_ALLOC_SIZE) + 1;
   EXPECT_TRUE(refuses([&] { Buffer(guest, too_many); }, "in one buffer", NYBBLE_OUT_OF_MEMORY));
 }

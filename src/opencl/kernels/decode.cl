@@ -22,22 +22,22 @@ typedef struct {
   long codes;  // in vectors
   global const uchar* groups;
   uint in_tile;
-} Quad;
+} Origin;
 
-INLINE Quad quad_of(global const uchar* blob, Matrix w, uint index) {
+INLINE Origin origin_of(global const uchar* blob, Matrix w, uint index) {
   const uint tile = min(index / TILE_QUADS, (w.rows - 1U) / (4 * TILE_QUADS));
   const uint in_tile = index % TILE_QUADS;
-  const Quad quad = {((w.codes + tile * w.tile_code_bytes) >> 4) + in_tile, blob + w.groups + tile * w.tile_group_bytes,
-                     in_tile};
-  return quad;
+  const Origin origin = {((w.codes + tile * w.tile_code_bytes) >> 4) + in_tile,
+                         blob + w.groups + tile * w.tile_group_bytes, in_tile};
+  return origin;
 }
 
 // Eight columns.
-INLINE uint4 load_words(CODES codes, Quad quad, uint column, int word) {
+INLINE uint4 load_words(CODES codes, Origin origin, uint column, int word) {
 #if IMAGE
-  return read_imageui(codes, (int)(quad.codes + column / 8 * TILE_QUADS + word * TILE_QUADS));
+  return read_imageui(codes, (int)(origin.codes + column / 8 * TILE_QUADS + word * TILE_QUADS));
 #else
-  return (codes + quad.codes + column / 8 * TILE_QUADS)[word * TILE_QUADS];
+  return (codes + origin.codes + column / 8 * TILE_QUADS)[word * TILE_QUADS];
 #endif
 }
 
@@ -59,17 +59,17 @@ INLINE int scale_type_of(Matrix w) {
 INLINE bool has_offsets(Matrix w) { return DECODER == AFFINE_DECODER && w.has_offsets; }
 INLINE bool has_subscales(Matrix w) { return DECODER != FUSED_DECODER && w.subscale_type != 0; }
 
-INLINE Group load_group(Matrix w, Quad quad, uint column) {
+INLINE Group load_group(Matrix w, Origin origin, uint column) {
   const uint own = divide(column / 16, w.group_steps);
-  const uint fine = own * TILE_QUADS + quad.in_tile;
-  const uint coarse = has_subscales(w) ? divide(column / 16, w.span_steps) * TILE_QUADS + quad.in_tile : fine;
-  Group group = {load_bits(quad.groups, scale_type_of(w), coarse), (uint4)0, has_offsets(w) ? 0 : 0x88888888, 0, 0};
+  const uint fine = own * TILE_QUADS + origin.in_tile;
+  const uint coarse = has_subscales(w) ? divide(column / 16, w.span_steps) * TILE_QUADS + origin.in_tile : fine;
+  Group group = {load_bits(origin.groups, scale_type_of(w), coarse), (uint4)0, has_offsets(w) ? 0 : 0x88888888, 0, 0};
   if (DECODER != TABLE_DECODER && w.has_zeros) {
-    group.zeros = ((global const uint*)(quad.groups + w.zeros))[own * 4 + quad.in_tile % 4];
+    group.zeros = ((global const uint*)(origin.groups + w.zeros))[own * 4 + origin.in_tile % 4];
   }
-  if (has_offsets(w)) group.offsets = load_bits(quad.groups + w.offsets, w.scale_type, coarse);
-  if (has_subscales(w)) group.subscales = ((global const uint*)(quad.groups + w.subscales))[fine];
-  if (has_subscales(w) && has_offsets(w)) group.suboffsets = ((global const uint*)(quad.groups + w.suboffsets))[fine];
+  if (has_offsets(w)) group.offsets = load_bits(origin.groups + w.offsets, w.scale_type, coarse);
+  if (has_subscales(w)) group.subscales = ((global const uint*)(origin.groups + w.subscales))[fine];
+  if (has_subscales(w) && has_offsets(w)) group.suboffsets = ((global const uint*)(origin.groups + w.suboffsets))[fine];
   return group;
 }
 
@@ -99,9 +99,9 @@ INLINE float4 refine(Matrix w, uint4 coarse_bits, uint fine_bits) {
   return fine * coarse;
 }
 
-INLINE Affine affine_of(Matrix w, Quad quad, Group group) {
+INLINE Affine affine_of(Matrix w, Origin origin, Group group) {
   Affine affine = {refine(w, group.scales, group.subscales), (float4)-0.0f,
-                   bytes_of(group.zeros >> (quad.in_tile & 4)) & 15};
+                   bytes_of(group.zeros >> (origin.in_tile & 4)) & 15};
   if (has_offsets(w)) {
     affine.offset = refine(w, group.offsets, group.suboffsets);
     if (w.float_zeros) affine.offset *= -affine.scale;
@@ -121,8 +121,8 @@ typedef struct {
   uint high_base;
 } Decoder;
 
-INLINE Decoder decoder_of(Matrix w, Quad quad, Group group) {
-  const Affine affine = affine_of(w, quad, group);
+INLINE Decoder decoder_of(Matrix w, Origin origin, Group group) {
+  const Affine affine = affine_of(w, origin, group);
   const float4 low = -as_float4(affine.zero << 12 | as_uint(w.low_base));
   const float4 high = low + (LOW_BASE - HIGH_BASE);
   const float4 factor = DECODER == FUSED_DECODER ? affine.scale : (float4)1;

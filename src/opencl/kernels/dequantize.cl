@@ -7,9 +7,9 @@ WORK_GROUP kernel void dequantize(KERNEL_ARGUMENTS) {
   if (call.tokens == 0 || first_column >= w.columns) return;
 
   for (int first_row = get_group_id(1) * 4; first_row < w.rows; first_row += get_num_groups(1) * 4) {
-    const Quad quad = quad_of(blob, w, first_row / 4);
-    const Affine affine = affine_of(w, quad, load_group(w, quad, first_column));
-    const uint4 words = load_words(codes, quad, first_column, 0);
+    const Origin origin = origin_of(blob, w, first_row / 4);
+    const Affine affine = affine_of(w, origin, load_group(w, origin, first_column));
+    const uint4 words = load_words(codes, origin, first_column, 0);
 #pragma unroll 1
     for (int column = first_column; column < min(first_column + 8, w.columns); ++column) {
       const int input = w.column_map != 0 ? ((global const int*)(blob + w.column_map))[column] : column;

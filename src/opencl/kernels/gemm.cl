@@ -24,7 +24,7 @@ WORK_GROUP kernel void gemm(KERNEL_ARGUMENTS) {
   const uint lane = get_local_id(0);
   const long first_token = get_group_id(1) * TOKENS;
   const Activations activations = activations_of(x, blob, w, call, first_token + lane / 4, TOKENS / 2);
-  const Quad quad = quad_of(blob, w, get_group_id(0) * BAND_QUADS + lane % BAND_QUADS);
+  const Origin origin = origin_of(blob, w, get_group_id(0) * BAND_QUADS + lane % BAND_QUADS);
   const int own_column = lane / BAND_QUADS * LANE_COLUMNS;
   const int x_column = lane % 4 * 4;
   share_levels(levels, table * (1 / SUM_UNIT));
@@ -38,8 +38,8 @@ WORK_GROUP kernel void gemm(KERNEL_ARGUMENTS) {
   // Each turn fetches one step while it multiplies the one before.
   for (int column = 0; column < w.columns + STEP_COLUMNS; column += STEP_COLUMNS) {
     if (column < w.columns) {
-      UNROLL for (int i = 0; i < LANE_WORDS; ++i) words[i] = load_words(codes, quad, column + own_column, i);
-      group = load_group(w, quad, column);
+      UNROLL for (int i = 0; i < LANE_WORDS; ++i) words[i] = load_words(codes, origin, column + own_column, i);
+      group = load_group(w, origin, column);
       fetch_x(activations, 2, column + x_column, x_bits);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -55,7 +55,7 @@ WORK_GROUP kernel void gemm(KERNEL_ARGUMENTS) {
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     if (column < w.columns) {
-      const Decoder decoder = decoder_of(w, quad, group);
+      const Decoder decoder = decoder_of(w, origin, group);
       UNROLL for (int i = 0; i < LANE_COLUMNS; ++i) {
         shared_weights[(own_column + i) * BAND_QUADS + lane % BAND_QUADS] =
             decode(decoder, levels, words[i / 8], (own_column + i) % 8);

@@ -32,11 +32,11 @@ typedef struct {
 } Stretch;
 
 // Past K it repeats the start of the row, where x is 0.
-INLINE Stretch fetch_stretch(CODES codes, Matrix w, Quad quad, int column) {
+INLINE Stretch fetch_stretch(CODES codes, Matrix w, Origin origin, int column) {
   const uint within = column < w.columns ? column : 0;
   Stretch stretch;
-  UNROLL for (int word = 0; word < WORDS; ++word) stretch.words[word] = load_words(codes, quad, within, word);
-  stretch.group = load_group(w, quad, within);
+  UNROLL for (int word = 0; word < WORDS; ++word) stretch.words[word] = load_words(codes, origin, within, word);
+  stretch.group = load_group(w, origin, within);
   return stretch;
 }
 
@@ -91,11 +91,11 @@ INLINE void gemv(int tokens, local float4* shared, local float* levels, KERNEL_A
   const uint slice = lane / QUADS;
   const uint piece = lane % PIECES;
   const long first_token = get_group_id(1) * tokens;
-  const Quad quad = quad_of(blob, w, get_group_id(0) * QUADS + lane % QUADS);
+  const Origin origin = origin_of(blob, w, get_group_id(0) * QUADS + lane % QUADS);
   const Activations activations = activations_of(x, blob, w, call, first_token, 1);
 
   int column = slice * SLICE_COLUMNS;
-  Stretch next = fetch_stretch(codes, w, quad, column);
+  Stretch next = fetch_stretch(codes, w, origin, column);
   uint4 next_x[MAX_TOKENS];
   float4 sums[MAX_TOKENS];
   UNROLL for (int token = 0; token < tokens; ++token) {
@@ -116,12 +116,13 @@ INLINE void gemv(int tokens, local float4* shared, local float* levels, KERNEL_A
     }
     const bool within_k = column < w.columns;
     column += SLICES * SLICE_COLUMNS;
-    next = fetch_stretch(codes, w, quad, column);
+    // Without the test, compilers merge these loads with the first, and move them to where they are needed.
+    if (left > SLICES * SLICE_COLUMNS) next = fetch_stretch(codes, w, origin, column);
     fetch_x(activations, tokens, column + 4 * piece, next_x);
     if (!BROADCASTS) barrier(CLK_LOCAL_MEM_FENCE);
     // Some compilers need every lane of a work-group to reach a broadcast.
     if (BROADCASTS || within_k) {
-      multiply(tokens, &stretch, decoder_of(w, quad, stretch.group), levels, own, shared + slice, sums);
+      multiply(tokens, &stretch, decoder_of(w, origin, stretch.group), levels, own, shared + slice, sums);
     }
   }
 
