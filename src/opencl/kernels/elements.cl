@@ -70,7 +70,7 @@ typedef struct {
   global const uchar* first_row;
   global const int* column_map;
   long stride;
-  int last;  // later tokens are not read, and their results are dropped
+  int last;  // later tokens repeat this one, and their results are dropped
   int type;
   int columns;
   int vector_columns;  // those before this lie in aligned vectors
@@ -89,10 +89,12 @@ INLINE Activations activations_of(global const uchar* x, global const uchar* blo
   return activations;
 }
 
+// PoCL 5 crashes on this loop if its load is conditional.
 INLINE void load_tokens(Activations x, int type, int tokens, uint column, uint4* bits) {
   global const uchar* at = x.first_row + (ulong)column * (type == TYPE_F32 ? 4 : 2);
   UNROLL for (int token = 0; token < tokens; ++token) {
-    if (token <= x.last) bits[token] = load_bits(at + token * x.stride, type, 0);
+    bits[token] = load_bits(at, type, 0);
+    if (token < x.last) at += x.stride;
   }
 }
 
@@ -113,8 +115,7 @@ INLINE void receive_x(Activations x, int tokens, int column, uint4* bits) {
     for (int at = column; at < column + 4; ++at) {
       const int input = at >= x.columns ? -1 : x.column_map ? x.column_map[at] : at;
       UNROLL for (int token = 0; token < tokens; ++token) {
-        const float value =
-            input < 0 || token > x.last ? 0 : load_element(x.first_row + token * x.stride, x.type, input);
+        const float value = input < 0 ? 0 : load_element(x.first_row + min(token, x.last) * x.stride, x.type, input);
         bits[token] = (uint4)(bits[token].yzw, as_uint(value));
       }
     }

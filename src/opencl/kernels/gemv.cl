@@ -104,12 +104,12 @@ INLINE void gemv(int tokens, local float4* shared, local float* levels, KERNEL_A
   }
   fetch_x(activations, tokens, column + 4 * piece, next_x);
   share_levels(levels, table * (1 / SUM_UNIT));
+  if (BROADCASTS) barrier(CLK_LOCAL_MEM_FENCE);
 
   for (int left = w.columns; left > 0; left -= SLICES * SLICE_COLUMNS) {
     const Stretch stretch = next;
     float4 own[MAX_TOKENS];
     receive_x(activations, tokens, column + 4 * piece, next_x);
-    if (!BROADCASTS || (DECODER == TABLE_DECODER && left == w.columns)) barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int token = 0; token < tokens; ++token) {
       own[token] = as_float4(next_x[token]);
       if (!BROADCASTS) shared[(token * PIECES + piece) * PITCH + slice] = own[token];
@@ -124,10 +124,10 @@ INLINE void gemv(int tokens, local float4* shared, local float* levels, KERNEL_A
     if (BROADCASTS || within_k) {
       multiply(tokens, &stretch, decoder_of(w, origin, stretch.group), levels, own, shared + slice, sums);
     }
+    if (!BROADCASTS) barrier(CLK_LOCAL_MEM_FENCE);
   }
 
   const int round_tokens = SHARED_TOKENS(tokens);
-  barrier(CLK_LOCAL_MEM_FENCE);
   UNROLL for (int first = 0; first < tokens; first += round_tokens) {
     UNROLL for (int i = 0; i < round_tokens; ++i) share_sums(shared + i * THREADS, sums[first + i], lane);
     barrier(CLK_LOCAL_MEM_FENCE);
