@@ -28,6 +28,10 @@ std::string problem_of(cl_device_id device) {
   if (version_of(device) < 12) {
     return fmt::format("it has {}, and nybble needs 1.2", ask<std::string>(device, CL_DEVICE_VERSION));
   }
+  if (ask<std::string>(device, CL_DEVICE_VERSION).find("PoCL") != std::string::npos &&
+      ask<std::string>(device, CL_DRIVER_VERSION).starts_with("5.")) {
+    return "PoCL 5 now and then compiles nybble's kernels wrongly; 3.1 and 7.1 work";
+  }
   if (ask<cl_bool>(device, CL_DEVICE_AVAILABLE) == CL_FALSE) return "its driver says that it is not available";
   if (ask<cl_bool>(device, CL_DEVICE_COMPILER_AVAILABLE) == CL_FALSE) return "its driver has no compiler";
   if (ask<cl_bool>(device, CL_DEVICE_ENDIAN_LITTLE) == CL_FALSE) return "it is big-endian";

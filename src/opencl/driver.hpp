@@ -21,8 +21,10 @@ struct Driver {
 #endif
   void* library = dlopen(file, RTLD_NOW);
 
+// NOLINTBEGIN(bugprone-macro-parentheses): a name is being declared
 #define NYBBLE_LOOK_UP(name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(library != nullptr ? dlsym(library, #name) : nullptr)
+  // NOLINTEND(bugprone-macro-parentheses)
   NYBBLE_LOOK_UP(clBuildProgram);
   NYBBLE_LOOK_UP(clCreateBuffer);
   NYBBLE_LOOK_UP(clCreateCommandQueue);
