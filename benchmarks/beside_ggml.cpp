@@ -2,31 +2,19 @@
 //
 //   beside_ggml [--type q4_0|q4_K] [--threads 1,2] [--batch 1,2,...] [--shape NxK,...] [--kernel NAME]
 #include <fmt/format.h>
-#include <ggml-alloc.h>
-#include <ggml-backend.h>
-#include <ggml-cpp.h>
-#include <ggml-cpu.h>
 #include <CLI/CLI.hpp>
 #include <nybble/nybble.hpp>
 #include <nybble/unstable.hpp>
 
-#include <chrono>
-#include <cmath>
-#include <cstring>
-#include <functional>
-
+#include "ggml_peer.hpp"
 #include "harness/accuracy.hpp"
 #include "harness/plain_read.hpp"
 #include "harness/random.hpp"
-#include "support/temporary_folder.hpp"
 
 namespace nybble::benchmarks {
 namespace {
 
 using harness::HostArray;
-
-constexpr size_t rotated_bytes = 540'000'000;
-constexpr int64_t band_rows = 256;
 
 struct Settings {
   std::string type = "q4_0";
@@ -36,52 +24,13 @@ struct Settings {
   std::string kernel;
 };
 
-ggml_context_ptr make_context(size_t tensors) {
-  return ggml_context_ptr(ggml_init({tensors * ggml_tensor_overhead() + ggml_graph_overhead(), nullptr, true}));
-}
-
-// By ggml's own quantizer, which is slow, so one band of rows is repeated.
-std::vector<std::byte> quantize_weights(ggml_type type, int64_t n, int64_t k) {
-  const HostArray band = harness::gaussian(DType::f32, band_rows, k, 1, {.deviation = 0.02F});
-  const size_t band_bytes = band_rows * ggml_row_size(type, k);
-  std::vector<std::byte> bytes(n * ggml_row_size(type, k));
-  ggml_quantize_chunk(type, static_cast<const float*>(band.view().data), bytes.data(), 0, band_rows, k, nullptr);
-  for (size_t at = band_bytes; at < bytes.size(); at += band_bytes) std::memcpy(&bytes[at], bytes.data(), band_bytes);
-  return bytes;
-}
-
-QuantizedMatrix read_as_gguf(ggml_type type, int64_t n, int64_t k, std::vector<std::byte>& bytes) {
-  const ggml_context_ptr context = make_context(1);
-  ggml_tensor* tensor = ggml_set_name(ggml_new_tensor_2d(context.get(), type, k, n), "layer.weight");
-  tensor->data = bytes.data();
-  const gguf_context_ptr file(gguf_init_empty());
-  gguf_add_tensor(file.get(), tensor);
-  const test::TemporaryFolder folder;
-  const std::filesystem::path path = folder.path() / "layer.gguf";
-  if (!gguf_write_to_file(file.get(), path.c_str(), false)) throw std::runtime_error("cannot write " + path.string());
-  return Checkpoint(path).layer("layer");
-}
-
-ggml_backend_buffer_type_t repack_buffer_type(ggml_backend_dev_t cpu) {
-  const auto list = reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(
-      ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(cpu), "ggml_backend_dev_get_extra_bufts"));
-  for (auto* type = list != nullptr ? list(cpu) : nullptr; type != nullptr && *type != nullptr; ++type) {
-    if (std::string_view(ggml_backend_buft_name(*type)) == "CPU_REPACK") return *type;
-  }
-  throw std::runtime_error("this ggml has no repack buffer; build it with GGML_CPU_REPACK=ON");
-}
-
 // Copies of one matrix in ggml's repack buffer, multiplied in turn.
 class Ggml {
  public:
   Ggml(ggml_type type, int64_t n, int64_t k, std::span<const std::byte> bytes, size_t copies)
       : context_(make_context(copies)) {
     for (size_t i = 0; i < copies; ++i) copies_.push_back(ggml_new_tensor_2d(context_.get(), type, k, n));
-    buffer_.reset(ggml_backend_alloc_ctx_tensors_from_buft(context_.get(),
-                                                           repack_buffer_type(ggml_backend_get_device(cpu_.get()))));
-    if (copies_.front()->extra == nullptr) {
-      throw std::runtime_error("this ggml does not repack that type; build it for this machine, with GGML_NATIVE=ON");
-    }
+    buffer_ = allocate_repacked(context_.get(), cpu_.get());
     for (ggml_tensor* copy : copies_) ggml_backend_tensor_set(copy, bytes.data(), 0, bytes.size());
   }
 
@@ -108,22 +57,6 @@ class Ggml {
   std::vector<ggml_tensor*> copies_;
   size_t next_ = 0;
 };
-
-// The least time of each, in milliseconds. They take turns, so that all meet the same disturbances.
-std::vector<double> least_times(const std::vector<std::function<void()>>& calls) {
-  using Clock = std::chrono::steady_clock;
-  constexpr int min_rounds = 4;
-  std::vector<double> least(calls.size(), HUGE_VAL);
-  const auto end = Clock::now() + std::chrono::milliseconds(400);
-  for (int round = 0; round < min_rounds || Clock::now() < end; ++round) {
-    for (size_t i = 0; i < calls.size(); ++i) {
-      const auto start = Clock::now();
-      calls[i]();
-      least[i] = std::min(least[i], std::chrono::duration<double, std::milli>(Clock::now() - start).count());
-    }
-  }
-  return least;
-}
 
 // Of the last token's last band.
 double error_of(const HostArray& x, const QuantizedMatrix& w, const HostArray& y) {
@@ -165,22 +98,10 @@ void compare(const Settings& settings, int64_t n, int64_t k) {
   }
 }
 
-// By the names of nybble's kernels.
-std::string ggml_instruction_set() {
-  if (ggml_cpu_has_avx512_vnni() != 0) return "avx512";
-  if (ggml_cpu_has_avx2() != 0) return ggml_cpu_has_avx_vnni() != 0 ? "avxvnni" : "avx2";
-  if (ggml_cpu_has_neon() != 0) return ggml_cpu_has_dotprod() != 0 ? "neondot" : "neon";
-  return "portable";
-}
-
 void run(Settings settings) {
   const Device cpu("cpu");
   if (settings.kernel.empty()) settings.kernel = unstable::kernels(cpu).front();
-  fmt::print("{}\n{}: nybble's {} kernel, and ggml {} built for {}, with its repack buffer\n", cpu.info().description,
-             settings.type, settings.kernel, ggml_version(), ggml_instruction_set());
-  if (ggml_instruction_set() != settings.kernel) {
-    fmt::print("These differ, so the comparison is not fair: build ggml with GGML_NATIVE=ON, or pass --kernel.\n");
-  }
+  print_contestants(settings.type, settings.kernel);
   fmt::print("\n{:26}{:^33} {:^14}   {:^23}\n", "", "least ms", "over ggml", "error");
   fmt::print("       shape threads    M     ggml    int16     int8   read   int16   int8      ggml   int16    int8\n");
   for (const std::string& shape : settings.shapes) {

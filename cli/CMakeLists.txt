@@ -4,6 +4,7 @@ add_executable(nybble_cli
   bench.cpp
   bench/cpu_timer.cpp
   bench/measure.cpp
+  bench/measure_experts.cpp
   bench/output_check.cpp
   bench/report.cpp
   bench/rotation.cpp

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "bench/measure.hpp"
+#include "bench/measure_experts.hpp"
 #include "bench/report.hpp"
 #include "commands.hpp"
 #include "error.hpp"
@@ -26,6 +27,10 @@ std::vector<Workload> list_workloads(const BenchArguments& arguments) {
   if (arguments.checkpoint) return checkpoint_workloads(Checkpoint(*arguments.checkpoint));
   std::vector<Workload> workloads;
   for (const Model* model : arguments.models) {
+    if (model->experts != nullptr) {
+      workloads.push_back(experts_workload(*model, arguments.format));
+      continue;
+    }
     for (const Shape& shape : model->shapes) workloads.push_back(generated_workload(shape, arguments.format, model));
   }
   for (const Shape& shape : arguments.shapes) workloads.push_back(generated_workload(shape, arguments.format));
@@ -62,7 +67,8 @@ std::vector<Measurement> measure_all(const std::vector<Workload>& workloads, con
   Progress progress(workloads.size() * measure_steps(settings));
   std::vector<Measurement> results;
   for (const Workload& workload : workloads) {
-    const std::vector<Measurement> more = measure(workload, settings, device, timer, progress);
+    const std::vector<Measurement> more =
+        (workload.generate ? measure_experts : measure)(workload, settings, device, timer, progress);
     results.insert(results.end(), more.begin(), more.end());
   }
   return results;

@@ -103,7 +103,8 @@ void add_bench(CLI::App& app) {
 
   CLI::Option* checkpoint = add_checkpoint(command, arguments->checkpoint);
   for (CLI::Option* option : {
-           add_list(command, "--model", arguments->models, parse_model, "One layer of llama-8b or llama-70b")
+           add_list(command, "--model", arguments->models, parse_model,
+                    "A layer of llama-8b or llama-70b, or the experts of qwen3-30b-a3b, mixtral-8x7b or gpt-oss-20b")
                ->type_name("NAME"),
            add_list(command, "--shape", arguments->shapes, parse_shape, "N outputs by K inputs")->type_name("NxK"),
            add_value(command, "--group", format.group_size, parse_group,

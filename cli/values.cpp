@@ -48,7 +48,7 @@ Device parse_device(const std::string& text) {
 
 DType parse_dtype(std::string_view text) {
   constexpr std::array dtypes{DType::f32, DType::f16, DType::bf16};
-  return choose("--dtype", text, dtypes, harness::name_of);
+  return choose("--dtype", text, dtypes, [](DType dtype) { return harness::name_of(dtype); });
 }
 
 Activations parse_activations(std::string_view text) {

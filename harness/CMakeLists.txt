@@ -3,10 +3,12 @@ add_library(nybble_harness STATIC
   accuracy.cpp
   checks.cpp
   device_array.cpp
+  experts.cpp
   host_array.cpp
   plain_read.cpp
   random.cpp
-  random_matrix.cpp)
+  random_matrix.cpp
+  routing.cpp)
 target_include_directories(nybble_harness PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(nybble_harness PUBLIC nybble::nybble PRIVATE fmt::fmt OpenMP::OpenMP_CXX)
 

@@ -43,7 +43,7 @@ bool same_bytes(const void* a, const void* b, size_t bytes) {
 HostArray multiply(const HostArray& x, const PackedMatrix& packed, DType y_type, MatmulOptions options) {
   const Device device = packed.device();
   const DeviceArray device_x(device, x);
-  const DeviceArray device_y(device, y_type, x.rows(), packed.n());
+  const DeviceArray device_y(device, y_type, x.rows(), packed.outputs());
   const Buffer scratch = poisoned_buffer(device, scratch_bytes(packed, x.rows(), options));
   options.scratch = {scratch.data(), scratch.bytes()};
   matmul(device_x.view(), packed, device_y.view(), options);

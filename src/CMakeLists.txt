@@ -5,11 +5,13 @@ add_library(nybble_internal STATIC
   core/cpu_quota.cpp
   core/forced_plan.cpp
   core/format.cpp
+  core/gate.cpp
   core/host_memory.cpp
   core/matrix.cpp
   core/operation.cpp
   core/packed.cpp
   core/quantize.cpp
+  core/routing.cpp
   core/slice.cpp
   core/threads.cpp
   core/tiles.cpp
@@ -19,7 +21,7 @@ target_compile_definitions(nybble_internal PUBLIC NYBBLE_VERSION="${PROJECT_VERS
 target_link_libraries(nybble_internal PUBLIC fmt::fmt PRIVATE OpenMP::OpenMP_CXX)
 
 # A blob is attached only by a build that would have laid it out alike.
-file(GLOB layout_sources */layout*.?pp core/column_map.?pp core/format.?pp core/packed.?pp core/tiles.?pp)
+file(GLOB layout_sources */layout*.?pp core/column_map.?pp core/format.?pp core/gate.?pp core/packed.?pp core/tiles.?pp)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${layout_sources})
 set(layouts_hash ${PROJECT_VERSION})
 foreach(source IN LISTS layout_sources)
@@ -30,6 +32,7 @@ set_source_files_properties(core/packed.cpp PROPERTIES COMPILE_DEFINITIONS NYBBL
 
 add_library(nybble SHARED
   api/device.cpp
+  api/experts.cpp
   api/matmul.cpp
   api/matrix.cpp
   api/packed.cpp

@@ -23,6 +23,7 @@ struct Measurement {
   const Workload* workload = nullptr;
   int64_t batch = 0;
   Launch launch = Launch::chain;
+  std::optional<harness::Spread> routing;  // for experts
   Speed speed;
   harness::Accuracy accuracy;
   double cublas_error = 0;

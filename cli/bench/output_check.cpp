@@ -30,6 +30,11 @@ QuantizedMatrix join_bands(const QuantizedMatrix& w, const std::vector<int64_t>&
   return join(bands);
 }
 
+// The spacing of the type's values at 1.
+double epsilon(DType dtype) { return dtype == DType::bf16 ? 0x1p-7 : dtype == DType::f16 ? 0x1p-10 : 0x1p-23; }
+
+}  // namespace
+
 bool all_finite(const HostArray& y) {
   bool finite = true;
 #pragma omp parallel for reduction(&& : finite)
@@ -39,11 +44,6 @@ bool all_finite(const HostArray& y) {
   }
   return finite;
 }
-
-// The spacing of the type's values at 1.
-double epsilon(DType dtype) { return dtype == DType::bf16 ? 0x1p-7 : dtype == DType::f16 ? 0x1p-10 : 0x1p-23; }
-
-}  // namespace
 
 OutputCheck::OutputCheck(const QuantizedMatrix& w)
     : band_starts_(spread(needs_sampling(w) ? sampled_bands : 1, w.n() - outputs_per_band)),

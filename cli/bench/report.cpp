@@ -26,7 +26,7 @@ std::vector<LayerSum> sum_layers(const std::vector<Measurement>& results) {
   std::vector<LayerSum> sums;
   for (const Measurement& result : results) {
     const Model* model = result.workload->model;
-    if (model == nullptr) continue;
+    if (model == nullptr || result.routing) continue;
     auto sum = std::ranges::find_if(sums, [&](const LayerSum& other) {
       return other.model == model && other.batch == result.batch && other.launch == result.launch;
     });
@@ -56,9 +56,10 @@ Json to_json(const Measurement& result) {
   const Workload& workload = *result.workload;
   Json object{{"n", workload.shape.n}, {"k", workload.shape.k}};
   if (workload.model != nullptr) object["model"] = workload.model->name;
-  if (!workload.format.empty()) {
+  if (result.routing) object["routing"] = name_of(*result.routing);
+  if (!workload.format.empty()) object["format"] = workload.format;
+  if (!workload.layer.empty()) {
     object["layer"] = workload.layer;
-    object["format"] = workload.format;
     object["count"] = workload.count;
   }
   add_speed(object, result.batch, result.launch, result.speed);
@@ -118,7 +119,7 @@ class SpeedTable {
     cells.insert(cells.end(),
                  {figure(speed.seconds * 1e6), figure(gigabytes_per_second(speed)), figure(teraflops(speed)),
                   figure(speed.read_seconds * 1e6), fmt::format("{:.1f}%", 100 * share_of_limit(speed))});
-    if (show_cublas_) cells.push_back(figure(speed.cublas_seconds * 1e6));
+    if (show_cublas_) cells.push_back(speed.cublas_seconds > 0 ? figure(speed.cublas_seconds * 1e6) : "-");
     cells.insert(cells.end(), further.begin(), further.end());
     table_.add(std::move(cells));
   }
@@ -159,8 +160,10 @@ std::string describe_weights(const BenchArguments& arguments) {
 
 std::string label_of(const Measurement& result) {
   const Workload& workload = *result.workload;
-  return fmt::format("{}x{}{}{}{}", workload.shape.n, workload.shape.k, workload.format.empty() ? "" : " ",
-                     workload.format, may_be_cached(result) ? " *" : "");
+  const std::string what = result.routing ? fmt::format("{} {}", workload.model->name, name_of(*result.routing))
+                                          : fmt::format("{}x{}", workload.shape.n, workload.shape.k);
+  return fmt::format("{}{}{}{}", what, workload.format.empty() ? "" : " ", workload.format,
+                     may_be_cached(result) ? " *" : "");
 }
 
 void print_tables(const BenchArguments& arguments, const Device& device, bool show_launch,
@@ -170,7 +173,8 @@ void print_tables(const BenchArguments& arguments, const Device& device, bool sh
   fmt::print("Job:      multiply a batch of rows of K {} activations by N x K weights\n",
              harness::name_of(arguments.settings.dtype));
 
-  const bool show_cublas = !results.empty() && results.front().speed.cublas_seconds > 0;
+  const bool show_cublas =
+      std::ranges::any_of(results, [](const Measurement& one) { return one.speed.cublas_seconds > 0; });
   SpeedTable table("NxK", show_launch, show_cublas, {{"error", Table::Align::right}, {"plan"}});
   for (const Measurement& result : results) {
     const std::string error = fmt::format("{}{:.2e}", result.accuracy.kept() ? "" : "WRONG ", result.accuracy.error);
@@ -178,16 +182,18 @@ void print_tables(const BenchArguments& arguments, const Device& device, bool sh
   }
   table.print();
 
-  if (!arguments.models.empty()) {
+  if (const std::vector<LayerSum> layers = sum_layers(results); !layers.empty()) {
     SpeedTable sums("one layer of", show_launch, show_cublas);
-    for (const LayerSum& sum : sum_layers(results))
-      sums.add(std::string(sum.model->name), sum.batch, sum.launch, sum.speed);
+    for (const LayerSum& sum : layers) sums.add(std::string(sum.model->name), sum.batch, sum.launch, sum.speed);
     sums.print();
   }
 
   fmt::print("\nThe limit is the time that this device took just to read the weights.\n");
   fmt::print("The error is relative (L2) to float64, and includes rounding the result to {}.\n",
              harness::name_of(arguments.settings.dtype));
+  if (std::ranges::any_of(results, [](const Measurement& one) { return one.routing.has_value(); })) {
+    fmt::print("A model's experts are timed as a whole block, with that routing, and its limit reads those chosen.\n");
+  }
   if (show_cublas) fmt::print("cuBLAS multiplies by the same weights, dequantized to that type.\n");
   if (std::ranges::any_of(results, may_be_cached)) {
     fmt::print("* Too small to rotate through {} of copies: these weights may fit in the cache.\n",

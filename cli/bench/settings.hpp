@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "harness/experts.hpp"
 #include "harness/named_formats.hpp"
 
 namespace nybble::cli {
@@ -21,15 +22,22 @@ struct Shape {
   bool operator==(const Shape&) const = default;
 };
 
-// The products of one transformer layer: q/k/v fused, the attention's output, gate/up fused, and down.
+// The products of one transformer layer: q/k/v fused, the attention's output, gate/up fused, and down. Or else its
+// block of experts.
 struct Model {
   std::string_view name;
   std::array<Shape, 4> shapes;
+  const harness::ExpertModel* experts = nullptr;
 };
+
+constexpr Model model_of(const harness::ExpertModel& experts) { return {experts.name, {}, &experts}; }
 
 inline constexpr std::array models{
     Model{"llama-8b", {{{6144, 4096}, {4096, 4096}, {28672, 4096}, {4096, 14336}}}},
     Model{"llama-70b", {{{10240, 8192}, {8192, 8192}, {57344, 8192}, {8192, 28672}}}},
+    model_of(harness::expert_models[0]),
+    model_of(harness::expert_models[1]),
+    model_of(harness::expert_models[2]),
 };
 
 struct GeneratedFormat {
@@ -37,6 +45,8 @@ struct GeneratedFormat {
   int64_t group_size = 128;
   bool zero_points = false;
   bool act_order = false;
+
+  bool operator==(const GeneratedFormat&) const = default;
 };
 
 // How calls follow each other on a GPU.

@@ -45,6 +45,16 @@ Workload generated_workload(const Shape& shape, const GeneratedFormat& format, c
   return {shape, [shape, format] { return generate(shape, format); }, model};
 }
 
+Workload experts_workload(const Model& model, GeneratedFormat format) {
+  const harness::ExpertModel& experts = *model.experts;
+  if (experts.is_gpt_oss && format == GeneratedFormat{}) format.named = &harness::mxfp4;
+  return {.shape = {2 * experts.intermediate, experts.hidden},
+          .load = {},
+          .model = &model,
+          .format = format.named != nullptr ? std::string(format.named->name) : "",
+          .generate = [format](const Shape& shape) { return generate(shape, format); }};
+}
+
 std::vector<Workload> checkpoint_workloads(const Checkpoint& checkpoint) {
   std::vector<Workload> workloads;
   for (const DistinctLayer& layer : distinct_layers(checkpoint)) {

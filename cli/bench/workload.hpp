@@ -17,11 +17,15 @@ struct Workload {
   const Model* model = nullptr;           // the one whose layer this is a part of
   std::string layer = {};                 // in a checkpoint, as are the next two
   std::string format = {};
-  size_t count = 1;  // of layers with this shape and format
+  size_t count = 1;                                            // of layers with this shape and format
+  std::function<QuantizedMatrix(const Shape&)> generate = {};  // for experts, in place of `load`
 };
 
 // Gaussian weights, quantized.
 Workload generated_workload(const Shape& shape, const GeneratedFormat& format, const Model* model = nullptr);
+
+// gpt-oss has its own format, unless another is asked for.
+Workload experts_workload(const Model& model, GeneratedFormat format);
 
 std::vector<Workload> checkpoint_workloads(const Checkpoint& checkpoint);
 

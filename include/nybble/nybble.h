@@ -3,6 +3,7 @@
 
 #include <nybble/checkpoint.h>
 #include <nybble/device.h>
+#include <nybble/experts.h>
 #include <nybble/matmul.h>
 #include <nybble/matrix.h>
 #include <nybble/packed.h>

@@ -3,6 +3,7 @@
 
 #include <nybble/checkpoint.hpp>
 #include <nybble/device.hpp>
+#include <nybble/experts.hpp>
 #include <nybble/matmul.hpp>
 #include <nybble/matrix.hpp>
 #include <nybble/packed.hpp>

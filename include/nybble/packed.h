@@ -12,6 +12,36 @@ typedef struct nybble_packed nybble_packed;
 /* The size of the blob that nybble_pack would make. */
 NYBBLE_API nybble_status nybble_packed_bytes(const nybble_matrix* matrix, const nybble_device* device, size_t* bytes);
 
+/* The same for nybble_pack_experts. */
+NYBBLE_API nybble_status nybble_packed_experts_bytes(const nybble_matrix* const* experts, size_t count,
+                                                     const nybble_device* device, size_t* bytes);
+
+typedef int32_t nybble_gate_rows;
+enum {
+  NYBBLE_GATE_HALVES = 1,     /* all the gate's rows and then all of up's, as joining the two gives */
+  NYBBLE_GATE_INTERLEAVED = 2 /* a row of the gate, and then its row of up, as in gpt-oss */
+};
+
+typedef int32_t nybble_gate_activation;
+enum {
+  NYBBLE_SILU = 1,
+  NYBBLE_GELU = 2,
+  NYBBLE_GELU_TANH = 3,
+  /* gpt-oss's: g * sigmoid(sharpness * g) * (u + 1), with g at most `limit` and u within +-limit */
+  NYBBLE_CLAMPED_SWIGLU = 4
+};
+
+/* A product with a gate has n / 2 outputs, activation(g) * u, from the fp32 sums after alpha and the bias. */
+typedef struct nybble_gate {
+  size_t struct_size;
+  nybble_gate_rows rows;
+  nybble_gate_activation activation;
+  float limit;
+  float sharpness;
+} nybble_gate;
+#define NYBBLE_GATE_INIT \
+  { sizeof(nybble_gate), NYBBLE_GATE_HALVES, NYBBLE_SILU, 7.0f, 1.702f }
+
 typedef struct nybble_pack_options {
   size_t struct_size;
   void* blob;         /* the caller's device memory, which must outlive the matrix; null: the library allocates */
@@ -19,13 +49,23 @@ typedef struct nybble_pack_options {
   size_t blob_bytes;  /* how much room there is from that start */
   void* stream;       /* the blob is written after the work already on it */
   const nybble_threads* threads;
+  const nybble_gate* gate; /* null: none */
 } nybble_pack_options;
 #define NYBBLE_PACK_OPTIONS_INIT \
-  { sizeof(nybble_pack_options), NULL, 0, 0, NULL, NULL }
+  { sizeof(nybble_pack_options), NULL, 0, 0, NULL, NULL, NULL }
 
 /* Lossless, and complete when it returns: the result is ready for any stream. */
 NYBBLE_API nybble_status nybble_pack(const nybble_matrix* matrix, const nybble_device* device,
                                      const nybble_pack_options* options, nybble_packed** packed);
+
+/* From 1 to 1024 matrices of one shape and format, as a stack for nybble_routed_matmul. Each may have its own group
+ * index. A plain packed matrix counts as a stack of one. */
+NYBBLE_API nybble_status nybble_pack_experts(const nybble_matrix* const* experts, size_t count,
+                                             const nybble_device* device, const nybble_pack_options* options,
+                                             nybble_packed** packed);
+
+/* One matrix of a stack, over the same blob. Matmul, unpacking and dequantizing take no larger stack. */
+NYBBLE_API nybble_status nybble_packed_expert(const nybble_packed* stack, int64_t expert, nybble_packed** packed);
 
 /* Freeing GPU memory waits for the device, and is not allowed while a graph is being captured. */
 NYBBLE_API void nybble_packed_free(nybble_packed* packed);
@@ -40,9 +80,11 @@ typedef struct nybble_packed_info {
   size_t blob_bytes;
   const void* descriptor; /* opaque host bytes, valid while the matrix lives */
   size_t descriptor_bytes;
+  int64_t outputs; /* n, or half of it with a gate */
+  int64_t experts;
 } nybble_packed_info;
 #define NYBBLE_PACKED_INFO_INIT \
-  { sizeof(nybble_packed_info), 0, 0, NULL, NULL, 0, 0, NULL, 0 }
+  { sizeof(nybble_packed_info), 0, 0, NULL, NULL, 0, 0, NULL, 0, 0, 0 }
 
 NYBBLE_API nybble_status nybble_packed_describe(const nybble_packed* packed, nybble_packed_info* info);
 

@@ -13,3 +13,8 @@ NYBBLE_API nybble_status nybble_unstable_force(const nybble_packed* w, const cha
 /* How nybble_matmul would run this call, as "kernel setting=value ...". Valid until this thread asks again. */
 NYBBLE_API nybble_status nybble_unstable_plan(const nybble_view* x, const nybble_packed* w, const nybble_view* y,
                                               const nybble_matmul_options* options, const char** plan);
+
+/* The same for a routed product whose x and y have `dtype`. */
+NYBBLE_API nybble_status nybble_unstable_routed_plan(const nybble_packed* w, int64_t tokens, int64_t choices,
+                                                     nybble_dtype dtype, const nybble_matmul_options* options,
+                                                     const char** plan);

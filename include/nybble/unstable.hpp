@@ -28,4 +28,11 @@ inline std::string plan(const View& x, const PackedMatrix& w, const View& y, con
                               CMatmulOptions(options).get());
 }
 
+inline std::string routed_plan(const PackedMatrix& w, int64_t tokens, int64_t choices, DType dtype,
+                               const MatmulOptions& options = {}) {
+  using namespace detail;
+  return receive<const char*>(nullptr, nybble_unstable_routed_plan, w.handle(), tokens, choices,
+                              static_cast<nybble_dtype>(dtype), CMatmulOptions(options).get());
+}
+
 }  // namespace nybble::unstable

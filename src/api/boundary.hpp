@@ -75,6 +75,13 @@ inline const PackedMatrix& matrix_of(const nybble_packed* handle) {
   return not_null("the packed matrix", handle)->matrix;
 }
 
+inline const PackedMatrix& lone_matrix_of(const nybble_packed* handle) {
+  const PackedMatrix& matrix = matrix_of(handle);
+  require(matrix.descriptor.experts == 1,
+          "the packed matrix is a stack of {} experts; take one of them, or route to them", matrix.descriptor.experts);
+  return matrix;
+}
+
 inline View read_view(const char* name, const nybble_view* view, Types accepted = Types::kernel,
                       Addressing addressing = Addressing::pointers) {
   return make_view(name, sized(name, view), accepted, addressing);
@@ -85,6 +92,20 @@ inline Threads read_threads(const nybble_threads* threads) {
   const int64_t count = sized("threads", threads).count;
   require(count >= 0, "the thread count is {}; it must be positive, or 0 for the default", count);
   return {threads->parallel_for, threads->context, count};
+}
+
+inline MatmulOptions read_options(const nybble_matmul_options& given) {
+  require(given.scratch != nullptr || given.scratch_bytes == 0, "scratch_bytes is {} but the scratch is null",
+          given.scratch_bytes);
+  require(given.activations >= NYBBLE_ACTIVATIONS_INT16 && given.activations <= NYBBLE_ACTIVATIONS_F32,
+          "activations is {}; use NYBBLE_ACTIVATIONS_INT16, NYBBLE_ACTIVATIONS_INT8 or NYBBLE_ACTIVATIONS_F32",
+          given.activations);
+  return {.stream = given.stream,
+          .scratch = {given.scratch, given.scratch_offset, given.scratch_bytes},
+          .batch_invariant = given.batch_invariant,
+          .overlap_launches = given.overlap_launches,
+          .threads = read_threads(given.threads),
+          .activations = static_cast<Activations>(given.activations)};
 }
 
 }  // namespace nybble::impl

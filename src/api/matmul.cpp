@@ -13,21 +13,7 @@ struct Call {
   MatmulOptions options;
 };
 
-MatmulOptions read_options(const nybble_matmul_options& given) {
-  require(given.scratch != nullptr || given.scratch_bytes == 0, "scratch_bytes is {} but the scratch is null",
-          given.scratch_bytes);
-  require(given.activations >= NYBBLE_ACTIVATIONS_INT16 && given.activations <= NYBBLE_ACTIVATIONS_F32,
-          "activations is {}; use NYBBLE_ACTIVATIONS_INT16, NYBBLE_ACTIVATIONS_INT8 or NYBBLE_ACTIVATIONS_F32",
-          given.activations);
-  return {.stream = given.stream,
-          .scratch = {given.scratch, given.scratch_offset, given.scratch_bytes},
-          .batch_invariant = given.batch_invariant,
-          .overlap_launches = given.overlap_launches,
-          .threads = read_threads(given.threads),
-          .activations = static_cast<Activations>(given.activations)};
-}
-
-Call read_call(const nybble_view* x_view, const Format& w, const nybble_view* y_view,
+Call read_call(const nybble_view* x_view, const Format& w, const Gate& gate, const nybble_view* y_view,
                const nybble_matmul_options* options, Types accepted, Addressing addressing) {
   const auto given = options_or(options, NYBBLE_MATMUL_OPTIONS_INIT);
   const View x = read_view("x", x_view, accepted, addressing);
@@ -35,7 +21,7 @@ Call read_call(const nybble_view* x_view, const Format& w, const nybble_view* y_
   const View c = given.c != nullptr ? read_view("c", given.c, accepted, addressing) : View{};
   const View bias = given.bias != nullptr ? read_view("the bias", given.bias, accepted, addressing) : View{};
   return {x,
-          make_epilogue(x, w, y, given.alpha, given.beta, given.c != nullptr ? &c : nullptr,
+          make_epilogue(x, w, gate, y, given.alpha, given.beta, given.c != nullptr ? &c : nullptr,
                         given.bias != nullptr ? &bias : nullptr),
           read_options(given)};
 }
@@ -43,7 +29,7 @@ Call read_call(const nybble_view* x_view, const Format& w, const nybble_view* y_
 Call read_call(const nybble_view* x, const PackedMatrix& w, const nybble_view* y,
                const nybble_matmul_options* options) {
   const Addressing addressing = w.device->addressing();
-  const Call call = read_call(x, w.descriptor.original, y, options, Types::kernel, addressing);
+  const Call call = read_call(x, w.descriptor.original, w.descriptor.gate, y, options, Types::kernel, addressing);
   const View blob = memory_view(w.blob, addressing);
   const View scratch = memory_view(call.options.scratch, addressing);
   require(!overlap(blob, call.epilogue.y), "y overlaps the packed matrix; they must share no memory");
@@ -61,7 +47,7 @@ using namespace nybble::impl;
 nybble_status nybble_matmul(const nybble_view* x, const nybble_packed* w, const nybble_view* y,
                             const nybble_matmul_options* options) {
   return guarded([&] {
-    const PackedMatrix& matrix = matrix_of(w);
+    const PackedMatrix& matrix = lone_matrix_of(w);
     const Call call = read_call(x, matrix, y, options);
     if (!call.x.empty()) matrix.device->matmul(call.x, matrix, call.epilogue, call.options);
   });
@@ -81,7 +67,7 @@ nybble_status nybble_reference_matmul(const nybble_view* x, const nybble_matrix*
                                       const nybble_matmul_options* options) {
   return guarded([&] {
     const Call call =
-        read_call(x, not_null("the matrix", w)->format, y, options, Types::with_f64, Addressing::pointers);
+        read_call(x, not_null("the matrix", w)->format, {}, y, options, Types::with_f64, Addressing::pointers);
     reference_matmul(call.x, *w, call.epilogue, call.options.threads);
   });
 }
@@ -101,7 +87,7 @@ nybble_status nybble_unstable_plan(const nybble_view* x, const nybble_packed* w,
                                    const nybble_matmul_options* options, const char** plan) {
   return guarded([&] {
     thread_local std::string text;
-    const PackedMatrix& matrix = matrix_of(w);
+    const PackedMatrix& matrix = lone_matrix_of(w);
     const Call call = read_call(x, matrix, y, options);
     text = call.x.empty() ? "none" : matrix.device->describe_plan(call.x, matrix, call.options);
     *not_null("plan", plan) = text.c_str();

@@ -10,11 +10,9 @@
 #include <utility>
 
 #include "core/matrix.hpp"
-#include "core/operation.hpp"
+#include "core/routing.hpp"
 
 namespace nybble::impl {
-
-struct PackedMatrix;
 
 struct DeviceInfo {
   nybble_backend backend = 0;
@@ -57,9 +55,17 @@ class Device {
                       const MatmulOptions& options) const = 0;
   virtual size_t scratch_bytes(const PackedMatrix& w, int64_t max_m, const MatmulOptions& options) const = 0;
 
+  // The call has at most max_pairs, and the scratch is aligned and has `routing_bytes`.
+  virtual void multiply_routed(const RoutedCall& call, const MatmulOptions& options) const = 0;
+  virtual size_t routing_bytes(std::span<const Stage> stages, int64_t pairs, DType x_type) const = 0;
+
   // For tests and benchmarks. The usual kernel comes first.
   virtual std::span<const char* const> kernel_names() const = 0;
   virtual std::string describe_plan(const View& x, const PackedMatrix& w, const MatmulOptions& options) const = 0;
+  virtual std::string describe_routed_plan(const View& x, int64_t /*choices*/, const PackedMatrix& w,
+                                           const MatmulOptions& options) const {
+    return describe_plan(x.slice_rows(0, 1), w, options);
+  }
 
  private:
   DeviceInfo info_;

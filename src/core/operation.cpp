@@ -7,26 +7,31 @@
 
 namespace nybble::impl {
 
-Epilogue make_epilogue(const View& x, const Format& w, const View& y, float alpha, float beta, const View* c,
-                       const View* bias) {
-  require(x.columns == w.k, "x is {} x {}, but the matrix has {} inputs; x must have that many columns", x.rows,
-          x.columns, w.k);
-  require_shape("y", y, x.rows, w.n);
+Epilogue make_epilogue(const View& y, float alpha, float beta, const View* c) {
   require_writable("y", y);
-  require(!overlap(x, y), "x overlaps y; they must share no memory");
-
   Epilogue epilogue{.y = y, .alpha = alpha, .beta = beta};
   require(c != nullptr || beta == 0, "beta is {} but there is no c; pass c, or leave beta at 0", beta);
   if (c != nullptr) {
-    require_shape("c", *c, x.rows, w.n);
+    require_shape("c", *c, y.rows, y.columns);
     require(*c == y || !overlap(*c, y), "c overlaps y; it must be y itself, or share no memory with it");
     if (beta != 0) epilogue.c = *c;
   }
+  return epilogue;
+}
+
+Epilogue make_epilogue(const View& x, const Format& w, const Gate& gate, const View& y, float alpha, float beta,
+                       const View* c, const View* bias) {
+  require(x.columns == w.k, "x is {} x {}, but the matrix has {} inputs; x must have that many columns", x.rows,
+          x.columns, w.k);
+  require_shape("y", y, x.rows, gate.outputs(w.n));
+  Epilogue epilogue = make_epilogue(y, alpha, beta, c);
+  require(!overlap(x, y), "x overlaps y; they must share no memory");
+  require(beta == 0 || !gate.exists(), "beta is {}, but a matrix with a gate takes no c", beta);
+  epilogue.gate = gate;
   if (bias != nullptr) {
     require_shape("the bias", *bias, 1, w.n);
     require(!overlap(*bias, y), "the bias overlaps y; they must share no memory");
     epilogue.bias = *bias;
-    epilogue.bias.row_stride = 0;
   }
   return epilogue;
 }

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 
+#include "core/gate.hpp"
 #include "core/matrix.hpp"
 #include "core/threads.hpp"
 #include "core/view.hpp"
@@ -14,14 +15,16 @@ namespace nybble::impl {
 // What turns a finished sum into an element of y. Kernels take it by value.
 struct Epilogue {
   constexpr Epilogue slice_rows(int64_t first, int64_t count) const {
-    return {y.slice_rows(first, count), c.empty() ? c : c.slice_rows(first, count), bias, alpha, beta};
+    return {y.slice_rows(first, count), c.empty() ? c : c.slice_rows(first, count), bias, alpha, beta, gate};
   }
 
   View y = {};
   View c = {};     // empty unless it is to be read
-  View bias = {};  // empty if there is none; its row stride is 0, so that it reads as one row for every token
+  View bias = {};  // empty if there is none; it has a row for each expert, in the order in which the caller has the
+                   // weights' rows
   float alpha = 1;
   float beta = 0;
+  Gate gate = {};
 };
 
 enum class Activations : nybble_activations {
@@ -40,14 +43,17 @@ struct MatmulOptions {
 };
 
 // Checks the views against each other and a matrix's shape. `c` and `bias` are null where the caller gave none.
-Epilogue make_epilogue(const View& x, const Format& w, const View& y, float alpha, float beta, const View* c,
-                       const View* bias);
+Epilogue make_epilogue(const View& x, const Format& w, const Gate& gate, const View& y, float alpha, float beta,
+                       const View* c, const View* bias);
+
+// The part of that which concerns y and c alone.
+Epilogue make_epilogue(const View& y, float alpha, float beta, const View* c);
 
 // bf16 and f32 activations span all of fp32's range, so kernels count their sums in this unit. That leaves room for
 // terms that cancel, and for a scale or an alpha that is applied later.
 inline constexpr float sum_unit = 0x1p11F;
 
-// `sum` counts in sum_unit. Real is float or double.
+// Without a gate. `sum` counts in sum_unit. Real is float or double.
 template <class Real>
 void finish(const Epilogue& epilogue, int64_t token, int64_t output, Real sum) {
   Real value = epilogue.alpha * sum * sum_unit;

@@ -9,6 +9,7 @@
 
 #include "core/column_map.hpp"
 #include "core/error.hpp"
+#include "core/slice.hpp"
 
 namespace nybble::impl {
 namespace {
@@ -21,7 +22,9 @@ void for_each_field(Descriptor& descriptor, const Visit& visit) {
     each(f->family, f->float_zeros, f->subscale, f->scale_span, f->scales_divide);
     std::apply(each, f->table);
   }
-  each(descriptor.mapped, descriptor.layout_bytes);
+  each(descriptor.mapped, descriptor.layout_bytes, descriptor.experts);
+  each(descriptor.gate.rows, descriptor.gate.limit, descriptor.gate.up_offset);
+  std::apply(each, descriptor.gate.slope);
 }
 
 // FNV-1a, of all but the last word.
@@ -86,26 +89,42 @@ QuantizedMatrix read_blob(const std::byte* blob, const Descriptor& descriptor, c
 
 // Host memory that stands in for a blob which the host cannot address; none for one that it can.
 HostBytes staging_for(const PackedMatrix& packed) {
-  return HostBytes(packed.device->info().backend == NYBBLE_CPU ? 0 : packed.descriptor.blob_bytes());
+  return HostBytes(packed.device->info().backend == NYBBLE_CPU ? 0 : packed.descriptor.expert_pitch());
 }
 
-std::byte* host_blob(const PackedMatrix& packed, HostBytes& staging) {
-  return staging.empty() ? packed.blob.data() : reinterpret_cast<std::byte*>(staging.data());
+std::byte* host_blob(const PackedMatrix& packed, int64_t expert, HostBytes& staging) {
+  return staging.empty() ? packed.blob.data() + expert * packed.descriptor.expert_pitch()
+                         : reinterpret_cast<std::byte*>(staging.data());
 }
 
 }  // namespace
 
-Descriptor describe(const QuantizedMatrix& matrix, const Device& device) {
-  const Format stored = stored_format(matrix);
-  return {.original = matrix.format,
+Descriptor describe(std::span<const QuantizedMatrix* const> experts, const Gate& gate, const Device& device) {
+  const QuantizedMatrix& first = *experts[0];
+  const Format stored = stored_format(first);
+  require(!gate.exists() || stored.n % 2 == 0, "the matrix has {} rows; with a gate it must have an even number",
+          stored.n);
+  for (size_t i = 1; i < experts.size(); ++i) {
+    const Format& format = experts[i]->format;
+    require(format.n == first.format.n && format.k == first.format.k,
+            "expert {} is {} x {} and expert 0 is {} x {}; a stack has one shape", i, format.n, format.k,
+            first.format.n, first.format.k);
+    require(format == first.format && stored_format(*experts[i]) == stored &&
+                experts[i]->group_index.empty() == first.group_index.empty(),
+            "experts 0 and {} differ in their groups, scales, zero points or table; a stack has one format", i);
+  }
+  return {.original = first.format,
           .stored = stored,
-          .mapped = !matrix.group_index.empty(),
-          .layout_bytes = device.layout_bytes(stored)};
+          .mapped = !first.group_index.empty(),
+          .layout_bytes = device.layout_bytes(stored),
+          .experts = std::ssize(experts),
+          .gate = gate};
 }
 
-PackedMatrix pack(const QuantizedMatrix& matrix, const std::shared_ptr<const Device>& device, const Memory& memory,
-                  void* stream, const Threads& threads) {
-  const Descriptor descriptor = describe(matrix, *device);
+PackedMatrix pack(std::span<const QuantizedMatrix* const> experts, const Gate& gate,
+                  const std::shared_ptr<const Device>& device, const Memory& memory, void* stream,
+                  const Threads& threads) {
+  const Descriptor descriptor = describe(experts, gate, *device);
   PackedMatrix packed{.device = device, .descriptor = descriptor, .sealed = seal(descriptor, *device), .blob = {}};
   if (memory.base == nullptr && memory.bytes == 0) {
     packed.owned_blob.reset(device->allocate(descriptor.blob_bytes()), [device](void* blob) { device->free(blob); });
@@ -115,8 +134,18 @@ PackedMatrix pack(const QuantizedMatrix& matrix, const std::shared_ptr<const Dev
   }
   packed.prepared = device->prepare(packed);
   HostBytes staging = staging_for(packed);
-  write_blob(matrix, descriptor, *device, host_blob(packed, staging), threads);
-  if (!staging.empty()) device->write(packed.blob, staging.data(), stream);
+  for (int64_t expert = 0; expert < descriptor.experts; ++expert) {
+    std::byte* blob = host_blob(packed, expert, staging);
+    if (gate.rows == GateRows::halves) {
+      write_blob(transpose_rows(*experts[expert], descriptor.outputs(), threads), descriptor, *device, blob, threads);
+    } else {
+      write_blob(*experts[expert], descriptor, *device, blob, threads);
+    }
+    const size_t start = expert * descriptor.expert_pitch();
+    const size_t bytes = std::min(descriptor.expert_pitch(), descriptor.blob_bytes() - start);
+    std::fill(blob + descriptor.matrix_bytes(), blob + bytes, std::byte{});
+    if (!staging.empty()) device->write({packed.blob.base, packed.blob.offset + start, bytes}, blob, stream);
+  }
   return packed;
 }
 
@@ -132,6 +161,17 @@ PackedMatrix attach(const std::shared_ptr<const Device>& device, std::span<const
   return packed;
 }
 
+PackedMatrix expert_of(PackedMatrix stack, int64_t expert) {
+  Descriptor& descriptor = stack.descriptor;
+  require(expert >= 0 && expert < descriptor.experts, "there is no expert {} in a stack of {}", expert,
+          descriptor.experts);
+  descriptor.experts = 1;
+  stack.sealed = seal(descriptor, *stack.device);
+  stack.blob = {stack.blob.base, stack.blob.offset + expert * descriptor.expert_pitch(), descriptor.blob_bytes()};
+  stack.prepared = stack.device->prepare(stack);
+  return stack;
+}
+
 PackedMatrix force(PackedMatrix packed, const std::string& plan) {
   packed.forced = parse_forced_plan(plan, packed.device->kernel_names());
   packed.prepared = packed.device->prepare(packed);
@@ -141,9 +181,10 @@ PackedMatrix force(PackedMatrix packed, const std::string& plan) {
 QuantizedMatrix unpack(const PackedMatrix& packed, void* stream, const Threads& threads) {
   HostBytes staging = staging_for(packed);
   if (!staging.empty()) packed.device->read(packed.blob, staging.data(), stream);
-  QuantizedMatrix matrix = read_blob(host_blob(packed, staging), packed.descriptor, *packed.device, threads);
+  QuantizedMatrix matrix = read_blob(host_blob(packed, 0, staging), packed.descriptor, *packed.device, threads);
   matrix.normalize();
-  return matrix;
+  if (packed.descriptor.gate.rows != GateRows::halves) return matrix;
+  return transpose_rows(matrix, 2, threads);
 }
 
 }  // namespace nybble::impl

@@ -86,6 +86,15 @@ QuantizedMatrix slice_n(const QuantizedMatrix& matrix, int64_t begin, int64_t en
   return slice;
 }
 
+QuantizedMatrix transpose_rows(const QuantizedMatrix& matrix, int64_t width, const Threads& threads) {
+  QuantizedMatrix result(matrix.format);
+  const int64_t height = matrix.format.n / width;
+  threads.for_each(matrix.format.n, matrix.format.k / 16,
+                   [&](int64_t row) { copy_row(matrix, row, result, row % width * height + row / width); });
+  result.group_index = matrix.group_index;
+  return result;
+}
+
 // Any slice can be told by a group index. Normalizing then drops the groups outside it, and the index if it can.
 QuantizedMatrix slice_k(const QuantizedMatrix& matrix, int64_t begin, int64_t end) {
   require_range("K", begin, end, matrix.format.k);

@@ -11,4 +11,7 @@ QuantizedMatrix slice_n(const QuantizedMatrix& matrix, int64_t begin, int64_t en
 QuantizedMatrix slice_k(const QuantizedMatrix& matrix, int64_t begin, int64_t end);
 QuantizedMatrix join(std::span<const QuantizedMatrix* const> parts);
 
+// Takes the rows as runs of `width`, and gives every run's first, then every run's second, and so on.
+QuantizedMatrix transpose_rows(const QuantizedMatrix& matrix, int64_t width, const Threads& threads);
+
 }  // namespace nybble::impl

@@ -1,4 +1,4 @@
-target_sources(nybble_internal PRIVATE dequantize.cpp device.cpp isa/portable.cpp kernels.cpp matmul.cpp)
+target_sources(nybble_internal PRIVATE dequantize.cpp device.cpp isa/portable.cpp kernels.cpp matmul.cpp routing.cpp)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   target_sources(nybble_internal PRIVATE isa/avx2.cpp isa/avx512.cpp isa/avxvnni.cpp)

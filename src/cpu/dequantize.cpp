@@ -37,7 +37,8 @@ void dequantize(const PackedMatrix& w, const View& weights, const Threads& threa
   const tiles::Layout layout(format);
   const auto of_row = weights.dtype == DType::f32 ? &dequantize_row<uint32_t> : &dequantize_row<uint16_t>;
   threads.for_each(format.n, format.k, [&](int64_t row) {
-    of_row(w, tiles::Row(w.blob.data(), format, layout, row), weights.dtype, weights.row(row));
+    of_row(w, tiles::Row(w.blob.data(), format, layout, row), weights.dtype,
+           weights.row(w.descriptor.gate.source_row(row, format.n)));
   });
 }
 

@@ -11,6 +11,7 @@
 #include "cpu/dequantize.hpp"
 #include "cpu/kernels.hpp"
 #include "cpu/matmul.hpp"
+#include "cpu/routing.hpp"
 
 namespace nybble::impl::cpu {
 namespace {
@@ -56,10 +57,18 @@ class CpuDevice final : public Device {
   }
   void matmul(const View& x, const PackedMatrix& w, const Epilogue& epilogue,
               const MatmulOptions& options) const override {
-    cpu::matmul(kernel_of(w), x, w, epilogue, options);
+    cpu::matmul(kernel_of(w), x, w, 0, epilogue, options);
   }
   size_t scratch_bytes(const PackedMatrix& /*w*/, int64_t /*max_m*/, const MatmulOptions& /*options*/) const override {
     return 0;
+  }
+
+  void multiply_routed(const RoutedCall& call, const MatmulOptions& options) const override {
+    cpu::multiply_routed(std::array{&kernel_of(*call.stages.front().w), &kernel_of(*call.stages.back().w)}, call,
+                         options);
+  }
+  size_t routing_bytes(std::span<const Stage> stages, int64_t pairs, DType x_type) const override {
+    return cpu::routing_bytes(*stages[0].w, pairs, x_type);
   }
 
   std::span<const char* const> kernel_names() const override { return kernel_names_; }

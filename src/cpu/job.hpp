@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <span>
 #include <type_traits>
 
 #include "core/column_map.hpp"
@@ -81,6 +82,8 @@ struct Kernel {
   bool has_integers;
   void (*prepare)(const Job& job, int64_t token, Range blocks);
   void (*multiply)(const Job& job, Range tokens, Range tiles);
+  // One row of y, from those of `results` whose places are not negative.
+  void (*combine)(const View& results, std::span<const int32_t> places, const float* weights, const Epilogue& epilogue);
 };
 
 }  // namespace nybble::impl::cpu

@@ -96,11 +96,11 @@ Activations activations_for(const Kernel& kernel, const Format& stored, Activati
   return kernel.has_integers && levels_of(stored).fit_bytes ? wanted : Activations::f32;
 }
 
-void matmul(const Kernel& kernel, const View& x, const PackedMatrix& w, const Epilogue& epilogue,
+void matmul(const Kernel& kernel, const View& x, const PackedMatrix& w, int64_t expert, const Epilogue& epilogue,
             const MatmulOptions& options) {
   const Format& format = w.descriptor.stored;
-  Job job{.blob = w.blob.data(),
-          .column_map = w.column_map(),
+  Job job{.blob = w.data(expert),
+          .column_map = w.column_map(expert),
           .format = format,
           .layout = Layout(format),
           .activations = activations_for(kernel, format, options.activations),

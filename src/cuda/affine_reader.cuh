@@ -27,7 +27,7 @@ template <Family family, int Rows>
 class AffineReader {
  public:
   // `row` is the first of them, and may lie past the matrix.
-  __device__ AffineReader(const Weights& w, unsigned row, unsigned lane)
+  __device__ AffineReader(const Weights& w, int expert, unsigned row, unsigned lane)
       : layout_(w.layout), lane_(lane), indices_(Layout::group_index(0, row % strip_rows) * 0x01010101) {
     if constexpr (family == Family::table) {
 #pragma unroll
@@ -35,7 +35,7 @@ class AffineReader {
         row_factors_[i] = lookups_of(w).level_unit;
         if (!layout_.has_row_scales) continue;
         const unsigned own_row = min(row + i / 2 * tile_rows + i % 2, layout_.rows - 1U);
-        const float scale = load_element(layout_.scale_type, w.blob + layout_.row_scales_offset(), own_row);
+        const float scale = load_element(layout_.scale_type, w.blob_of(expert) + layout_.row_scales_offset(), own_row);
         row_factors_[i] *= layout_.scales_divide ? ptx::reciprocal(scale) : scale;
       }
     }

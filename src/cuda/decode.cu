@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __gr
   const ptx::SharedAddress shared = ptx::pinned(ptx::shared_address(memory));
   const int warp = ptx::pinned(threadIdx.x / warp_lanes);
   const int lane = threadIdx.x % warp_lanes;
-  const BlockWork work(call);
+  const BlockWork work(call, batch_of_block(call));
+  if (work.tokens == 0) return ptx::wait_for_previous_kernel();  // so that this kernel ends after that one
   const auto reducer = [&] { return Reducer<XTiles>(call, work, shared, lane); };
 
   start_ring(call, work, shared, warp, lane);
@@ -45,7 +46,7 @@ __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __gr
   if (warp > call.plan.x_warps) {
     const ptx::SharedAddress lookups = shared + call.geometry.lookups_offset;
     const WarpWork part(call, warp);
-    const Decoder decoder(call.w, work.first_strip + part.strip, ptx::pinned_lane(), lookups);
+    const Decoder decoder(call.w, work.expert, work.first_strip + part.strip, ptx::pinned_lane(), lookups);
     SharedLookups::fill<Operand, Decoder::family>(call.w, lookups, threadIdx.x - (1 + call.plan.x_warps) * warp_lanes,
                                                   call.geometry.multiply_warps * warp_lanes);
     if (call.plan.admits_next_early) admit_next_kernel();
@@ -101,17 +102,18 @@ void load_decode_kernels(int max_shared_bytes) {
   }
 }
 
-void launch_decode(const View& x, const Weights& w, const Epilogue& epilogue, const Plan& plan, bool overlap,
-                   cudaStream_t stream) {
+void launch_decode(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches, const Plan& plan,
+                   bool overlap, cudaStream_t stream) {
   const DecodePlan& decode = plan.decode;
   const DecodeCall call{.w = w,
                         .plan = decode,
                         .geometry = DecodeGeometry(w.layout, x.dtype, decode),
                         .bulk_copies = has_clusters(plan.kernel),
                         .x = x,
-                        .epilogue = epilogue};
+                        .epilogue = epilogue,
+                        .batches = batches};
   launch(choose_kernel(call),
-         {.grid = dim3(call.geometry.bands * decode.split, ceil_div<int64_t>(x.rows, decode.tokens)),
+         {.grid = dim3(call.geometry.bands * decode.split, batches.count(x.rows, decode.tokens)),
           .cluster = dim3(decode.split),
           .threads = call.geometry.warps * warp_lanes,
           .shared_bytes = decode.shared_bytes,

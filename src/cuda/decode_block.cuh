@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/operation.hpp"
+#include "cuda/batches.hpp"
 #include "cuda/decode_plan.hpp"
 #include "cuda/ring.cuh"
 
@@ -14,18 +15,24 @@ struct DecodeCall {
   bool bulk_copies;
   View x;
   Epilogue epilogue;
+  Batches batches;
 };
+
+__device__ inline Batch batch_of_block(const DecodeCall& call) {
+  return batch_at(call.batches, blockIdx.y, call.plan.tokens, static_cast<int>(call.x.rows));
+}
 
 // The grid is (bands * split, passes).
 struct BlockWork {
-  __device__ explicit BlockWork(const DecodeCall& call)
+  __device__ BlockWork(const DecodeCall& call, const Batch& batch)
       : rank(blockIdx.x & (call.plan.split - 1)),
         first_strip((blockIdx.x >> call.geometry.split_bits) * call.plan.band_strips),
         strips(min(call.plan.band_strips, call.w.layout.strips - first_strip)),
         first_chunk(rank * call.w.layout.chunks >> call.geometry.split_bits),
         chunks(((rank + 1) * call.w.layout.chunks >> call.geometry.split_bits) - first_chunk),
-        first_token(blockIdx.y * call.plan.tokens),
-        tokens(min(call.plan.tokens, static_cast<int>(call.x.rows) - first_token)),
+        expert(batch.expert),
+        first_token(batch.first_token),
+        tokens(batch.tokens),
         x_rows(tokens * x_rows_per_token(call.x.dtype)) {}
 
   int rank;
@@ -33,6 +40,7 @@ struct BlockWork {
   int strips;
   int first_chunk;
   int chunks;
+  int expert;
   int first_token;
   int tokens;
   int x_rows;

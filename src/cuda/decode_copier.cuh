@@ -12,7 +12,8 @@
 namespace nybble::impl::cuda {
 
 __device__ inline Strips strips_of(const DecodeCall& call, const BlockWork& work, int first_chunk) {
-  return {call.w, call.geometry.strip_bytes, work.first_strip, work.strips, work.first_chunk + first_chunk};
+  return {call.w,           work.expert, call.geometry.strip_bytes,
+          work.first_strip, work.strips, work.first_chunk + first_chunk};
 }
 
 // Calls copy(std::true_type) in one lane if weights go by bulk copies, and copy(std::false_type) in all if not.

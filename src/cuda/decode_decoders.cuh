@@ -15,7 +15,7 @@ class IntegerDecoder {
   static constexpr Family family = Family::zero_point;
   static constexpr int sum_steps = SumSteps;
 
-  __device__ IntegerDecoder(const Weights& w, int /*strip*/, int lane, ptx::SharedAddress /*lookups*/)
+  __device__ IntegerDecoder(const Weights& w, int /*expert*/, int /*strip*/, int lane, ptx::SharedAddress /*lookups*/)
       : groups_(w.layout.groups),
         f32_scales_(w.layout.scale_type == DType::f32),
         f16_scales_(w.layout.scale_type == DType::f16),
@@ -73,8 +73,10 @@ class AffineDecoder {
   static constexpr Family family = OfFamily;
   static constexpr int sum_steps = SumSteps;
 
-  __device__ AffineDecoder(const Weights& w, int strip, int lane, ptx::SharedAddress lookups)
-      : layout_(w.layout), reader_(w, strip * strip_rows + Layout::nibble_row(lane, 0), lane), lookups_(lookups, lane) {
+  __device__ AffineDecoder(const Weights& w, int expert, int strip, int lane, ptx::SharedAddress lookups)
+      : layout_(w.layout),
+        reader_(w, expert, strip * strip_rows + Layout::nibble_row(lane, 0), lane),
+        lookups_(lookups, lane) {
     reader_.find_slots(0);
   }
 

@@ -60,7 +60,7 @@ float x_clocks_per_chunk(const DecodePlan& plan, const DecodeGeometry& geometry,
 float estimate_clocks(const DecodePlan& plan, const Problem& problem, const Gpu& gpu) {
   const Layout& layout = problem.layout;
   const DecodeGeometry geometry(layout, problem.x_type, plan);
-  const int64_t passes = ceil_div<int64_t>(problem.m, plan.tokens);
+  const int64_t passes = problem.passes(plan.tokens);
 
   const int multiprocessors = clusters_at_once(gpu, plan.split) * plan.split;
   const auto blocks = ceil_div<int64_t>(passes * geometry.bands * plan.split, multiprocessors);  // on the busiest
@@ -90,9 +90,9 @@ float estimate_clocks(const DecodePlan& plan, const Problem& problem, const Gpu&
   const float starting = blocks > 1 ? decoder.crowded_clocks : real(geometry.bands * geometry.x_rows) * shared_x_clocks;
   const float wave = overlapped(copying, multiplying, chunks * x_clocks_per_chunk(plan, geometry, at_once)) +
                      block_clocks + starting + adding_up;
-  const float looping = passes == 1                     ? 1
-                        : has_clusters(gpu.best_kernel) ? passes_slowdown
-                                                        : passes_slowdown_without_overlap;
+  const float looping = passes == 1 || problem.experts != 0 ? 1
+                        : has_clusters(gpu.best_kernel)     ? passes_slowdown
+                                                            : passes_slowdown_without_overlap;
   return looping * overlapped(memory, waves * wave) + (plan.prepare_x != 0 ? preparing_clocks : 0);
 }
 

@@ -15,6 +15,14 @@ constexpr int invariant_rows = 8;
 
 int or_else(int setting, int otherwise) { return setting != 0 ? setting : otherwise; }
 
+// Where few experts get more than one tile of x, the kernel for one tile is the faster.
+int pass_tokens(const Problem& problem) {
+  const int tile_tokens = operand_rows / x_rows_per_token(problem.x_type);
+  if (problem.experts == 0) return static_cast<int>(std::min<int64_t>(problem.m, int64_t{2} * tile_tokens));
+  return std::min(problem.tokens,
+                  2 * problem.m <= int64_t{problem.experts} * tile_tokens ? tile_tokens : 2 * tile_tokens);
+}
+
 void choose_x_warps(DecodePlan& plan, const Problem& problem) {
   const int spare_warps = max_block_warps - 1 - plan.band_strips * plan.phases;
   const int enough_to_copy = std::min(3, ceil_div(plan.tokens * x_rows_per_token(problem.x_type), 3));
@@ -42,8 +50,10 @@ void choose_ring(DecodePlan& plan, const Problem& problem, const Gpu& gpu) {
 
 void choose_pacing(DecodePlan& plan, const Problem& problem, const Gpu& gpu) {
   const DecodeGeometry geometry(problem.layout, problem.x_type, plan);
-  const int blocks_at_once = std::min(geometry.bands * plan.split, 2 * gpu.multiprocessors);
-  const auto read_clocks = static_cast<int64_t>(problem.layout.bytes() / gpu.memory_bytes_per_clock);
+  const int64_t experts = std::llround(problem.matrices_read());
+  const int blocks_at_once =
+      static_cast<int>(std::min<int64_t>(experts * geometry.bands * plan.split, int64_t{2} * gpu.multiprocessors));
+  const auto read_clocks = static_cast<int64_t>(experts * problem.layout.bytes() / gpu.memory_bytes_per_clock);
 
   // Requests in flight must cover the memory's latency under load, and at best the gap between two kernels. Those
   // beyond only queue, and hold up the end of the previous kernel, which is most of a small matrix's time.
@@ -63,7 +73,7 @@ void choose_pacing(DecodePlan& plan, const Problem& problem, const Gpu& gpu) {
 
 // Given how the work is divided, fills in whichever of the other settings are still 0.
 DecodePlan complete(DecodePlan plan, const Problem& problem, const Gpu& gpu) {
-  plan.tokens = static_cast<int>(std::min<int64_t>(problem.m, max_x_rows / x_rows_per_token(problem.x_type)));
+  plan.tokens = pass_tokens(problem);
   plan.gather_x = problem.x_access != XAccess::copied && plan.prepare_x == 0;
   choose_x_warps(plan, problem);
   choose_ring(plan, problem, gpu);
@@ -115,6 +125,7 @@ void for_each_order(const DecodePlan& fixed, const Problem& problem, const Gpu& 
 DecodePlan invariant_order(const DecodePlan& fixed, Problem problem, const Gpu& gpu) {
   if (problem.x_access == XAccess::gathered_as_it_lies) problem.x_access = XAccess::copied;
   problem.scratch_tokens = max_x_rows;
+  problem.experts = 0;
   Choice best;
   for_each_order(fixed, problem, gpu, [&](const DecodePlan& order) {
     const auto clocks_at = [&](int64_t m) {
@@ -129,7 +140,8 @@ DecodePlan invariant_order(const DecodePlan& fixed, Problem problem, const Gpu& 
 }  // namespace
 
 std::optional<DecodePlan> plan_decode(DecodePlan fixed, const Problem& problem, const Gpu& gpu) {
-  if (problem.m <= invariant_rows || problem.batch_invariant) fixed = invariant_order(fixed, problem, gpu);
+  if ((problem.experts == 0 && problem.m <= invariant_rows) || problem.batch_invariant)
+    fixed = invariant_order(fixed, problem, gpu);
   Choice best;
   for_each_order(fixed, problem, gpu,
                  [&](const DecodePlan& order) { best.keep_faster(fastest_band(order, problem, gpu)); });

@@ -7,6 +7,7 @@
 #include "cuda/current_device.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/plan_text.hpp"
+#include "cuda/routing.hpp"
 
 namespace nybble::impl::cuda {
 
@@ -18,7 +19,10 @@ void check(cudaError_t status, const char* doing) {
 
 namespace {
 
-Weights weights_of(const PackedMatrix& w) { return {w.blob.data(), w.column_map(), Layout(w.descriptor.stored)}; }
+Weights weights_of(const PackedMatrix& w) {
+  return {w.blob.data(), w.column_map(), Layout(w.descriptor.stored),
+          static_cast<int64_t>(w.descriptor.expert_pitch())};
+}
 
 class CudaDevice final : public Device {
  public:
@@ -29,6 +33,7 @@ class CudaDevice final : public Device {
             .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
             .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
             .memory_bytes_per_clock = memory_bytes_per_clock()};
+    load_routing_kernels();
     if (gpu_.best_kernel == Kernel::plain) return;
     load_prepare_kernels();
     const int max_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
@@ -69,7 +74,7 @@ class CudaDevice final : public Device {
     const CurrentDevice current(index_);
     require_on_device("the blob", w.blob.data(), stream);
     require_on_device("the weights' view", weights.data, stream);
-    launch_dequantize(weights_of(w), weights, static_cast<cudaStream_t>(stream));
+    launch_dequantize(weights_of(w), w.descriptor.gate, weights, static_cast<cudaStream_t>(stream));
   }
 
   void matmul(const View& x, const PackedMatrix& w, const Epilogue& epilogue,
@@ -82,7 +87,7 @@ class CudaDevice final : public Device {
     require_on_device("the bias", epilogue.bias.data, options.stream);
 
     const Weights weights = weights_of(w);
-    const Problem problem = make_problem(x, weights, epilogue.y.dtype, options);
+    const Problem problem = make_problem(x, weights, epilogue, options);
     const Plan plan = plan_for(problem, w);
     if (plan.prepares_x()) require_on_device("the scratch", options.scratch.data(), options.stream);
     auto* stream = static_cast<cudaStream_t>(options.stream);
@@ -94,11 +99,7 @@ class CudaDevice final : public Device {
       if (plan.prepares_x()) {
         rows = launch_prepare(rows, weights, options.scratch.data(), gpu_.multiprocessors, overlap, stream);
       }
-      launch_product(rows, weights, ending, plan, overlap, stream);
-      if (plan.kernel != Kernel::plain && problem.needs_remainders()) {
-        launch_product(rows, {weights.blob, weights.column_map, weights.layout, true},
-                       {.y = ending.y, .c = ending.y, .alpha = ending.alpha, .beta = 1}, plan, overlap, stream);
-      }
+      launch_product(rows, weights, ending, {}, plan, overlap, stream);
     }
   }
 
@@ -106,11 +107,63 @@ class CudaDevice final : public Device {
     return gpu_.best_kernel == Kernel::plain ? 0 : cuda::scratch_bytes(Layout(w.descriptor.stored), max_m);
   }
 
+  void multiply_routed(const RoutedCall& call, const MatmulOptions& options) const override {
+    const CurrentDevice current(index_);
+    require_on_device("x", call.x.data, options.stream);
+    require_on_device("y", call.epilogue.y.data, options.stream);
+    require_on_device("c", call.epilogue.c.data, options.stream);
+    require_on_device("the array of ids", call.routes.ids.data, options.stream);
+    require_on_device("the array of weights", call.routes.weights.data, options.stream);
+    require_on_device("the scratch", options.scratch.data(), options.stream);
+
+    const auto pairs = static_cast<int>(call.routes.pairs());
+    Sorting sorting(options.scratch.data(), pairs, static_cast<int>(call.stages[0].w->descriptor.experts));
+    std::array<Plan, Sorting::max_stages> plans{};
+    std::array<Batches, Sorting::max_stages> batches;
+    bool overlap = options.overlap_launches;
+    for (int i = 0; i < std::ssize(call.stages); ++i) {
+      const Stage& stage = call.stages[i];
+      if (!stage.w->owned_blob) require_on_device("the blob", stage.w->blob.data(), options.stream);
+      require_on_device("the bias", stage.epilogue.bias.data, options.stream);
+      plans[i] = plan_for(
+          make_routed_problem(stage, call.routes.ids.rows, call.routes.ids.columns, call.x.dtype, options), *stage.w);
+      batches[i] = sorting.make_table(i, plans[i].batch_tokens());
+      overlap = overlap && has_clusters(plans[i].kernel);
+    }
+
+    auto* stream = static_cast<cudaStream_t>(options.stream);
+    launch_sort(call, sorting, overlap, stream);
+    View x = call.x;
+    for (int i = 0; i < std::ssize(call.stages); ++i) {
+      const Weights weights = weights_of(*call.stages[i].w);
+      if (plans[i].method == Method::none) {
+        batches[i].x_is_unsorted = i == 0;
+      } else if (i == 0 || !is_copyable(x, weights)) {
+        x = launch_place_rows(x, i > 0, weights, sorting, options.scratch.data() + Sorting::bytes(pairs), overlap,
+                              stream);
+      }
+      launch_product(x, weights, call.stages[i].epilogue, batches[i], plans[i], overlap, stream);
+      x = call.stages[i].epilogue.y;
+    }
+    launch_combine(call, sorting, overlap, stream);
+  }
+
+  size_t routing_bytes(std::span<const Stage> stages, int64_t pairs, DType x_type) const override {
+    int64_t columns = 0;
+    for (const Stage& stage : stages) columns = std::max(columns, prepared_columns(Layout(stage.w->descriptor.stored)));
+    return Sorting::bytes(pairs) + pairs * columns * size_of(x_type);
+  }
+
   std::span<const char* const> kernel_names() const override {
     return std::span(cuda::kernel_names).subspan(static_cast<size_t>(gpu_.best_kernel));
   }
   std::string describe_plan(const View& x, const PackedMatrix& w, const MatmulOptions& options) const override {
-    return describe(plan_for(make_problem(x, weights_of(w), x.dtype, options), w));
+    return describe(plan_for(make_problem(x, weights_of(w), {.y = x, .gate = w.descriptor.gate}, options), w));
+  }
+  std::string describe_routed_plan(const View& x, int64_t choices, const PackedMatrix& w,
+                                   const MatmulOptions& options) const override {
+    const Stage stage{&w, {.y = x, .gate = w.descriptor.gate}};
+    return describe(plan_for(make_routed_problem(stage, x.rows, choices, x.dtype, options), w));
   }
 
  private:
@@ -150,13 +203,16 @@ class CudaDevice final : public Device {
             memory.device, info().name);
   }
 
-  void launch_product(const View& x, const Weights& w, const Epilogue& epilogue, const Plan& plan, bool overlap,
-                      cudaStream_t stream) const {
-    switch (plan.method) {
-      case Method::none: launch_plain(x, w, epilogue, stream); break;
-      case Method::decode: launch_decode(x, w, epilogue, plan, overlap, stream); break;
-      case Method::gemm: launch_gemm(x, w, epilogue, plan, gpu_.multiprocessors, overlap, stream); break;
-    }
+  void launch_product(const View& x, Weights w, const Epilogue& epilogue, const Batches& batches, const Plan& plan,
+                      bool overlap, cudaStream_t stream) const {
+    if (plan.method == Method::none) return launch_plain(x, w, epilogue, batches, stream);
+    const auto launch_with = [&](const Epilogue& ending) {
+      if (plan.method == Method::decode) return launch_decode(x, w, ending, batches, plan, overlap, stream);
+      launch_gemm(x, w, ending, batches, plan, gpu_.multiprocessors, overlap, stream);
+    };
+    launch_with(epilogue);
+    w.remainders = needs_remainders(w.layout, x.dtype);
+    if (w.remainders) launch_with({.y = epilogue.y, .c = epilogue.y, .alpha = epilogue.alpha, .beta = 1});
   }
 
   Plan plan_for(const Problem& problem, const PackedMatrix& w) const {

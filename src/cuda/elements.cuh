@@ -5,13 +5,18 @@
 #include <cuda_fp16.h>
 
 #include "core/operation.hpp"
+#include "cuda/ptx.cuh"
 
 namespace nybble::impl::cuda {
 
+__device__ inline float to_float(DType /*dtype*/, float value) { return value; }
+__device__ inline float to_float(DType dtype, uint16_t bits) {
+  return dtype == DType::f16 ? __half2float(__ushort_as_half(bits)) : __uint_as_float(uint32_t{bits} << 16);
+}
+
 __device__ inline float load_element(DType dtype, const void* array, int64_t index) {
   if (dtype == DType::f32) return static_cast<const float*>(array)[index];
-  const uint16_t bits = static_cast<const uint16_t*>(array)[index];
-  return dtype == DType::f16 ? __half2float(__ushort_as_half(bits)) : __uint_as_float(uint32_t{bits} << 16);
+  return to_float(dtype, static_cast<const uint16_t*>(array)[index]);
 }
 
 __device__ inline uint16_t to_16_bits(bool f16, float value) {
@@ -38,14 +43,39 @@ __device__ inline float weigh(const Epilogue& epilogue, float sum, float unit) {
   return __fmul_rn(__fmul_rn(epilogue.alpha, sum), unit);
 }
 
+// Gate::apply, on the special-function unit.
+__device__ inline float apply_gate(const Gate& gate, float g, float u) {
+  g = gate.clamp_gate(g);
+  const float square = fminf(__fmul_rn(g, g), Gate::max_square);
+  float slope = gate.slope[5];
+#pragma unroll
+  for (int i = 4; i >= 0; --i) slope = __fmaf_rn(slope, square, gate.slope[i]);
+  const float sigmoid = ptx::reciprocal(__fadd_rn(1, ptx::power_of_two(__fmul_rn(g, slope))));
+  return __fmul_rn(__fmul_rn(g, sigmoid), __fadd_rn(gate.clamp_up(u), gate.up_offset));
+}
+
+// For rows `row` and `row` + 1 of the weights, or twice for the first. Adding -0 changes no number, not even a zero.
+__device__ inline float2 load_biases(const Epilogue& epilogue, int expert, int row, bool two_rows) {
+  if (epilogue.bias.data == nullptr) return {-0.0F, -0.0F};
+  const auto of_row = [&](unsigned stored) {
+    return load_element(epilogue.bias, expert, epilogue.gate.source_row<unsigned>(stored, epilogue.bias.columns));
+  };
+  return {of_row(row), of_row(two_rows ? row + 1 : row)};
+}
+
 // A lane's share of 16 x 8 results: outputs `output` and `output` + 1 of tokens `token` and `token` + 1, the token
-// changing first. The second of either may not exist.
+// changing first. The second of either may not exist. With a gate, the two outputs become one.
 class ResultQuad {
  public:
-  __device__ ResultQuad(const Epilogue& epilogue, int token, int output, bool two_tokens, bool two_outputs)
-      : epilogue_(epilogue), token_(token), output_(output), two_tokens_(two_tokens), two_outputs_(two_outputs) {
+  __device__ ResultQuad(const Epilogue& epilogue, int expert, int token, int output, bool two_tokens, bool two_outputs)
+      : epilogue_(epilogue),
+        expert_(expert),
+        token_(token),
+        output_(output),
+        two_tokens_(two_tokens),
+        two_outputs_(two_outputs) {
     const View& y = epilogue.y;
-    y_rows_[0] = y.row(token) + int64_t{output} * size_of(y.dtype);
+    y_rows_[0] = y.row(token) + int64_t{epilogue.gate.exists() ? output >> 1 : output} * size_of(y.dtype);
     y_rows_[1] = y_rows_[0] + y.row_stride * size_of(y.dtype);
   }
 
@@ -53,9 +83,15 @@ class ResultQuad {
   __device__ void finish(float (&sums)[4], float2 units) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) sums[i] = weigh(epilogue_, sums[i], i < 2 ? units.x : units.y);
-    if (__builtin_expect(epilogue_.c.data != nullptr || epilogue_.bias.data != nullptr, 0)) {
+    if (__builtin_expect(epilogue_.c.data != nullptr || epilogue_.bias.data != nullptr || epilogue_.gate.exists(), 0)) {
       if (epilogue_.c.data != nullptr) add(epilogue_.c, epilogue_.beta, sums);
-      if (epilogue_.bias.data != nullptr) add(epilogue_.bias, 1, sums);
+      const float2 bias = load_biases(epilogue_, expert_, output_, two_outputs_);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] = __fadd_rn(sums[i], i < 2 ? bias.x : bias.y);
+      if (epilogue_.gate.exists()) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) sums[i] = apply_gate(epilogue_.gate, sums[i], sums[2 + i]);
+      }
     }
     if (epilogue_.y.dtype == DType::f32) {
       store<float>(sums, [](float value) { return value; });
@@ -65,7 +101,9 @@ class ResultQuad {
   }
 
  private:
-  __device__ bool exists(int i) const { return (i % 2 == 0 || two_tokens_) && (i / 2 == 0 || two_outputs_); }
+  __device__ bool exists(int i) const {
+    return (i % 2 == 0 || two_tokens_) && (i / 2 == 0 || (two_outputs_ && !epilogue_.gate.exists()));
+  }
 
   // values += factor * view
   __device__ void add(const View& view, float factor, float (&values)[4]) const {
@@ -88,6 +126,7 @@ class ResultQuad {
 
   const Epilogue& epilogue_;
   std::byte* y_rows_[2];
+  int expert_;
   int token_;
   int output_;
   bool two_tokens_;

@@ -8,6 +8,12 @@
 
 namespace nybble::impl::cuda {
 
+__device__ inline Weights expert_of(Weights stack, int expert) {
+  stack.blob = stack.blob_of(expert);
+  if (stack.column_map != nullptr) stack.column_map += expert * stack.expert_pitch / sizeof(int32_t);
+  return stack;
+}
+
 // `column` is a multiple of four.
 __device__ inline int4 inputs_of(const Weights& w, int column) {
   const int columns = w.layout.columns;
@@ -26,6 +32,14 @@ struct FourColumns {
     for (int i = 0; i < 4; ++i) {
       if (input[i] != no_input) values[i] = row[input[i]];
     }
+  }
+
+  // Where the four are neighbours, and aligned.
+  __device__ void load_vector(const View& x, int64_t token, int column) {
+    using Vector = std::conditional_t<sizeof(Element) == 2, uint2, uint4>;
+    const Vector vector =
+        *reinterpret_cast<const Vector*>(reinterpret_cast<const Element*>(x.data) + token * x.row_stride + column);
+    memcpy(values, &vector, sizeof vector);
   }
 
   // Calls store(row, eight bytes) with the 16-bit rows of this token. An f32 token becomes two bf16 rows, its leading

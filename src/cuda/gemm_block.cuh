@@ -35,7 +35,8 @@ struct GemmForm {
 template <class Form>
 struct Patch {
   __device__ Patch(const GemmCall& call, unsigned index) {
-    constexpr unsigned section_slabs = GemmGeometry::section_rows / Form::slab_rows;
+    // A routed product goes slab by slab, so that its empty ones come last.
+    const unsigned section_slabs = call.batches.table != nullptr ? 1 : GemmGeometry::section_rows / Form::slab_rows;
     const unsigned first_slab = index / (call.plan.bands * section_slabs) * section_slabs;
     const unsigned in_section = index - first_slab * call.plan.bands;
     const unsigned width = min(section_slabs, call.geometry.slabs - first_slab);
@@ -43,13 +44,17 @@ struct Patch {
     panels = call.geometry.band_panels.size(band);
     first_strip = call.geometry.band_panels.first(band) * Form::panel_strips;
     strips = min(panels * Form::panel_strips, call.w.layout.strips - first_strip);
-    first_token = (first_slab + in_section % width) * call.geometry.slab_tokens;
-    tokens = min(call.geometry.slab_tokens, static_cast<int>(call.x.rows) - first_token);
+    const Batch batch = batch_at(call.batches, first_slab + in_section % width, call.geometry.slab_tokens,
+                                 static_cast<int>(call.x.rows));
+    expert = batch.expert;
+    first_token = batch.first_token;
+    tokens = batch.tokens;
   }
 
   int panels;
   int first_strip;
   int strips;
+  int expert;
   int first_token;
   int tokens;
 };
@@ -75,7 +80,11 @@ struct Place {
 template <class Form, class Visit>
 __device__ void for_each_patch(const GemmCall& call, const Visit& visit) {
 #pragma unroll 1
-  for (int index = blockIdx.x; index < call.geometry.patches; index += gridDim.x) visit(Patch<Form>(call, index));
+  for (int index = blockIdx.x; index < call.geometry.patches; index += gridDim.x) {
+    const Patch<Form> patch(call, index);
+    if (patch.tokens == 0) break;
+    visit(patch);
+  }
 }
 
 __device__ inline int first_chunk_of_block(const GemmCall& call) { return call.geometry.rank_chunks.first(blockIdx.y); }

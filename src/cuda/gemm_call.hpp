@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "core/operation.hpp"
+#include "cuda/batches.hpp"
 #include "cuda/gemm_plan.hpp"
 
 namespace nybble::impl::cuda {
@@ -17,6 +18,7 @@ struct GemmCall {
   bool stores_pairs;  // see gemm_epilogue.cuh
   View x;
   Epilogue epilogue;
+  Batches batches;
 };
 
 // A shape's kernels, by family and by whether x is f16. Null where there is none.

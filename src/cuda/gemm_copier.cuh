@@ -62,7 +62,8 @@ class GemmCopier {
     const int chunk_bytes = call_.w.layout.chunk_bytes;
     Ring ring = ring_of(call_, shared_);
     for_each_patch<Form>(call_, [&](const Patch<Form>& patch) {
-      Strips strips(call_.w, call_.geometry.strip_bytes, patch.first_strip, patch.strips, first_chunk_of_block(call_));
+      Strips strips(call_.w, patch.expert, call_.geometry.strip_bytes, patch.first_strip, patch.strips,
+                    first_chunk_of_block(call_));
 #pragma unroll 1
       for (int left = chunks_of_block(call_); left > 0; --left, ring.advance()) {
         ring.wait_until_emptied();
@@ -86,6 +87,7 @@ class GemmCopier {
         fill(patch, chunk, ring);
       }
     });
+    ptx::wait_for_previous_kernel();  // in case there was no patch
     ptx::let_next_kernel_start();
   }
 
@@ -103,7 +105,7 @@ class GemmCopier {
   __device__ void copy_weights(const Patch<Form>& patch, int chunk, const Ring& ring, int warp, int lane) const {
     const int chunk_bytes = call_.w.layout.chunk_bytes;
     const int at = lane * copy_bytes;
-    const std::byte* from = call_.w.blob + int64_t{chunk} * chunk_bytes + at +
+    const std::byte* from = call_.w.blob_of(patch.expert) + int64_t{chunk} * chunk_bytes + at +
                             static_cast<unsigned>(patch.first_strip + warp) * call_.geometry.strip_bytes;
     ptx::SharedAddress to = ring.stage() + call_.geometry.weights_offset + warp * chunk_bytes + at;
 #pragma unroll

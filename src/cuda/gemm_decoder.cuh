@@ -15,9 +15,9 @@ class RowFactors {
   RowFactors() = default;
 
   // `row` is the first of the two, and may lie in the padding or past it.
-  __device__ RowFactors(const Weights& w, unsigned row) {
+  __device__ RowFactors(const Weights& w, int expert, unsigned row) {
     if constexpr (!Form::f32_x) {
-      const auto* bounds = reinterpret_cast<const uint2*>(w.blob + w.layout.scale_bounds_offset());
+      const auto* bounds = reinterpret_cast<const uint2*>(w.blob_of(expert) + w.layout.scale_bounds_offset());
       const uint2 pair = __ldg(bounds + min(row, w.layout.rows - 1U) / 2);
       const DType type = w.layout.scale_type;
       const bool exact = (type == DType::bf16 || (Operand::is_f16 && type == DType::f16)) &&
@@ -69,8 +69,8 @@ class GemmDecoder {
  public:
   using Group = typename Form::Group;
 
-  __device__ GemmDecoder(const GemmCall& call, unsigned row, RowFactors<Form> factors, unsigned lane)
-      : layout_(call.w.layout), reader_(call.w, row, lane), factors_(factors) {
+  __device__ GemmDecoder(const GemmCall& call, int expert, unsigned row, RowFactors<Form> factors, unsigned lane)
+      : layout_(call.w.layout), reader_(call.w, expert, row, lane), factors_(factors) {
     if constexpr (!Form::one_group) reader_.find_slots(0);
   }
 

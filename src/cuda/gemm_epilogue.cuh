@@ -13,8 +13,10 @@ class TileWriter {
  public:
   using Sums = float[Form::pieces][4];
 
-  __device__ TileWriter(const GemmCall& call, int output, float2 units, int first_token, int tokens, int lane)
+  __device__ TileWriter(const GemmCall& call, int expert, int output, float2 units, int first_token, int tokens,
+                        int lane)
       : call_(call),
+        expert_(expert),
         output_(output),
         units_(units),
         token_(first_token + lane % 4 * lane_tokens),
@@ -70,7 +72,7 @@ class TileWriter {
           quad[0] += quad[1];
           quad[2] += quad[3];
         }
-        ResultQuad(call_.epilogue, token_ + token, output_, !Form::f32_x && token + 1 < tokens_left_,
+        ResultQuad(call_.epilogue, expert_, token_ + token, output_, !Form::f32_x && token + 1 < tokens_left_,
                    output_ + 1 < call_.w.layout.rows)
             .finish(quad, units_);
 #pragma unroll
@@ -87,12 +89,8 @@ class TileWriter {
     const Epilogue& epilogue = call_.epilogue;
     Words y_words(epilogue.y, token_, output_);
     Words c_words(epilogue.c, token_, output_);
-    // Adding -0 changes no number, not even a zero.
     const bool has_c = Addends && epilogue.c.data != nullptr;
-    float2 bias{-0.0F, -0.0F};
-    if (Addends && epilogue.bias.data != nullptr) {
-      bias = {load_element(epilogue.bias, 0, output_), load_element(epilogue.bias, 0, output_ + 1)};
-    }
+    const float2 bias = Addends ? load_biases(epilogue, expert_, output_, true) : float2{};
 #pragma unroll
     for (int first = 0; first < Form::pieces; first += batch) {
       if (first * piece_tokens >= tokens_left_) break;
@@ -120,6 +118,7 @@ class TileWriter {
   }
 
   const GemmCall& call_;
+  int expert_;
   int output_;
   float2 units_;
   int token_;

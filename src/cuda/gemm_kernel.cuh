@@ -33,11 +33,12 @@ __device__ void multiply_patch(const GemmCall& call, const Patch<Form>& patch, p
 
   RowFactors<Form> factors[Form::tiles];
 #pragma unroll
-  for (int t = 0; t < Form::tiles; ++t) factors[t] = {call.w, before.row(patch, t)};
+  for (int t = 0; t < Form::tiles; ++t) factors[t] = {call.w, patch.expert, before.row(patch, t)};
   typename Form::Sums sums = {};
   GemmMultiplier<Form>(call, patch, before, factors, shared).run(ring, sums);
 
   const Place place;
+  const int expert = call.epilogue.bias.data != nullptr ? expert_of_row(call.batches, patch.first_token) : 0;
   int first_token = patch.first_token;
   int tokens = patch.tokens;
   if (splits) {
@@ -50,7 +51,7 @@ __device__ void multiply_patch(const GemmCall& call, const Patch<Form>& patch, p
 #pragma unroll
   for (int t = 0; t < Form::tiles; ++t) {
     const float2 units = factors[t].settle(sums[t], call.epilogue.alpha);
-    TileWriter<Form>(call, place.row(patch, t), units, first_token, tokens, place.lane()).write(sums[t]);
+    TileWriter<Form>(call, expert, place.row(patch, t), units, first_token, tokens, place.lane()).write(sums[t]);
   }
 }
 

@@ -63,20 +63,22 @@ void load_gemm_kernels(int max_shared_bytes, bool with_wgmma) {
   }
 }
 
-void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, const Plan& plan, int multiprocessors,
-                 bool overlap, cudaStream_t stream) {
+void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches, const Plan& plan,
+                 int multiprocessors, bool overlap, cudaStream_t stream) {
   const GemmPlan& gemm = plan.gemm;
   const bool bulk_copies = has_clusters(plan.kernel);
-  const GemmGeometry geometry(w.layout, x.rows, gemm);
-  const GemmCall call{
-      .x_map = bulk_copies && !gemm.gather_x ? describe_x(x, geometry.slab_tokens) : CUtensorMap{},
-      .w = w,
-      .plan = gemm,
-      .geometry = geometry,
-      .bulk_copies = bulk_copies,
-      .stores_pairs = holds_pairs(epilogue.y, x.dtype) && (epilogue.c.empty() || holds_pairs(epilogue.c, x.dtype)),
-      .x = x,
-      .epilogue = epilogue};
+  const GemmGeometry geometry(
+      w.layout, batches.table != nullptr ? batches.capacity * gemm_shapes[gemm.shape].slab_tokens() : x.rows, gemm);
+  const GemmCall call{.x_map = bulk_copies && !gemm.gather_x ? describe_x(x, geometry.slab_tokens) : CUtensorMap{},
+                      .w = w,
+                      .plan = gemm,
+                      .geometry = geometry,
+                      .bulk_copies = bulk_copies,
+                      .stores_pairs = !epilogue.gate.exists() && holds_pairs(epilogue.y, x.dtype) &&
+                                      (epilogue.c.empty() || holds_pairs(epilogue.c, x.dtype)),
+                      .x = x,
+                      .epilogue = epilogue,
+                      .batches = batches};
   const int patches = call.geometry.patches;
   const int clusters = gemm.split > 1 ? patches : std::min(patches, gemm.residents * multiprocessors);
   launch(choose_kernel(call),

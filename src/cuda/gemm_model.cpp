@@ -132,11 +132,12 @@ float landing_slowdown(const GemmPlan& plan, const GemmGeometry& geometry, const
 
 float estimate_clocks(const GemmPlan& plan, const Problem& problem, const Gpu& gpu) {
   const Layout& layout = problem.layout;
-  const int64_t tokens = std::min(problem.m, launch_tokens(plan, problem));
+  const int64_t tokens = modelled_tokens(plan, problem);
   const GemmGeometry geometry(layout, tokens, plan);
   const Load load(plan, geometry, gpu);
 
-  const float memory = real(layout.bytes()) / (read_efficiency * real(gpu.memory_bytes_per_clock));
+  const float memory =
+      real(problem.matrices_read()) * real(layout.bytes()) / (read_efficiency * real(gpu.memory_bytes_per_clock));
   const float loop =
       real(geometry.rank_chunks.size(0)) * clocks_per_chunk(plan, load, problem, real(geometry.slab_tokens), gpu);
   const bool overlaps_next = has_clusters(gpu.best_kernel) && load.patches < plan.residents;

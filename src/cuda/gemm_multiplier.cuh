@@ -108,7 +108,7 @@ class GemmMultiplier {
   __device__ Decoders make_decoders(const Patch<Form>& patch, Place place,
                                     const RowFactors<Form> (&factors)[Form::tiles],
                                     std::index_sequence<Tiles...>) const {
-    return {GemmDecoder<Form>(call_, place.row(patch, Tiles), factors[Tiles], lane_)...};
+    return {GemmDecoder<Form>(call_, patch.expert, place.row(patch, Tiles), factors[Tiles], lane_)...};
   }
 
   // With wgmma, the batch is only begun on return, and the one before it complete.

@@ -61,7 +61,7 @@ class Search {
   void try_bands() {
     const int panels = ceil_div(problem_.layout.strips, shape().panel_strips());
     const int fewest = ceil_div(panels, plan_.warpgroups);
-    const auto slabs = ceil_div<int64_t>(std::min(problem_.m, launch_tokens(plan_, problem_)), shape().slab_tokens());
+    const auto slabs = ceil_div<int64_t>(modelled_tokens(plan_, problem_), shape().slab_tokens());
     const auto filling = [&](int residents) {
       const int64_t clusters = clusters_at_once(gpu_, plan_.split, residents);
       return static_cast<int>(std::min<int64_t>(panels, round_up(fewest * slabs, clusters) / slabs));
@@ -124,7 +124,15 @@ int64_t launch_tokens(const GemmPlan& plan, const Problem& problem) {
   return plan.prepare_x != 0 ? std::min<int64_t>(most, problem.scratch_tokens) : most;
 }
 
+int64_t modelled_tokens(const GemmPlan& plan, const Problem& problem) {
+  const int slab_tokens = gemm_shapes[plan.shape].slab_tokens();
+  return problem.experts != 0 ? problem.passes(slab_tokens) * slab_tokens
+                              : std::min(problem.m, launch_tokens(plan, problem));
+}
+
 std::optional<GemmPlan> plan_gemm(GemmPlan fixed, const Problem& problem, const Gpu& gpu) {
+  // Clusters take one patch each, and a routed product does not know how many it has.
+  if (problem.experts != 0) fixed.split = 1;
   if (problem.batch_invariant && fixed.split == 0 && has_clusters(gpu.best_kernel)) {
     fixed.split = invariant_split(problem, gpu);
   }

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "core/operation.hpp"
+#include "cuda/batches.hpp"
 #include "cuda/plan.hpp"
 
 namespace nybble::impl::cuda {
@@ -25,6 +26,15 @@ void load_gemm_kernels(int max_shared_bytes, bool with_wgmma);
 template <class Function>
 void allow_shared_bytes(Function* kernel, int bytes) {
   check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel), cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "loading nybble's kernels");
+}
+
+// A multiprocessor must drain to change its share of shared memory, so a small kernel between two products asks for
+// theirs.
+template <class Function>
+void keep_shared_memory_large(Function* kernel) {
+  check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel), cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
         "loading nybble's kernels");
 }
 
@@ -58,11 +68,12 @@ void launch(void (*kernel)(Parameters...), const Launch& how, const Parameters&.
 // Returns x as it will lie in the scratch: padded, in the stored order, and with each f32 row as two bf16 ones.
 View launch_prepare(const View& x, const Weights& w, void* scratch, int multiprocessors, bool overlap,
                     cudaStream_t stream);
-void launch_decode(const View& x, const Weights& w, const Epilogue& epilogue, const Plan& plan, bool overlap,
-                   cudaStream_t stream);
-void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, const Plan& plan, int multiprocessors,
-                 bool overlap, cudaStream_t stream);
-void launch_plain(const View& x, const Weights& w, const Epilogue& epilogue, cudaStream_t stream);
-void launch_dequantize(const Weights& w, const View& weights, cudaStream_t stream);
+void launch_decode(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches, const Plan& plan,
+                   bool overlap, cudaStream_t stream);
+void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches, const Plan& plan,
+                 int multiprocessors, bool overlap, cudaStream_t stream);
+void launch_plain(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches,
+                  cudaStream_t stream);
+void launch_dequantize(const Weights& w, const Gate& gate, const View& weights, cudaStream_t stream);
 
 }  // namespace nybble::impl::cuda

@@ -142,10 +142,13 @@ struct Layout {
 
 // A packed matrix, as kernels take it.
 struct Weights {
+  constexpr const std::byte* blob_of(int expert) const { return blob + expert * expert_pitch; }
+
   const std::byte* blob;
   const int32_t* column_map;  // null if every column is its own input
   Layout layout;
-  bool remainders = false;  // in place of a table's levels, what rounding takes from them
+  int64_t expert_pitch = 0;  // the lookups of a stack's experts are all alike
+  bool remainders = false;   // in place of a table's levels, what rounding takes from them
 };
 
 void lay_out(const QuantizedMatrix& stored, std::byte* blob, const Threads& threads);

@@ -5,6 +5,7 @@
 
 #include "core/column_map.hpp"
 #include "cuda/elements.cuh"
+#include "cuda/gather.cuh"
 #include "cuda/kernels.hpp"
 #include "cuda/lookup.cuh"
 
@@ -78,14 +79,18 @@ __device__ void for_each_step(const Weights& w, int tile, int chunk, int lane, c
 }
 
 // A block multiplies one tile by eight tokens. Its warps take the chunks in turn.
-__global__ void __launch_bounds__(block_threads, 2) plain_kernel(View x, Weights w, Epilogue epilogue) {
+__global__ void __launch_bounds__(block_threads, 2)
+    plain_kernel(View x, Weights stack, Epilogue epilogue, Batches batches) {
   __shared__ float warp_x[block_warps][plain_pass_tokens][chunk_columns];
   __shared__ float warp_sums[block_warps][plain_pass_tokens][tile_rows];
   const int lane = threadIdx.x % warp_lanes;
   const int warp = threadIdx.x / warp_lanes;
   const int tile = blockIdx.x;
-  const int first_token = blockIdx.y * plain_pass_tokens;
-  const int tokens = min(plain_pass_tokens, static_cast<int>(x.rows) - first_token);
+  const Batch batch = batch_at(batches, blockIdx.y, plain_pass_tokens, static_cast<int>(x.rows));
+  const int first_token = batch.first_token;
+  const int tokens = batch.tokens;
+  if (tokens == 0) return;
+  const Weights w = expert_of(stack, batch.expert);
 
   float sums[plain_pass_tokens][2] = {};
   for (int chunk = warp; chunk < w.layout.chunks; chunk += block_warps) {
@@ -93,8 +98,8 @@ __global__ void __launch_bounds__(block_threads, 2) plain_kernel(View x, Weights
     for (int column = 0; column < chunk_columns; column += warp_lanes) {
       const int input = input_of(w, chunk * chunk_columns + column + lane);
       for (int token = 0; token < tokens; ++token) {
-        warp_x[warp][token][column + lane] =
-            input == no_input ? 0 : load_element(x, first_token + token, input) / sum_unit;
+        const int row = batches.x_is_unsorted ? batches.rows[first_token + token].source : first_token + token;
+        warp_x[warp][token][column + lane] = input == no_input ? 0 : load_element(x, row, input) / sum_unit;
       }
     }
     __syncwarp();
@@ -132,12 +137,12 @@ __global__ void __launch_bounds__(block_threads, 2) plain_kernel(View x, Weights
 #pragma unroll
     for (int i = 0; i < 4; ++i) totals[i] += of_warp[token + i % 2][Layout::nibble_row(lane, i / 2)];
   }
-  ResultQuad(epilogue, first_token + token, output, token + 1 < tokens, output + 1 < w.layout.rows)
+  ResultQuad(epilogue, batch.expert, first_token + token, output, token + 1 < tokens, output + 1 < w.layout.rows)
       .finish(totals, {sum_unit, sum_unit});
 }
 
 // A block takes one tile, and its warps the chunks in turn.
-__global__ void __launch_bounds__(block_threads, 2) dequantize_kernel(Weights w, View out) {
+__global__ void __launch_bounds__(block_threads, 2) dequantize_kernel(Weights w, Gate gate, View out) {
   const int lane = threadIdx.x % warp_lanes;
   const int tile = blockIdx.x;
   for (int chunk = threadIdx.x / warp_lanes; chunk < w.layout.chunks; chunk += block_warps) {
@@ -147,7 +152,9 @@ __global__ void __launch_bounds__(block_threads, 2) dequantize_kernel(Weights w,
         const int row = tile * tile_rows + Layout::nibble_row(lane, nibble);
         const int input =
             input_of(w, chunk * chunk_columns + step * step_columns + Layout::nibble_column(lane, nibble));
-        if (row < w.layout.rows && input != no_input) store_element(out, row, input, weights[nibble]);
+        if (row < w.layout.rows && input != no_input) {
+          store_element(out, gate.source_row(row, w.layout.rows), input, weights[nibble]);
+        }
       }
     });
   }
@@ -178,14 +185,15 @@ Kernel load_plain_kernels() {
   return attributes.maxThreadsPerBlock == 2 * warp_lanes ? Kernel::hopper : Kernel::blackwell;
 }
 
-void launch_plain(const View& x, const Weights& w, const Epilogue& epilogue, cudaStream_t stream) {
-  const dim3 grid(ceil_div(w.layout.rows, tile_rows), ceil_div<int64_t>(x.rows, plain_pass_tokens));
-  launch(plain_kernel, {.grid = grid, .threads = block_threads, .stream = stream}, x, w, epilogue);
+void launch_plain(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches,
+                  cudaStream_t stream) {
+  const dim3 grid(ceil_div(w.layout.rows, tile_rows), batches.count(x.rows, plain_pass_tokens));
+  launch(plain_kernel, {.grid = grid, .threads = block_threads, .stream = stream}, x, w, epilogue, batches);
 }
 
-void launch_dequantize(const Weights& w, const View& weights, cudaStream_t stream) {
+void launch_dequantize(const Weights& w, const Gate& gate, const View& weights, cudaStream_t stream) {
   const dim3 grid(ceil_div(w.layout.rows, tile_rows));
-  launch(dequantize_kernel, {.grid = grid, .threads = block_threads, .stream = stream}, w, weights);
+  launch(dequantize_kernel, {.grid = grid, .threads = block_threads, .stream = stream}, w, gate, weights);
 }
 
 }  // namespace nybble::impl::cuda

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 
-#include "core/operation.hpp"
+#include "core/routing.hpp"
 #include "cuda/decode_plan.hpp"
 #include "cuda/gemm_plan.hpp"
 #include "cuda/layout.hpp"
@@ -38,17 +38,25 @@ enum class XAccess {
   gathered,             // the same for any view, because of its type, K or a column map
 };
 
+// A table that bf16 must round is too coarse for f32 x. A second launch then adds the remainders to y.
+constexpr bool needs_remainders(const Layout& layout, DType x_type) {
+  return layout.rounds_table && x_type == DType::f32;
+}
+
 struct Problem {
   Layout layout;
   int64_t m;
   DType x_type;
   XAccess x_access;
   bool batch_invariant;
-  int scratch_tokens;  // how many rows of x the scratch can hold
-  bool f32_y = false;
+  int scratch_tokens;    // how many rows of x the scratch can hold
+  bool exact_y = false;  // f32, with no gate
+  int experts = 0;       // if it is routed. Then `m` counts pairs, and x is copied from their sorted rows
+  int tokens = 0;        // of a routed one: no expert has more rows, unless a token chooses it twice
 
-  // A table that bf16 must round is too coarse for f32 x. A second launch then adds the remainders to y.
-  bool needs_remainders() const { return layout.rounds_table && x_type == DType::f32; }
+  // Over the weights, with so many rows in each. These two are what uniform routing would give.
+  int64_t passes(int rows) const;
+  double matrices_read() const;
 
   bool operator==(const Problem&) const = default;
 };
@@ -63,6 +71,7 @@ struct Plan {
   DecodePlan decode = {};
   GemmPlan gemm = {};
 
+  int batch_tokens() const;
   bool prepares_x() const { return (method == Method::gemm ? gemm.prepare_x : decode.prepare_x) != 0; }
 };
 
@@ -73,7 +82,12 @@ constexpr int64_t prepared_columns(const Layout& layout) { return int64_t{layout
 // Enough to prepare x of any type.
 size_t scratch_bytes(const Layout& layout, int64_t max_m);
 
-Problem make_problem(const View& x, const Weights& w, DType y_type, const MatmulOptions& options);
+Problem make_problem(const View& x, const Weights& w, const Epilogue& epilogue, const MatmulOptions& options);
+Problem make_routed_problem(const Stage& stage, int64_t tokens, int64_t choices, DType x_type,
+                            const MatmulOptions& options);
+
+// Whether the tensor-core kernels can copy x as it lies.
+bool is_copyable(const View& x, const Weights& w);
 
 Plan make_plan(const Problem& problem, const Gpu& gpu);
 

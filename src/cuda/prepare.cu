@@ -32,11 +32,8 @@ __global__ void __launch_bounds__(block_threads) prepare_kernel(View x, Weights 
 }  // namespace
 
 void load_prepare_kernels() {
-  for (const auto kernel : {prepare_kernel<uint16_t>, prepare_kernel<float>}) {
-    // A multiprocessor must drain to change its share of shared memory, so this asks for the decode kernel's.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
-          "loading nybble's kernels");
-  }
+  keep_shared_memory_large(prepare_kernel<uint16_t>);
+  keep_shared_memory_large(prepare_kernel<float>);
 }
 
 View launch_prepare(const View& x, const Weights& w, void* scratch, int multiprocessors, bool overlap,

@@ -44,6 +44,11 @@ __device__ inline float reciprocal(float value) {
   return value;
 }
 
+__device__ inline float power_of_two(float exponent) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
+  return exponent;
+}
+
 __device__ inline uint32_t load_word(SharedAddress from) {
   uint32_t word;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");

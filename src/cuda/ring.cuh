@@ -77,8 +77,8 @@ __device__ inline void copy_by_warp(ptx::SharedAddress to, const std::byte* from
 // A position along K in some adjacent strips.
 class Strips {
  public:
-  __device__ Strips(const Weights& w, int64_t strip_bytes, int first, int count, int chunk)
-      : from_(w.blob + static_cast<unsigned>(first) * strip_bytes + int64_t{chunk} * w.layout.chunk_bytes),
+  __device__ Strips(const Weights& w, int expert, int64_t strip_bytes, int first, int count, int chunk)
+      : from_(w.blob_of(expert) + static_cast<unsigned>(first) * strip_bytes + int64_t{chunk} * w.layout.chunk_bytes),
         strip_bytes_(strip_bytes),
         count_(count) {}
 

@@ -124,6 +124,40 @@ class OpenClDevice final : public Device {
     return 0;
   }
 
+  void multiply_routed(const RoutedCall& call, const MatmulOptions& options) const override {
+    cl_command_queue queue = queue_of(options.stream);
+    const View& scratch = call.stages.back().epilogue.y;
+    require_usable("the scratch", scratch, Access::kernel_read, context_.get());
+    const auto require_input = [&](const char* name, const View& view) {
+      require_usable(name, view, Access::kernel_read, context_.get());
+      require_apart(name, view, call.epilogue.y);
+      for (const Stage& stage : call.stages) require_apart(name, view, stage.epilogue.y);
+    };
+    for (const Stage& stage : call.stages) {
+      require_result("y", call.epilogue.y, *stage.w);
+      require_result("the scratch", stage.epilogue.y, *stage.w);
+      require_apart("the scratch", stage.epilogue.y, call.epilogue.y);
+      require_input("the packed matrix", memory_view(stage.w->blob, addressing()));
+      require_input("the bias", stage.epilogue.bias);
+    }
+    require_input("x", call.x);
+    require_input("c", call.epilogue.c);
+    require_input("the array of ids", call.routes.ids);
+    require_input("the array of weights", call.routes.weights);
+
+    View x = call.x;
+    for (const Stage& stage : call.stages) {
+      prepared(*stage.w).for_result(scratch, stage.w->blob).multiply_pairs(queue, x, call.routes, stage.epilogue);
+      x = stage.epilogue.y;
+    }
+    const PackedMatrix& last = *call.stages.back().w;
+    prepared(last).for_result(call.epilogue.y, last.blob).combine(queue, x, call.routes, call.epilogue);
+  }
+
+  size_t routing_bytes(std::span<const Stage> /*stages*/, int64_t /*pairs*/, DType /*x_type*/) const override {
+    return 0;
+  }
+
   std::span<const char* const> kernel_names() const override { return kernel_names_; }
   std::string describe_plan(const View& x, const PackedMatrix& w, const MatmulOptions& options) const override {
     return describe(prepared(w).usual.plan(), method_for(x, w, options));
@@ -152,8 +186,9 @@ class OpenClDevice final : public Device {
   // The compiler has the last word on the sizes of work-groups and sub-groups, and may give it for each kernel.
   PreparedMatrix prepare_one(const PackedMatrix& w, bool allow_image) const {
     const Format& stored = w.descriptor.stored;
+    const auto last_expert = static_cast<int64_t>(w.blob.offset + w.blob.bytes - w.descriptor.matrix_bytes());
     for (Traits traits = traits_;;) {
-      Plan plan = make_plan(stored, static_cast<int64_t>(w.blob.offset), traits, w.forced);
+      Plan plan = make_plan(stored, last_expert, traits, w.forced);
       plan.variant.image &= allow_image;
       const Kernels kernels = programs_.kernels_for(plan, stored);
       if (!kernels.fit_their_work_groups) {

@@ -13,6 +13,8 @@ static_assert(TYPE_F32 == int{NYBBLE_F32} && TYPE_F16 == int{NYBBLE_F16} && TYPE
 static_assert(SUBSCALE_I8 == int{NYBBLE_SUBSCALE_I8} && SUBSCALE_E4M3 == int{NYBBLE_SUBSCALE_E4M3} &&
               SUBSCALE_E8M0 == int{NYBBLE_SUBSCALE_E8M0} && NYBBLE_SUBSCALE_NONE == 0);
 
+static_assert(GATE_HALVES == int{NYBBLE_GATE_HALVES} && MAX_GATE_SQUARE == Gate::max_square);
+
 // Drivers built on CUDA or Vulkan take no more in a grid's second dimension.
 constexpr int64_t max_passes = 65535;
 
@@ -59,12 +61,18 @@ Array array_of(const View& view) {
   return {offset, view.row_stride * size, static_cast<int32_t>(view.dtype), has_vectors};
 }
 
-// From the start of the blob's buffer to the end of the codes.
-Owned<cl_mem> image_of(const Matrix& matrix, cl_mem blob, cl_context context) {
+GateFormula formula_of(const Gate& gate, int64_t outputs) {
+  GateFormula formula{static_cast<int32_t>(gate.rows), static_cast<int32_t>(outputs), gate.limit, gate.up_offset, {}};
+  std::ranges::copy(gate.slope, formula.slope);
+  return formula;
+}
+
+// From the start of the blob's buffer to the end of the last expert's codes.
+Owned<cl_mem> image_of(const Matrix& matrix, const Descriptor& descriptor, cl_mem blob, cl_context context) {
   const cl_image_format format{CL_RGBA, CL_UNSIGNED_INT32};
   cl_image_desc description{};
   description.image_type = CL_MEM_OBJECT_IMAGE1D_BUFFER;
-  description.image_width = matrix.groups / 16;
+  description.image_width = (matrix.groups + (descriptor.experts - 1) * descriptor.expert_pitch()) / 16;
   description.buffer = blob;
   return create("making an image of the weights", cl().clCreateImage, context, CL_MEM_READ_ONLY, &format, &description,
                 nullptr);
@@ -77,9 +85,9 @@ PreparedMatrix::PreparedMatrix(const PackedMatrix& w, const Plan& plan, const Ke
     : plan_(plan),
       kernels_(kernels),
       matrix_(matrix_of(w)),
-      table_(w.descriptor.stored.table),
+      descriptor_(w.descriptor),
       blob_(static_cast<cl_mem>(w.blob.base)),
-      image_(plan.variant.image ? image_of(matrix_, blob_, context) : nullptr) {
+      image_(plan.variant.image ? image_of(matrix_, w.descriptor, blob_, context) : nullptr) {
   warm_up(context, device);
 }
 
@@ -98,9 +106,22 @@ void PreparedMatrix::multiply(cl_command_queue queue, Method method, const View&
   }
 }
 
+void PreparedMatrix::multiply_pairs(cl_command_queue queue, const View& x, const Routes& routes,
+                                    const Epilogue& epilogue) const {
+  launch(*kernels_.gemv[0], queue, {bands(Method::gemv), routes.pairs()}, x, epilogue, routes.ids,
+         routes.pairs() / x.rows);
+}
+
+void PreparedMatrix::combine(cl_command_queue queue, const View& results, const Routes& routes,
+                             Epilogue epilogue) const {
+  epilogue.bias = routes.weights;
+  launch(*kernels_.combine, queue, {combine_groups(), epilogue.y.rows}, results, epilogue, routes.ids, routes.summed());
+}
+
 void PreparedMatrix::dequantize(cl_command_queue queue, const View& weights) const {
   const int64_t quads = ceil_div(matrix_.rows, quad_rows);
-  launch(*kernels_.dequantize, queue, {dequantize_groups(), std::min(quads, max_passes)}, {}, {.y = weights});
+  launch(*kernels_.dequantize, queue, {dequantize_groups(), std::min(quads, max_passes)}, {},
+         {.y = weights, .gate = descriptor_.gate});
 }
 
 int64_t PreparedMatrix::bands(Method method) const {
@@ -111,21 +132,29 @@ int64_t PreparedMatrix::dequantize_groups() const {
   return ceil_div(matrix_.columns, tiles::word_columns * plan_.gemm_threads);
 }
 
+int64_t PreparedMatrix::combine_groups() const { return ceil_div<int64_t>(descriptor_.outputs(), plan_.gemm_threads); }
+
 // Every kernel takes the same arguments: see KERNEL_ARGUMENTS.
 void PreparedMatrix::launch(const Kernel& kernel, cl_command_queue queue, std::array<int64_t, 2> groups, const View& x,
-                            const Epilogue& epilogue) const {
+                            const Epilogue& epilogue, const View& ids, int64_t sharing) const {
   const Call call{.x = array_of(x),
                   .y = array_of(epilogue.y),
                   .c = array_of(epilogue.c),
                   .bias = array_of(epilogue.bias),
                   .tokens = epilogue.y.rows,
                   .alpha = epilogue.alpha,
-                  .beta = epilogue.beta};
+                  .beta = epilogue.beta,
+                  .gate = formula_of(epilogue.gate, descriptor_.outputs()),
+                  .routing = {.ids = static_cast<int64_t>(ids.position()),
+                              .expert_bytes = static_cast<int64_t>(descriptor_.expert_pitch()),
+                              .experts = ids.empty() ? 0 : static_cast<int32_t>(descriptor_.experts),
+                              .sharing = static_cast<int32_t>(sharing),
+                              .columns = epilogue.y.columns}};
   cl_mem codes = image_ ? image_.get() : blob_;
   kernel.launch(queue, groups,
                 std::array{Argument(codes), Argument(blob_), Argument(x.buffer), Argument(epilogue.y.buffer),
-                           Argument(epilogue.c.buffer), Argument(epilogue.bias.buffer), Argument(table_),
-                           Argument(matrix_), Argument(call)});
+                           Argument(epilogue.c.buffer), Argument(epilogue.bias.buffer), Argument(ids.buffer),
+                           Argument(descriptor_.stored.table), Argument(matrix_), Argument(call)});
 }
 
 // With no tokens, and on a queue of its own, so that it waits for none of the caller's work.
@@ -141,6 +170,7 @@ void PreparedMatrix::warm_up(cl_context context, cl_device_id device) const {
   for (const Kernel* gemv : kernels_.gemv) warm(*gemv, bands(Method::gemv));
   warm(*kernels_.gemm, bands(Method::gemm));
   warm(*kernels_.dequantize, dequantize_groups());
+  warm(*kernels_.combine, combine_groups());
 }
 
 }  // namespace nybble::impl::opencl

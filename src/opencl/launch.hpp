@@ -16,19 +16,23 @@ class PreparedMatrix {
   const Plan& plan() const { return plan_; }
 
   void multiply(cl_command_queue queue, Method method, const View& x, const Epilogue& epilogue) const;
+  // A row of y for each pair, each from a pass of its own over its expert.
+  void multiply_pairs(cl_command_queue queue, const View& x, const Routes& routes, const Epilogue& epilogue) const;
+  void combine(cl_command_queue queue, const View& results, const Routes& routes, Epilogue epilogue) const;
   void dequantize(cl_command_queue queue, const View& weights) const;
 
  private:
   int64_t bands(Method method) const;
   int64_t dequantize_groups() const;
+  int64_t combine_groups() const;
   void launch(const Kernel& kernel, cl_command_queue queue, std::array<int64_t, 2> groups, const View& x,
-              const Epilogue& epilogue) const;
+              const Epilogue& epilogue, const View& ids = {}, int64_t sharing = 1) const;
   void warm_up(cl_context context, cl_device_id device) const;
 
   Plan plan_;
   Kernels kernels_;
   Matrix matrix_;
-  Table table_;
+  Descriptor descriptor_;
   cl_mem blob_;
   Owned<cl_mem> image_;
 };

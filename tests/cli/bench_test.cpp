@@ -28,6 +28,16 @@ TEST_F(Bench, TakesAFormatAndActivations) {
   EXPECT_EQ(number(result, "error") > 1e-3, result.at("plan") != "portable (f32)");
 }
 
+using LargeBench = Bench;
+
+TEST_F(LargeBench, TimesABlockOfExperts) {
+  const json results = measure("--model qwen3-30b-a3b --batch 1").at("results");
+  ASSERT_EQ(results.size(), 2);
+  EXPECT_EQ(results.at(1).at("routing"), "skewed");
+  EXPECT_EQ(results.at(0).at("correct"), true);
+  EXPECT_EQ(results.at(0).at("bytes"), 8 * 3 * 2048 * 768 / 128 * (64 + 2));
+}
+
 TEST_F(Bench, TimesOpenCl) {
   const Result result = run("bench --json --device opencl --shape 300x256 --batch 3");
   if (contains(result.err, "cannot be used")) GTEST_SKIP() << result.err;

@@ -3,13 +3,16 @@ find_package(Threads REQUIRED)
 nybble_add_test(conformance_test
   SOURCES
     cpu_test.cpp
+    experts_test.cpp
     families_test.cpp
+    gate_test.cpp
     hard_cases_test.cpp
     large_test.cpp
     packing_test.cpp
     product.cpp
     promises_test.cpp
     refusals_test.cpp
+    routed.cpp
     sweep_test.cpp
     target.cpp
   LIBRARIES nybble_harness Threads::Threads)

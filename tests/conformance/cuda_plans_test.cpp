@@ -2,7 +2,7 @@
 #include <fmt/format.h>
 #include <nybble/unstable.hpp>
 
-#include "conformance/product.hpp"
+#include "conformance/routed.hpp"
 #include "harness/named_formats.hpp"
 
 namespace nybble::conformance {
@@ -104,6 +104,27 @@ void expect_gemm_shape_right(const Target& target, DType type, const GemmShape& 
     const PackedMatrix other = unstable::force(packed, gemm_plan(target, gemm_shapes(target, type).front(), 1, split));
     const HostArray x = gaussian(type, call.kind.m, format.k, random.bits());
     ASSERT_TRUE(same_bits(multiply(x, forced, DType::f32), multiply(x, other, DType::f32))) << describe(format);
+  }
+}
+
+TEST_P(CudaPlans, AllServeExperts) {
+  Random random(9);
+  Stack w(target(), {{300, 1096, 32}, 5, Gate{}, DType::bf16});
+  const auto expect_right = [&](const std::string& plan, DType type, int64_t tokens) {
+    HostRouting routing = random_routing(tokens, 2, 5, Spread::skewed, random.bits());
+    routing.ids.back() = -1;
+    w.force(plan);
+    EXPECT_TRUE(computes_pairs(gaussian(type, tokens, 1096, 9), w, routing, {type})) << plan;
+  };
+  for (const DType type : kernel_types) {
+    for (int split = 1; split <= most_split(target()); split *= 2) {
+      expect_right(draw_decode_plan(random, target().kernel, split, random.pick({1, 2, 4})), type,
+                   random.between(1, 30));
+    }
+    for (const GemmShape& shape : gemm_shapes(target(), type)) {
+      expect_right(gemm_plan(target(), shape, random.between(1, shape.most_warpgroups), 1), type,
+                   shape.slab * 3 / 2 + 1);
+    }
   }
 }
 

@@ -11,7 +11,7 @@
 #include <memory>
 #include <stdexcept>
 
-#include "conformance/product.hpp"
+#include "conformance/routed.hpp"
 #include "core/refusal.hpp"
 
 namespace nybble::conformance {
@@ -190,6 +190,43 @@ TEST_P(CudaLarge, DependentCalls) {
   chain.expect_overlap_changes_no_bit(2, DType::f16, 4, 3);
   for (const int64_t m : {2, 8, 40}) chain.expect_overlap_changes_no_bit(m, DType::f32, 4, 3);
 }
+
+// Each block reads what the one before it wrote, and rewrites the scratch that that one read.
+void expect_experts_replay(const Target& target, int64_t hidden, std::initializer_list<int64_t> batches) {
+  const Stack gate_up(target, {{2 * hidden, hidden}, 6, Gate{}, DType::bf16}, 1);
+  const Stack down(target, {{hidden, hidden}, 6}, 2);
+  const ExpertLayer layer{gate_up.packed(), down.packed(), gate_up.bias()};
+  const Stream stream = side_stream(target.device);
+  for (const int64_t tokens : batches) {
+    const HostRouting fixed = random_routing(tokens, 2, 6, Spread::uniform, 0);
+    const DeviceRouting fixed_routes(target.device, fixed);
+    DeviceRouting routes(target.device, fixed);
+    const HostArray input = gaussian(DType::bf16, tokens, hidden, 3);
+    const DeviceArray x(target.device, input);
+    const DeviceArray between(target.device, input);
+    const DeviceArray y(target.device, input);
+    const Buffer scratch = poisoned_buffer(target.device, routed_scratch_bytes(layer, tokens, 2));
+    const Graph graph = capture(stream, [&] {
+      const MatmulOptions options{.stream = stream.get(), .scratch = {scratch.data(), scratch.bytes()}};
+      expert_block(x.view(), layer, routes.get(), between.view(), options);
+      expert_block(between.view(), layer, fixed_routes.get(), y.view(), options);
+      expert_block(y.view(), layer, routes.get(), between.view(), options);
+    });
+    for (const uint64_t seed : {1, 2, 3}) {
+      HostRouting routing = random_routing(tokens, 2, 6, Spread::skewed, seed);
+      if (seed == 2) std::ranges::fill(routing.ids, -1);
+      HostArray expected = input;
+      for (const HostRouting& each : {routing, fixed, routing})
+        expected = run_block(expected, gate_up, down, each, {DType::bf16});
+      routes.write(routing);
+      check(cudaGraphLaunch(graph.get(), stream.get()));
+      ASSERT_TRUE(same_bits(between.read(stream.get()), expected)) << tokens << " tokens, seed " << seed;
+    }
+  }
+}
+
+TEST_P(Cuda, ExpertsReplayWithNewRouting) { expect_experts_replay(target(), 256, {2, 70}); }
+TEST_P(CudaLarge, ExpertsReplayWithNewRouting) { expect_experts_replay(target(), 2048, {1, 16, 64, 900}); }
 
 TEST_P(CudaLarge, OneMatrixOnTwoStreams) {
   constexpr int64_t n = 1024;

@@ -6,6 +6,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "harness/experts.hpp"
+
 namespace nybble::conformance {
 namespace {
 
@@ -38,6 +40,10 @@ std::string describe(const Call& call) {
   if (call.c == Addend::y_itself) text += "; c is y";
   if (call.c == Addend::separate) text += fmt::format("; {} c {}", name_of(call.c_type), describe(call.c_place));
   if (call.bias_type) text += fmt::format("; {} bias {}", name_of(*call.bias_type), describe(call.bias_place));
+  if (call.gate) {
+    text +=
+        fmt::format("; gate {} on rows {}", static_cast<int>(call.gate->activation), static_cast<int>(call.gate->rows));
+  }
   return text + fmt::format("; scratch {}, overlap {}, seed {}", call.scratch, call.overlap_launches, call.seed);
 }
 
@@ -47,7 +53,7 @@ testing::AssertionResult run(const QuantizedMatrix& matrix, const PackedMatrix& 
   const CallKind& kind = call.kind;
   const int64_t n = matrix.n();
   const DeviceArray x(device, gaussian(kind.x_type, kind.m, matrix.k(), call.seed, call.x_values), call.x_place);
-  DeviceArray y(device, kind.y_type, kind.m, n, call.y_place);
+  DeviceArray y(device, kind.y_type, kind.m, packed.outputs(), call.y_place);
   const HostArray x_values = x.read();
   Expected expected(x_values, matrix, kind, call.alpha);
   MatmulOptions options{.alpha = call.alpha,
@@ -71,6 +77,7 @@ testing::AssertionResult run(const QuantizedMatrix& matrix, const PackedMatrix& 
     options.bias = bias.emplace(device, values, call.bias_place).view();
     expected.add(1, values);
   }
+  if (call.gate) expected.apply(*call.gate);
   const Buffer scratch = poisoned_buffer(device, scratch_bytes(packed, kind.m, options));
   if (call.scratch) options.scratch = {scratch.data(), scratch.bytes()};
 
@@ -93,7 +100,7 @@ std::string describe(const CallKind& kind) {
 // A sum of K unrelated products has the typical size |x| |w| / sqrt(K). The accuracy promise allows a root mean square
 // error of 1e-4 of that, or a rounding of each weight where those may be rounded. One output may lie six times as far.
 Expected::Expected(const HostArray& x, const QuantizedMatrix& w, const CallKind& kind, float alpha)
-    : values_(exact_product(x, w).values()), slack_(values_.size()) {
+    : columns_(w.n()), values_(exact_product(x, w).values()), slack_(values_.size()) {
   const HostArray weights(DType::f32, w.n(), w.k());
   w.dequantize(weights.view());
   const bool rounded = may_round_weights(kind) || may_round_table(w, kind.x_type);
@@ -117,6 +124,28 @@ void Expected::add(float factor, const HostArray& values) {
     values_[at] += term;
     slack_[at] += epilogue_roundoff * std::abs(term);
   }
+}
+
+// No activation is steeper than 1.13, and none is computed worse than to 2e-6 of its input and 1.
+void Expected::apply(const Gate& gate) {
+  const int64_t outputs = columns_ / 2;
+  std::vector<double> values;
+  std::vector<double> slack;
+  for (size_t row = 0; row < values_.size(); row += columns_) {
+    for (int64_t output = 0; output < outputs; ++output) {
+      const GateColumns columns(gate, output, outputs);
+      const size_t g = row + columns.g;
+      const size_t u = row + columns.u;
+      const double factor =
+          std::abs(values_[u]) + slack_[u] + (gate.activation == GateActivation::clamped_swiglu ? 1 : 0);
+      values.push_back(exact_gate(gate, values_[g], values_[u]));
+      slack.push_back((1.13 * slack_[g] + 2e-6 * (std::abs(values_[g]) + 1)) * factor +
+                      std::abs(values_[g]) * slack_[u]);
+    }
+  }
+  columns_ = outputs;
+  values_ = std::move(values);
+  slack_ = std::move(slack);
 }
 
 testing::AssertionResult Expected::matches(const HostArray& y) const {
@@ -148,7 +177,8 @@ testing::AssertionResult computes(const QuantizedMatrix& matrix, const PackedMat
 
 testing::AssertionResult computes(const Target& target, const MatrixFormat& format, const Call& call) {
   const QuantizedMatrix matrix = random_matrix(format, call.seed);
-  return computes(matrix, target.pack(matrix), call) << "\n  matrix: " << harness::describe(format);
+  return computes(matrix, target.pack(matrix, {.gate = call.gate}), call)
+         << "\n  matrix: " << harness::describe(format);
 }
 
 testing::AssertionResult passes(const Verdict& verdict) {

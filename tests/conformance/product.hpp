@@ -32,6 +32,7 @@ struct Call {
   Placement c_place = {};
   std::optional<DType> bias_type = {};
   Placement bias_place = {};
+  std::optional<Gate> gate = {};  // that the matrix was packed with
   bool scratch = true;
   bool overlap_launches = true;
   uint64_t seed = 0;
@@ -47,9 +48,13 @@ class Expected {
   // `values` is [m, n], or one row for all.
   void add(float factor, const HostArray& values);
 
+  // Halves the columns.
+  void apply(const Gate& gate);
+
   testing::AssertionResult matches(const HostArray& y) const;
 
  private:
+  int64_t columns_;
   std::vector<double> values_;
   std::vector<double> slack_;
 };

@@ -52,6 +52,15 @@ Problem random_problem(std::mt19937_64& random) {
           random() % 4 == 0, random() % 2 == 0 ? 0 : 16};
 }
 
+Problem routed(Problem problem, std::mt19937_64& random) {
+  const auto choices = static_cast<int64_t>(1 + random() % 8);
+  problem.experts = static_cast<int>(1 + random() % (max_experts >> random() % 10));
+  problem.tokens = static_cast<int>(turn_tokens(problem.m, choices));
+  problem.m = problem.tokens * choices;
+  problem.x_access = XAccess::copied;
+  return problem;
+}
+
 void expect_fits(const DecodePlan& plan, const Problem& problem, const Gpu& gpu) {
   const DecodeGeometry geometry(problem.layout, problem.x_type, plan);
   EXPECT_LE(geometry.used_bytes, plan.shared_bytes);
@@ -82,7 +91,7 @@ int split_of(const Plan& plan) { return plan.method == Method::gemm ? plan.gemm.
 TEST(CudaPlan, FitsEveryGpu) {
   std::mt19937_64 random(1);
   for (int i = 0; i < 1000 && !HasFailure(); ++i) {
-    const Problem problem = random_problem(random);
+    const Problem problem = i % 4 == 0 ? routed(random_problem(random), random) : random_problem(random);
     for (const Gpu& gpu : tensor_core_gpus) {
       const Plan plan = make_plan(problem, gpu);
       SCOPED_TRACE(describe(plan));
@@ -185,7 +194,7 @@ TEST(CudaPlan, KeepsAnF32TableWholeForF32Activations) {
   EXPECT_EQ(make_plan({Layout(format), 1, DType::bf16, XAccess::copied, false, 0}, h100).kernel, Kernel::hopper);
   EXPECT_EQ(make_plan({Layout(format), 1, DType::f32, XAccess::gathered, false, 0}, h100).kernel, Kernel::plain);
   const Problem to_f32{Layout(format), 1, DType::f32, XAccess::gathered, false, 0, true};
-  EXPECT_TRUE(to_f32.needs_remainders());
+  EXPECT_TRUE(needs_remainders(to_f32.layout, to_f32.x_type));
   EXPECT_EQ(make_plan(to_f32, h100).kernel, Kernel::hopper);
   format.table = {0.125F};
   EXPECT_EQ(make_plan({Layout(format), 1, DType::f32, XAccess::gathered, false, 0}, h100).kernel, Kernel::hopper);

@@ -1,4 +1,4 @@
-// `finish`, for a tile's outputs of one token.
+// From sums to y, a tile's outputs of one token at a time.
 #pragma once
 
 #include "cpu/kernel/vectors.hpp"
@@ -13,7 +13,26 @@ void add_outputs(const View& view, int64_t token, int64_t output, float factor, 
 }
 
 template <class Isa>
+void write_gated(const Epilogue& epilogue, int64_t token, int64_t row, const float (&sums)[tile_rows]) {
+  constexpr int outputs = tile_rows / 2;
+  const View& y = epilogue.y;
+  const Gate gate = epilogue.gate;
+  const int64_t present = std::min<int64_t>(outputs, y.columns - row / 2);
+  alignas(64) float values[tile_rows];
+  for (int i = 0; i < tile_rows; ++i) values[i] = epilogue.alpha * sums[i] * sum_unit;
+  for (int64_t i = 0; !epilogue.bias.empty() && i < 2 * present; ++i) {
+    values[i] += load(epilogue.bias.dtype, epilogue.bias.data, gate.source_row(row + i, 2 * y.columns));
+  }
+  alignas(64) float gated[outputs];
+  for (int i = 0; i < outputs; ++i) gated[i] = gate.apply(values[2 * i], values[2 * i + 1]);
+  std::byte* to = y.row(token) + row / 2 * size_of(y.dtype);
+  if (present == outputs) return from_floats<Isa, outputs>(y.dtype, gated, to);
+  for (int64_t i = 0; i < present; ++i) store(y.dtype, to, i, gated[i]);
+}
+
+template <class Isa>
 void write_outputs(const Epilogue& epilogue, int64_t token, int64_t output, const float (&sums)[tile_rows]) {
+  if (epilogue.gate.exists()) return write_gated<Isa>(epilogue, token, output, sums);
   const View& y = epilogue.y;
   if (y.columns - output < tile_rows) {
     for (int64_t i = 0; i < y.columns - output; ++i) finish(epilogue, token, output + i, sums[i]);
@@ -24,6 +43,25 @@ void write_outputs(const Epilogue& epilogue, int64_t token, int64_t output, cons
   if (!epilogue.c.empty()) add_outputs<Isa>(epilogue.c, token, output, epilogue.beta, values);
   if (!epilogue.bias.empty()) add_outputs<Isa>(epilogue.bias, 0, output, 1, values);
   from_floats<Isa, tile_rows>(y.dtype, values, y.row(token) + output * size_of(y.dtype));
+}
+
+template <class Isa>
+void combine(const View& results, std::span<const int32_t> places, const float* weights, const Epilogue& epilogue) {
+  for (int64_t output = 0; output < results.columns; output += tile_rows) {
+    const int64_t present = std::min<int64_t>(tile_rows, results.columns - output);
+    alignas(64) float sums[tile_rows] = {};
+    for (size_t pair = 0; pair < places.size(); ++pair) {
+      if (places[pair] < 0) continue;
+      const float weight = (weights != nullptr ? weights[pair] : 1) / sum_unit;
+      if (present == tile_rows) {
+        add_outputs<Isa>(results, places[pair], output, weight, sums);
+      } else {
+        for (int64_t i = 0; i < present; ++i)
+          sums[i] += weight * load(results.dtype, results.row(places[pair]), output + i);
+      }
+    }
+    write_outputs<Isa>(epilogue, 0, output, sums);
+  }
 }
 
 }  // namespace nybble::impl::cpu

@@ -159,7 +159,7 @@ void multiply_tiles(const Job& job, Range tokens, Range tiles) {
 
 template <class Isa>
 constexpr Kernel kernel_for(const char* name) {
-  return {name, Isa::has_integers, Preparer<Isa>::prepare, multiply_tiles<Isa>};
+  return {name, Isa::has_integers, Preparer<Isa>::prepare, multiply_tiles<Isa>, combine<Isa>};
 }
 
 }  // namespace nybble::impl::cpu

@@ -24,6 +24,26 @@ typedef struct {
   int32_t has_vectors;  // every row is aligned for four elements at once
 } Array;
 
+// See core/gate.hpp.
+enum { GATE_HALVES = 1 };
+#define MAX_GATE_SQUARE 30.0F
+typedef struct {
+  int32_t rows;  // 0 if there is none
+  int32_t outputs;
+  float limit;
+  float up_offset;
+  float slope[6];
+} GateFormula;
+
+// A routed product has a row of y for each pair, in the order of the ids.
+typedef struct {
+  int64_t ids;           // in their buffer
+  int64_t expert_bytes;  // from one expert to the next
+  int32_t experts;       // 0 for a dense product
+  int32_t sharing;       // the pairs that share a row: of x, or when combining of y
+  int64_t columns;       // of y
+} Routing;
+
 typedef struct {
   Array x;
   Array y;
@@ -32,6 +52,8 @@ typedef struct {
   int64_t tokens;
   float alpha;
   float beta;
+  GateFormula gate;
+  Routing routing;
 } Call;
 
 // Division as a multiplication and a shift.

@@ -11,11 +11,19 @@
 #define CODES global const uint4* restrict
 #endif
 
-#define KERNEL_ARGUMENTS                                                                           \
-  CODES codes, global const uchar *restrict blob, global const uchar *restrict x, global uchar *y, \
-      global const uchar *c, global const uchar *restrict bias, const float16 table, const Matrix w, const Call call
+#define KERNEL_ARGUMENTS                                                                                               \
+  CODES codes, global const uchar *restrict blob, global const uchar *restrict x, global uchar *y,                     \
+      global const uchar *c, global const uchar *restrict bias, global const uchar *restrict ids, const float16 table, \
+      Matrix w, Call call
 
 #define TILE_QUADS 8
+
+INLINE Matrix matrix_of_expert(Matrix w, long offset) {
+  w.codes += offset;
+  w.groups += offset;
+  if (w.column_map != 0) w.column_map += offset;
+  return w;
+}
 
 // Where a quad's data start. One past the last tile repeats a quad of it.
 typedef struct {

@@ -19,7 +19,8 @@ WORK_GROUP kernel void dequantize(KERNEL_ARGUMENTS) {
       float4 weights = affine.scale * level + affine.offset;
 #pragma unroll 1
       for (int row = first_row; input >= 0 && row < min(first_row + 4, w.rows); ++row, weights = weights.yzwx) {
-        store_element(y + call.y.offset + row * call.y.row_stride, call.y.type, input, weights.x);
+        store_element(y + call.y.offset + source_row(call.gate, row) * call.y.row_stride, call.y.type, input,
+                      weights.x);
       }
     }
   }

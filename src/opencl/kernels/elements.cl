@@ -89,7 +89,6 @@ INLINE Activations activations_of(global const uchar* x, global const uchar* blo
   return activations;
 }
 
-// PoCL 5 crashes on this loop if its load is conditional.
 INLINE void load_tokens(Activations x, int type, int tokens, uint column, uint4* bits) {
   global const uchar* at = x.first_row + (ulong)column * (type == TYPE_F32 ? 4 : 2);
   UNROLL for (int token = 0; token < tokens; ++token) {
@@ -126,12 +125,45 @@ INLINE void receive_x(Activations x, int tokens, int column, uint4* bits) {
   }
 }
 
-INLINE void finish(global uchar* y, global const uchar* c, global const uchar* bias, Call call, long token, int output,
-                   float sum) {
-  float value = call.alpha * sum * SUM_UNIT;
-  if (call.c.type != 0) {
-    value += call.beta * load_element(c + call.c.offset + token * call.c.row_stride, call.c.type, output);
+// Negative if the pair has none.
+INLINE int expert_of(global const uchar* ids, Call call, int pair) {
+  const int id = ((global const int*)(ids + call.routing.ids))[pair];
+  return id < call.routing.experts ? id : -1;
+}
+
+// Which of the caller's rows a stored one is.
+INLINE int source_row(GateFormula gate, int row) {
+  return gate.rows == GATE_HALVES ? row / 2 + row % 2 * gate.outputs : row;
+}
+
+INLINE float apply_gate(GateFormula gate, float g, float u) {
+  g = g > gate.limit ? gate.limit : g;
+  u = u > gate.limit ? gate.limit : u < -gate.limit ? -gate.limit : u;
+  const float square = fmin(g * g, MAX_GATE_SQUARE);
+  float slope = gate.slope[5];
+#pragma unroll
+  for (int i = 4; i >= 0; --i) slope = multiply_add(slope, square, gate.slope[i]);
+  return g / (1 + exp2(g * slope)) * (u + gate.up_offset);
+}
+
+INLINE float plus_c(float value, global const uchar* c, Call call, long token, int output) {
+  if (call.c.type == 0) return value;
+  return value + call.beta * load_element(c + call.c.offset + token * call.c.row_stride, call.c.type, output);
+}
+
+INLINE float plus_bias(float value, global const uchar* bias, Call call, int row) {
+  if (call.bias.type == 0) return value;
+  return value + load_element(bias + call.bias.offset, call.bias.type, source_row(call.gate, row));
+}
+
+// With a gate, an even row's lane also finishes the next, whose sum is `partner`.
+INLINE void finish(global uchar* y, global const uchar* c, global const uchar* bias, Call call, long token, int row,
+                   float sum, float partner) {
+  float value = plus_bias(plus_c(call.alpha * sum * SUM_UNIT, c, call, token, row), bias, call, row);
+  if (call.gate.rows != 0) {
+    if (row % 2 == 1) return;
+    value = apply_gate(call.gate, value, plus_bias(call.alpha * partner * SUM_UNIT, bias, call, row + 1));
+    row /= 2;
   }
-  if (call.bias.type != 0) value += load_element(bias + call.bias.offset, call.bias.type, output);
-  store_element(y + call.y.offset + token * call.y.row_stride, call.y.type, output, value);
+  store_element(y + call.y.offset + token * call.y.row_stride, call.y.type, row, value);
 }

@@ -78,7 +78,8 @@ WORK_GROUP kernel void gemm(KERNEL_ARGUMENTS) {
       const long token = first_token + i * TOKEN_LANES + at / (4 * BAND_QUADS);
       const int output = get_group_id(0) * 4 * BAND_QUADS + at % (4 * BAND_QUADS);
       if (token < call.tokens && output < w.rows) {
-        finish(y, c, bias, call, token, output, ((local const float*)shared_weights)[at]);
+        local const float* finished = (local const float*)shared_weights;
+        finish(y, c, bias, call, token, output, finished[at], finished[at | 1]);
       }
     }
     barrier(CLK_LOCAL_MEM_FENCE);

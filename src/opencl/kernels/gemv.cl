@@ -86,13 +86,20 @@ INLINE void share_sums(local float4* shared, float4 sums, uint lane) {
 }
 
 INLINE void gemv(int tokens, local float4* shared, local float* levels, KERNEL_ARGUMENTS) {
-  if (call.tokens == 0) return;
+  // A routed product is a pass of one token for each pair.
+  const bool routed = tokens == 1 && call.routing.experts != 0;
+  const int expert = routed ? expert_of(ids, call, get_group_id(1)) : 0;
+  if (call.tokens == 0 || expert < 0) return;
+  w = matrix_of_expert(w, expert * call.routing.expert_bytes);
+  call.bias.offset += expert * call.bias.row_stride;
+
   const uint lane = lane_index();
   const uint slice = lane / QUADS;
   const uint piece = lane % PIECES;
   const long first_token = get_group_id(1) * tokens;
   const Origin origin = origin_of(blob, w, get_group_id(0) * QUADS + lane % QUADS);
-  const Activations activations = activations_of(x, blob, w, call, first_token, 1);
+  const Activations activations =
+      activations_of(x, blob, w, call, routed ? (int)first_token / call.routing.sharing : first_token, 1);
 
   int column = slice * SLICE_COLUMNS;
   Stretch next = fetch_stretch(codes, w, origin, column);
@@ -134,22 +141,24 @@ INLINE void gemv(int tokens, local float4* shared, local float* levels, KERNEL_A
     for (uint at = lane; at < round_tokens * 4 * QUADS; at += THREADS) {
       const uint in_round = at / (4 * QUADS);
       const uint in_band = at % (4 * QUADS);
-      local const float* terms = (local const float*)(shared + in_round * THREADS) + in_band;
-      float sum = 0;
-      UNROLL for (int source = 0; source < SOURCES; ++source) sum += terms[source * 4 * QUADS];
+      local const float* terms = (local const float*)(shared + in_round * THREADS);
+      float2 sum = 0;
+      UNROLL for (int source = 0; source < SOURCES; ++source) sum +=
+          ((local const float2*)terms)[source * 2 * QUADS + in_band / 2];
       const long token = first_token + first + in_round;
       const int output = get_group_id(0) * 4 * QUADS + in_band;
-      if (token < call.tokens && output < w.rows) finish(y, c, bias, call, token, output, sum);
+      if (token < call.tokens && output < w.rows)
+        finish(y, c, bias, call, token, output, in_band % 2 ? sum.y : sum.x, sum.y);
     }
     barrier(CLK_LOCAL_MEM_FENCE);  // PoCL needs the last one too, or all lanes take the first one's branch above
   }
 }
 
-#define GEMV(name, tokens)                                                    \
-  WORK_GROUP kernel void name(KERNEL_ARGUMENTS) {                             \
-    local float4 shared[SHARED_VECTORS(tokens)];                              \
-    local float levels[16];                                                   \
-    gemv(tokens, shared, levels, codes, blob, x, y, c, bias, table, w, call); \
+#define GEMV(name, tokens)                                                         \
+  WORK_GROUP kernel void name(KERNEL_ARGUMENTS) {                                  \
+    local float4 shared[SHARED_VECTORS(tokens)];                                   \
+    local float levels[16];                                                        \
+    gemv(tokens, shared, levels, codes, blob, x, y, c, bias, ids, table, w, call); \
   }
 
 GEMV(gemv1, 1)

@@ -1,0 +1,76 @@
+"""Times PyTorch's bf16 grouped matmul on the blocks of experts that `nybble bench --model` times. Needs a Hopper GPU.
+
+python benchmarks/torch_experts.py [TOKENS...]
+"""
+
+import statistics
+import sys
+from collections.abc import Callable
+
+import torch
+
+# Experts, choices, hidden and intermediate.
+MODELS = {
+    "qwen3-30b-a3b": (128, 8, 2048, 768),
+    "mixtral-8x7b": (8, 2, 4096, 14336),
+    "gpt-oss-20b": (32, 4, 2880, 2880),
+}
+CALLS = 12
+REPLAYS = 5
+
+
+def microseconds(call: Callable[[], object]) -> float:
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(CALLS):
+            call()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    return statistics.median(marks[i].elapsed_time(marks[i + 1]) for i in range(REPLAYS)) * 1000 / CALLS
+
+
+def time_block(gate_up: torch.Tensor, down: torch.Tensor, ids: torch.Tensor) -> tuple[float, float]:
+    """The two products alone, on rows that are already sorted; and the block, with SiLU and no bias."""
+    (tokens, choices), (experts, hidden, _) = ids.shape, gate_up.shape
+    x = torch.randn(tokens, hidden, dtype=torch.bfloat16)
+    weights = torch.rand(tokens, choices, 1, dtype=torch.bfloat16)
+    order = ids.flatten().argsort()
+    sources, places = order // choices, order.argsort()
+    ends = ids.flatten().bincount(minlength=experts).cumsum(0).int()
+
+    def multiply(rows: torch.Tensor, stack: torch.Tensor) -> torch.Tensor:
+        return torch._grouped_mm(rows, stack, offs=ends)
+
+    def activate(sums: torch.Tensor) -> torch.Tensor:
+        gate, up = sums.chunk(2, dim=1)
+        return torch.nn.functional.silu(gate) * up
+
+    def block() -> torch.Tensor:
+        pairs = multiply(activate(multiply(x[sources], gate_up)), down)
+        return (pairs[places].view(tokens, choices, hidden) * weights).sum(1)
+
+    rows = x[sources]
+    between = activate(multiply(rows, gate_up))
+    return microseconds(lambda: (multiply(rows, gate_up), multiply(between, down))), microseconds(block)
+
+
+def main() -> None:
+    torch.set_default_device("cuda")
+    torch.manual_seed(0)
+    print(f"{'model':14} {'tokens':>6} {'routing':8} {'products/us':>11} {'block/us':>9}")
+    for name, (experts, choices, hidden, intermediate) in MODELS.items():
+        gate_up = (0.02 * torch.randn(experts, 2 * intermediate, hidden, dtype=torch.bfloat16)).mT
+        down = (0.02 * torch.randn(experts, hidden, intermediate, dtype=torch.bfloat16)).mT
+        for tokens in map(int, sys.argv[1:] or ["2048"]):
+            for routing, popularity in (("uniform", torch.ones(experts)), ("skewed", 1 / torch.arange(1, experts + 1))):
+                ids = torch.multinomial(popularity[torch.randperm(experts)].expand(tokens, -1), choices)
+                products, block = time_block(gate_up, down, ids)
+                print(f"{name:14} {tokens:6} {routing:8} {products:11.0f} {block:9.0f}")
+
+
+if __name__ == "__main__":
+    main()

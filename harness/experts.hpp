@@ -1,0 +1,58 @@
+// Gates and layers of experts in float64.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string_view>
+
+#include "harness/accuracy.hpp"
+#include "harness/routing.hpp"
+
+namespace nybble::harness {
+
+struct ExpertModel {
+  std::string_view name;
+  int64_t experts;
+  int64_t choices;
+  int64_t hidden;
+  int64_t intermediate;
+  bool is_gpt_oss = false;  // with biases, and its own gate
+};
+
+inline constexpr std::array expert_models{ExpertModel{"qwen3-30b-a3b", 128, 8, 2048, 768},
+                                          ExpertModel{"mixtral-8x7b", 8, 2, 4096, 14336},
+                                          ExpertModel{"gpt-oss-20b", 32, 4, 2880, 2880, true}};
+
+// Where one of `outputs` finds its two sums.
+struct GateColumns {
+  GateColumns(const Gate& gate, int64_t output, int64_t outputs)
+      : g(gate.rows == GateRows::halves ? output : 2 * output),
+        u(gate.rows == GateRows::halves ? g + outputs : g + 1) {}
+
+  int64_t g;
+  int64_t u;
+};
+
+double exact_gate(const Gate& gate, double g, double u);
+
+struct HostExperts {
+  int64_t outputs() const { return matrices.front().n() / (gate ? 2 : 1); }
+
+  std::vector<QuantizedMatrix> matrices;
+  std::optional<Gate> gate = {};
+  std::optional<HostArray> bias = {};
+};
+
+// The rows of x that these pairs multiply. It has one for each token or for each pair.
+HostArray inputs_of(const HostArray& x, const HostRouting& routing, std::vector<int64_t> pairs);
+
+// Both round what lies between their steps, as the library does: a pair's result to `y_type`, and a block's hidden
+// values to x's type.
+HostArray exact_routed(const HostArray& x, const HostExperts& w, const HostRouting& routing, DType y_type);
+HostArray exact_block(const HostArray& x, const HostExperts& gate_up, const HostExperts& down,
+                      const HostRouting& routing, DType y_type);
+
+// The most relative L2 error that either may have against those.
+double promised_routed_error(DType x_type, DType y_type, Activations activations = Activations::int16);
+
+}  // namespace nybble::harness

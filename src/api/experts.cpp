@@ -1,0 +1,127 @@
+#include <nybble/unstable.h>
+
+#include <array>
+
+#include "api/boundary.hpp"
+#include "core/routing.hpp"
+
+namespace nybble::impl {
+namespace {
+
+void require_routable(int64_t tokens, int64_t choices) {
+  require(tokens >= 0, "there are {} tokens; the number cannot be negative", tokens);
+  require(choices >= 1 && choices <= max_choices, "there are {} choices; there must be from 1 to {}", choices,
+          max_choices);
+}
+
+Routes read_routes(const nybble_routing& routing, Addressing addressing) {
+  require_routable(routing.tokens, routing.choices);
+  const auto array = [&](const char* name, void* data, size_t offset) {
+    return make_view(name,
+                     {sizeof(nybble_view), data, offset, NYBBLE_F32, routing.tokens, routing.choices, NYBBLE_DENSE},
+                     Types::kernel, addressing);
+  };
+  return {array("the array of ids", routing.ids, routing.ids_offset),
+          routing.weights != nullptr ? array("the array of weights", routing.weights, routing.weights_offset) : View{}};
+}
+
+Stage read_stage(const nybble_packed* handle, const nybble_view* bias) {
+  const PackedMatrix& w = matrix_of(handle);
+  Stage stage{&w, {.gate = w.descriptor.gate}};
+  if (bias != nullptr) {
+    stage.epilogue.bias = read_view("the bias", bias, Types::kernel, w.device->addressing());
+    require_shape("the bias", stage.epilogue.bias, w.descriptor.experts, w.descriptor.original.n);
+  }
+  return stage;
+}
+
+void require_matching(const PackedMatrix& first, const PackedMatrix& down) {
+  require(first.device->info().name == down.device->info().name,
+          "gate_up is on {} and down on {}; both must be on one device", first.device->info().name,
+          down.device->info().name);
+  require(first.descriptor.experts == down.descriptor.experts,
+          "gate_up has {} experts and down has {}; they must agree", first.descriptor.experts, down.descriptor.experts);
+  require(first.descriptor.gate.exists(), "gate_up was packed without a gate; it needs one");
+  require(first.descriptor.outputs() == down.descriptor.original.k,
+          "gate_up has {} outputs and down has {} inputs; they must agree", first.descriptor.outputs(),
+          down.descriptor.original.k);
+}
+
+void run(const nybble_view* x_view, std::span<Stage> stages, const nybble_routing* routing, const nybble_view* y_view,
+         const nybble_matmul_options& given) {
+  const Addressing addressing = stages[0].w->device->addressing();
+  const Routes routes = read_routes(sized("the routing", routing), addressing);
+  const View x = read_view("x", x_view, Types::kernel, addressing);
+  const View y = read_view("y", y_view, Types::kernel, addressing);
+  const View c = given.c != nullptr ? read_view("c", given.c, Types::kernel, addressing) : View{};
+  require_shape("x", x, x.rows == routes.pairs() ? x.rows : routes.ids.rows, stages[0].w->descriptor.original.k);
+  require_shape("y", y, routes.pairs() / routes.summed(), stages.back().w->descriptor.outputs());
+  const Epilogue epilogue = make_epilogue(y, given.alpha, given.beta, given.c != nullptr ? &c : nullptr);
+  const MatmulOptions options = read_options(given);
+
+  const View scratch = memory_view(options.scratch, addressing);
+  const auto require_unwritten = [&](const char* name, const View& read) {
+    require(!overlap(read, y) && !overlap(read, scratch), "{} overlaps y or the scratch; they must share no memory",
+            name);
+  };
+  require_unwritten("x", x);
+  require_unwritten("the array of ids", routes.ids);
+  require_unwritten("the array of weights", routes.weights);
+  for (const Stage& stage : stages) {
+    require_unwritten("the packed matrix", memory_view(stage.w->blob, addressing));
+    require_unwritten("the bias", stage.epilogue.bias);
+  }
+  require(!overlap(scratch, y) && !overlap(scratch, c), "the scratch overlaps y or c; it must share no memory");
+  if (!x.empty()) multiply_routed({x, routes, stages, epilogue}, options);
+}
+
+}  // namespace
+}  // namespace nybble::impl
+
+using namespace nybble::impl;
+
+nybble_status nybble_routed_matmul(const nybble_view* x, const nybble_packed* w, const nybble_routing* routing,
+                                   const nybble_view* y, const nybble_matmul_options* options) {
+  return guarded([&] {
+    const auto given = options_or(options, NYBBLE_MATMUL_OPTIONS_INIT);
+    std::array stages{read_stage(w, given.bias)};
+    run(x, stages, routing, y, given);
+  });
+}
+
+nybble_status nybble_expert_block(const nybble_view* x, const nybble_expert_layer* layer, const nybble_routing* routing,
+                                  const nybble_view* y, const nybble_matmul_options* options) {
+  return guarded([&] {
+    const auto given = options_or(options, NYBBLE_MATMUL_OPTIONS_INIT);
+    require(given.bias == nullptr, "the options have a bias; a block takes its two in the layer");
+    const nybble_expert_layer& both = sized("the layer", layer);
+    std::array stages{read_stage(both.gate_up, both.gate_up_bias), read_stage(both.down, both.down_bias)};
+    require_matching(*stages[0].w, *stages[1].w);
+    run(x, stages, routing, y, given);
+  });
+}
+
+nybble_status nybble_routed_scratch_bytes(const nybble_packed* w, const nybble_packed* down, int64_t max_tokens,
+                                          int64_t choices, size_t* bytes) {
+  return guarded([&] {
+    require_routable(max_tokens, choices);
+    const std::array stages{read_stage(w, nullptr), down != nullptr ? read_stage(down, nullptr) : Stage{}};
+    *not_null("bytes", bytes) = routed_scratch_bytes(std::span(stages).first(down != nullptr ? 2 : 1), max_tokens,
+                                                     choices, DType::f32, DType::f32);
+  });
+}
+
+nybble_status nybble_unstable_routed_plan(const nybble_packed* w, int64_t tokens, int64_t choices, nybble_dtype dtype,
+                                          const nybble_matmul_options* options, const char** plan) {
+  return guarded([&] {
+    thread_local std::string text;
+    require_routable(tokens, choices);
+    const PackedMatrix& matrix = matrix_of(w);
+    View x = make_view("x", {sizeof(nybble_view), nullptr, 0, dtype, 0, matrix.descriptor.original.k, NYBBLE_DENSE},
+                       Types::kernel, Addressing::pointers);
+    x.rows = turn_tokens(tokens, choices);
+    const MatmulOptions given = read_options(options_or(options, NYBBLE_MATMUL_OPTIONS_INIT));
+    text = x.empty() ? "none" : matrix.device->describe_routed_plan(x, choices, matrix, given);
+    *not_null("plan", plan) = text.c_str();
+  });
+}

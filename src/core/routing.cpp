@@ -1,0 +1,68 @@
+#include "core/routing.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+#include "core/packed.hpp"
+
+namespace nybble::impl {
+namespace {
+
+View results_of(const Stage& stage, int64_t pairs, DType dtype) {
+  const int64_t outputs = stage.w->descriptor.outputs();
+  return {nullptr, dtype, pairs, outputs, round_up<int64_t>(outputs, 8)};
+}
+
+size_t bytes_of(const View& results) {
+  return round_up<size_t>(results.rows * results.row_stride * size_of(results.dtype), scratch_alignment);
+}
+
+}  // namespace
+
+size_t routed_scratch_bytes(std::span<const Stage> stages, int64_t tokens, int64_t choices, DType x_type,
+                            DType y_type) {
+  const int64_t pairs = turn_tokens(tokens, choices) * choices;
+  if (pairs == 0) return 0;
+  size_t bytes = scratch_alignment + stages[0].w->device->routing_bytes(stages, pairs, x_type);
+  for (const Stage& stage : stages)
+    bytes += bytes_of(results_of(stage, pairs, &stage == &stages.back() ? y_type : x_type));
+  return bytes;
+}
+
+void multiply_routed(const RoutedCall& call, const MatmulOptions& options) {
+  const Routes& routes = call.routes;
+  const int64_t tokens = routes.ids.rows;
+  const int64_t choices = routes.ids.columns;
+  const size_t needed = routed_scratch_bytes(call.stages, tokens, choices, call.x.dtype, call.epilogue.y.dtype);
+  require(options.scratch.bytes >= needed, "the scratch has {} bytes, and this call needs {}; see routed_scratch_bytes",
+          options.scratch.bytes, needed);
+
+  const Device& device = *call.stages[0].w->device;
+  const View scratch = memory_view(options.scratch, device.addressing());
+  const int64_t turn = turn_tokens(tokens, choices);
+  for (int64_t first = 0; first < tokens; first += turn) {
+    const int64_t count = std::min(turn, tokens - first);
+    size_t used = -scratch.position() % scratch_alignment;
+    for (Stage& stage : call.stages) {
+      View& y = stage.epilogue.y;
+      y = results_of(stage, count * choices, &stage == &call.stages.back() ? call.epilogue.y.dtype : call.x.dtype);
+      y.data = scratch.data + used;
+      y.buffer = scratch.buffer;
+      used += bytes_of(y);
+    }
+    MatmulOptions with_the_rest = options;
+    with_the_rest.scratch.offset += used;
+    with_the_rest.scratch.bytes -= used;
+
+    const int64_t x_rows = call.x.rows / tokens;
+    const int64_t y_rows = call.epilogue.y.rows / tokens;
+    const View weights = routes.weights.empty() ? View{} : routes.weights.slice_rows(first, count);
+    device.multiply_routed({call.x.slice_rows(first * x_rows, count * x_rows),
+                            {routes.ids.slice_rows(first, count), weights},
+                            call.stages,
+                            call.epilogue.slice_rows(first * y_rows, count * y_rows)},
+                           with_the_rest);
+  }
+}
+
+}  // namespace nybble::impl

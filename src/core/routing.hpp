@@ -1,0 +1,56 @@
+// Products whose rows each go to an expert. Every backend works in the same three steps:
+//
+//   x ─ one or two stages ─▶ a row for each pair, in scratch, in any order ─ combine ─▶ y
+//
+// A pair is a token and one of its choices.
+#pragma once
+
+#include <algorithm>
+#include <span>
+
+#include "core/operation.hpp"
+
+namespace nybble::impl {
+
+struct PackedMatrix;
+
+inline constexpr int64_t max_experts = 1024;
+inline constexpr int64_t max_choices = 1024;
+
+// More are taken in turns. This bounds the scratch, and keeps every grid within its limits.
+inline constexpr int64_t max_pairs = 1 << 15;
+constexpr int64_t turn_tokens(int64_t tokens, int64_t choices) { return std::min(tokens, max_pairs / choices); }
+
+// Of each array in the scratch.
+inline constexpr size_t scratch_alignment = 256;
+
+struct Stage {
+  const PackedMatrix* w = nullptr;
+  Epilogue epilogue = {};  // its bias has a row for each expert, and its y rows padded to eight elements
+};
+
+struct Routes {
+  constexpr int64_t pairs() const { return ids.rows * ids.columns; }
+  // How many pairs share a row of y.
+  constexpr int64_t summed() const { return weights.empty() ? 1 : ids.columns; }
+
+  View ids;      // dense [tokens, choices]; they are int32, and f32 only gives their size
+  View weights;  // empty if y has a row for each pair
+};
+
+struct RoutedCall {
+  // How many pairs share a row of x.
+  int64_t sharing_x() const { return routes.pairs() / x.rows; }
+
+  View x;
+  Routes routes;
+  std::span<Stage> stages;
+  Epilogue epilogue;  // without a bias or a gate
+};
+
+size_t routed_scratch_bytes(std::span<const Stage> stages, int64_t tokens, int64_t choices, DType x_type, DType y_type);
+
+// Gives the stages their places in the scratch, and the device the rest.
+void multiply_routed(const RoutedCall& call, const MatmulOptions& options);
+
+}  // namespace nybble::impl

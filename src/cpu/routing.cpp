@@ -1,0 +1,76 @@
+// Sorts the pairs by expert, so that each expert is one dense product.
+#include "cpu/routing.hpp"
+
+#include <numeric>
+
+#include "cpu/matmul.hpp"
+
+namespace nybble::impl::cpu {
+namespace {
+
+constexpr int32_t nowhere = -1;
+
+// The scratch holds each pair's place, and then x in the order of those places.
+size_t places_bytes(int64_t pairs) { return round_up<size_t>(pairs * sizeof(int32_t), scratch_alignment); }
+
+// Where each expert's rows begin, and the last one's end.
+using Starts = std::array<int32_t, max_experts + 1>;
+
+Starts sort_pairs(std::span<const int32_t> ids, int64_t experts, int32_t* places) {
+  Starts starts{};
+  for (size_t pair = 0; pair < ids.size(); ++pair) {
+    places[pair] = ids[pair] >= 0 && ids[pair] < experts ? starts[ids[pair]]++ : nowhere;
+  }
+  std::exclusive_scan(starts.begin(), starts.begin() + experts + 1, starts.begin(), 0);
+  for (size_t pair = 0; pair < ids.size(); ++pair) {
+    if (places[pair] != nowhere) places[pair] += starts[ids[pair]];
+  }
+  return starts;
+}
+
+void combine(const Kernel& kernel, const View& results, const int32_t* places, const RoutedCall& call,
+             const Threads& threads) {
+  const int64_t summed = call.routes.summed();
+  const auto* weights = reinterpret_cast<const float*>(call.routes.weights.data);
+  threads.for_each(call.epilogue.y.rows, summed * results.columns, [&](int64_t row) {
+    kernel.combine(results, {places + row * summed, static_cast<size_t>(summed)},
+                   weights != nullptr ? weights + row * summed : nullptr, call.epilogue.slice_rows(row, 1));
+  });
+}
+
+}  // namespace
+
+size_t routing_bytes(const PackedMatrix& first, int64_t pairs, DType x_type) {
+  return places_bytes(pairs) + pairs * first.descriptor.original.k * size_of(x_type);
+}
+
+void multiply_routed(std::span<const Kernel* const> kernels, const RoutedCall& call, const MatmulOptions& options) {
+  const int64_t pairs = call.routes.pairs();
+  const int64_t experts = call.stages[0].w->descriptor.experts;
+  auto* places = reinterpret_cast<int32_t*>(options.scratch.data());
+  const Starts starts =
+      sort_pairs({reinterpret_cast<const int32_t*>(call.routes.ids.data), static_cast<size_t>(pairs)}, experts, places);
+
+  const View sorted_x{options.scratch.data() + places_bytes(pairs), call.x.dtype, pairs, call.x.columns,
+                      call.x.columns};
+  options.threads.for_each(pairs, call.x.columns / 16, [&](int64_t pair) {
+    if (places[pair] == nowhere) return;
+    std::memcpy(sorted_x.row(places[pair]), call.x.row(pair / call.sharing_x()),
+                call.x.columns * size_of(call.x.dtype));
+  });
+
+  for (int64_t expert = 0; expert < experts; ++expert) {
+    const int64_t first = starts[expert];
+    const int64_t rows = starts[expert + 1] - first;
+    View x = sorted_x.slice_rows(first, rows);
+    for (size_t i = 0; rows > 0 && i < call.stages.size(); ++i) {
+      Epilogue epilogue = call.stages[i].epilogue.slice_rows(first, rows);
+      if (!epilogue.bias.empty()) epilogue.bias = epilogue.bias.slice_rows(expert, 1);
+      matmul(*kernels[i], x, *call.stages[i].w, expert, epilogue, options);
+      x = epilogue.y;
+    }
+  }
+  combine(*kernels.back(), call.stages.back().epilogue.y, places, call, options.threads);
+}
+
+}  // namespace nybble::impl::cpu
