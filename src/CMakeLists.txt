@@ -47,3 +47,12 @@ add_subdirectory(cpu)
 add_subdirectory(cuda)
 add_subdirectory(formats)
 add_subdirectory(opencl)
+
+# In a unity build, the backends stay apart: each instruction set has its own target, and the models share names.
+get_target_property(sources nybble_internal SOURCES)
+foreach(folder core formats)
+  set(group ${sources})
+  list(FILTER group INCLUDE REGEX "(^|/)${folder}/[^/]*$")
+  set_source_files_properties(${group} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+set_target_properties(nybble_internal PROPERTIES UNITY_BUILD_MODE GROUP)

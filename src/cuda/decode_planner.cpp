@@ -99,7 +99,7 @@ Choice fastest_band(DecodePlan plan, const Problem& problem, const Gpu& gpu) {
   for (plan.band_strips = or_else(plan.band_strips, 1); plan.band_strips <= most; ++plan.band_strips) {
     for (plan.prepare_x = least_prepare_x; plan.prepare_x <= most_prepare_x; ++plan.prepare_x) {
       const DecodePlan candidate = complete(plan, problem, gpu);
-      if (can_run(candidate, gpu)) best.keep_faster({candidate, estimate_clocks(candidate, problem, gpu)});
+      if (can_run(candidate, gpu)) best.keep_faster({candidate, expected_clocks(candidate, problem, gpu)});
     }
   }
   return best;

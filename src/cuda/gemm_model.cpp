@@ -43,9 +43,10 @@ constexpr float fused_scale_saving = 4;        // for bf16 without zero points
 constexpr float warp_copies_slowdown = 1.12F;  // without bulk copies
 
 constexpr float read_efficiency = 0.8F;
-constexpr float copy_bytes_per_clock = 60;  // into one multiprocessor
-constexpr float copy_share = 0.11F;         // of their time that copies cost even where they are hidden
-constexpr float stage_latency = 1380;       // from emptying a stage until it is full again
+constexpr float routed_read_efficiency = 0.9F;  // the copier runs on from one expert into the next
+constexpr float copy_bytes_per_clock = 60;      // into one multiprocessor
+constexpr float copy_share = 0.11F;             // of their time that copies cost even where they are hidden
+constexpr float stage_latency = 1380;           // from emptying a stage until it is full again
 
 // For each wave of patches, and for each unit of results: 64 outputs of one x row.
 constexpr float wave_clocks = 2450;
@@ -63,6 +64,9 @@ constexpr float no_room_clocks = 700;  // where the next kernel cannot start bes
 constexpr float uneven_landing = 0.03F;
 constexpr float uneven_landing_of_clusters = 0.12F;
 constexpr float uneven_landing_when_full = 0.13F;
+
+// Blocks that share a multiprocessor fetch x twice, and a routed product's last patches fall on them unevenly.
+constexpr float routed_sharing_slowdown = 1.03F;
 
 constexpr float gather_clocks_per_token = 150;  // of a chunk: a round trip to L2 for every six
 constexpr float prepared_elements_per_clock = 400;
@@ -136,8 +140,9 @@ float estimate_clocks(const GemmPlan& plan, const Problem& problem, const Gpu& g
   const GemmGeometry geometry(layout, tokens, plan);
   const Load load(plan, geometry, gpu);
 
+  const float efficiency = problem.experts != 0 ? routed_read_efficiency : read_efficiency;
   const float memory =
-      real(problem.matrices_read()) * real(layout.bytes()) / (read_efficiency * real(gpu.memory_bytes_per_clock));
+      real(problem.matrices_read()) * real(layout.bytes()) / (efficiency * real(gpu.memory_bytes_per_clock));
   const float loop =
       real(geometry.rank_chunks.size(0)) * clocks_per_chunk(plan, load, problem, real(geometry.slab_tokens), gpu);
   const bool overlaps_next = has_clusters(gpu.best_kernel) && load.patches < plan.residents;
@@ -145,6 +150,7 @@ float estimate_clocks(const GemmPlan& plan, const Problem& problem, const Gpu& g
   const float launch = overlapped(memory, loop * (overlaps_next ? landing_slowdown(plan, geometry, load, gpu) : 1)) +
                        ending_clocks(plan, load) + launch_clocks + (overlaps_next ? 0 : no_room_clocks) +
                        (plan.prepare_x != 0 ? preparing : 0);
+  if (problem.experts != 0) return launch * (plan.residents > 1 ? routed_sharing_slowdown : 1);
   return launch * real(ceil_div(problem.m, tokens));
 }
 

@@ -87,7 +87,7 @@ class Search {
             : std::min(max_stages, (room - barrier_bytes - lookup_bytes(problem_.layout)) / geometry().stage_bytes);
     plan_.shared_bytes = room;
     if (plan_.stages >= 2 && geometry().used_bytes <= room) {
-      best_.keep_faster({plan_, estimate_clocks(plan_, problem_, gpu_)});
+      best_.keep_faster({plan_, expected_clocks(plan_, problem_, gpu_)});
     }
   }
 

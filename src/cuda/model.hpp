@@ -20,6 +20,15 @@ struct Fastest {
   }
 };
 
+// A routed product is planned before its routing is known, so it must suit both kinds.
+template <class KernelPlan>
+float expected_clocks(const KernelPlan& plan, Problem problem, const Gpu& gpu) {
+  const float uniform = estimate_clocks(plan, problem, gpu);
+  if (problem.experts == 0) return uniform;
+  problem.skewed = true;
+  return (uniform + estimate_clocks(plan, problem, gpu)) / 2;
+}
+
 inline constexpr float preparing_clocks = 3000;  // one more kernel in the chain
 
 // Activities that overlap take about as long as the slowest, and somewhat longer where two are close.

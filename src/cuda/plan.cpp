@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <optional>
 
 #include "core/error.hpp"
@@ -10,6 +11,7 @@
 #include "cuda/decode_planner.hpp"
 #include "cuda/gemm_model.hpp"
 #include "cuda/gemm_planner.hpp"
+#include "cuda/model.hpp"
 
 namespace nybble::impl::cuda {
 namespace {
@@ -55,15 +57,37 @@ Method promised_method(const Problem& problem) {
              : Method::none;
 }
 
+// The sum over a routed product's experts of term(rows that it can expect, chance that it has any). Experts within an
+// octave of popularity count as alike.
+template <class Term>
+double sum_over_experts(const Problem& problem, const Term& term) {
+  const double choices = static_cast<double>(problem.m) / problem.tokens;
+  const double harmonic = std::log(problem.experts + 0.5) + std::numbers::egamma;
+  double sum = 0;
+  for (int first = 1; first <= problem.experts; first *= 2) {
+    const int count = std::min(first, problem.experts - first + 1);
+    const double share = problem.skewed ? 1 / (harmonic * (first + (count - 1) / 2.0)) : 1.0 / problem.experts;
+    const double chosen = std::min(1.0, choices * share);
+    sum += count * term(problem.tokens * chosen, 1 - std::pow(1 - chosen, problem.tokens));
+  }
+  return sum;
+}
+
 }  // namespace
 
-double Problem::matrices_read() const { return experts == 0 ? 1 : experts * (1 - std::pow(1 - 1.0 / experts, m)); }
+double Problem::matrices_read() const {
+  return experts == 0 ? 1 : sum_over_experts(*this, [](double /*rows*/, double touched) { return touched; });
+}
 
-// An expert's last pass is half full, on average.
+// An expert needs one more pass wherever its rows, give or take their spread, go past the end of one.
 int64_t Problem::passes(int rows) const {
   if (experts == 0) return ceil_div<int64_t>(m, rows);
-  const double touched = matrices_read();
-  return std::llround(rows >= tokens ? touched : std::max(touched, static_cast<double>(m) / rows + touched / 2));
+  const double passes = sum_over_experts(*this, [&](double expected, double touched) {
+    const double nearest = std::max(1.0, std::round(expected / rows));
+    const double beyond = 0.5 + (expected - nearest * rows - 0.5) / (3 * std::sqrt(expected));
+    return touched * nearest + (nearest * rows < tokens ? std::clamp(beyond, 0.0, 1.0) : 0);
+  });
+  return std::max<int64_t>(1, std::llround(passes));
 }
 
 int Plan::batch_tokens() const {
@@ -107,7 +131,7 @@ Plan make_plan(const Problem& problem, Gpu gpu, const Plan& fixed) {
   const Method method = fixed.method != Method::none ? fixed.method : promised_method(problem);
   const auto decode = method != Method::gemm ? plan_decode(fixed.decode, problem, gpu) : std::nullopt;
   const auto gemm = method != Method::decode ? plan_gemm(fixed.gemm, problem, gpu) : std::nullopt;
-  if (gemm && (!decode || estimate_clocks(*gemm, problem, gpu) < estimate_clocks(*decode, problem, gpu))) {
+  if (gemm && (!decode || expected_clocks(*gemm, problem, gpu) < expected_clocks(*decode, problem, gpu))) {
     return {fixed.kernel, launch_tokens(*gemm, problem), Method::gemm, {}, *gemm};
   }
   if (!decode) {

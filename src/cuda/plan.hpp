@@ -53,8 +53,9 @@ struct Problem {
   bool exact_y = false;  // f32, with no gate
   int experts = 0;       // if it is routed. Then `m` counts pairs, and x is copied from their sorted rows
   int tokens = 0;        // of a routed one: no expert has more rows, unless a token chooses it twice
+  bool skewed = false;   // to be modelled as if its nth most popular expert got 1/n as many rows as the first
 
-  // Over the weights, with so many rows in each. These two are what uniform routing would give.
+  // Over the weights, with so many rows in each. For a routed product these two are expectations.
   int64_t passes(int rows) const;
   double matrices_read() const;
 

@@ -96,13 +96,13 @@ void read_row(const uint8_t* blocks, int64_t row, QuantizedMatrix& matrix) {
 
 constexpr Table iq4_table{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 
-struct Type {
+struct LayerType {
   std::string_view name;
   decltype(&read_row<BlockQ4_0>) read;
   Format format;  // but for its sizes
 };
 
-constexpr auto types = std::to_array<Type>({
+constexpr auto layer_types = std::to_array<LayerType>({
     {"Q4_0", read_row<BlockQ4_0>, {.group_size = 32}},
     {"Q4_1", read_row<BlockQ4_1>, {.group_size = 32, .family = Family::offset}},
     {"Q4_K",
@@ -121,8 +121,8 @@ constexpr auto types = std::to_array<Type>({
 bool recognize_gguf(const Module& module, const Config& /*config*/, Layer& layer) {
   const Tensor* weight = module.find("weight");
   if (weight == nullptr || !weight->in_blocks) return false;
-  const Type* type = std::ranges::find(types, weight->type, &Type::name);
-  if (type == types.end()) return false;
+  const LayerType* type = std::ranges::find(layer_types, weight->type, &LayerType::name);
+  if (type == layer_types.end()) return false;
   layer.format = weight->type;
 
   // Writers differ on whether they keep leading dimensions of 1.

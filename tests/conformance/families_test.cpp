@@ -9,7 +9,7 @@ namespace nybble::conformance {
 namespace {
 
 // Those that files have, and some that only arrays can make.
-std::vector<MatrixFormat> formats(int64_t n, int64_t k) {
+std::vector<MatrixFormat> each_family(int64_t n, int64_t k) {
   std::vector<MatrixFormat> all{
       {.group_size = 48,
        .zero_points = true,
@@ -51,7 +51,7 @@ CONFORMANCE_SUITE(Families, every_kernel());
 
 TEST_P(Families, MultiplyAtAnyShape) {
   Random random(1);
-  for (MatrixFormat format : formats(0, 0)) {
+  for (MatrixFormat format : each_family(0, 0)) {
     for (const DType type : kernel_types) {
       for (const int64_t m : {random.between(1, 8), random.between(9, 16), random.between(17, 80)}) {
         format.n = random.between(1, 70);
@@ -65,7 +65,7 @@ TEST_P(Families, MultiplyAtAnyShape) {
 }
 
 TEST_P(Families, PackLosslesslyWholeAndInShards) {
-  for (const MatrixFormat& format : formats(37, 1304)) {
+  for (const MatrixFormat& format : each_family(37, 1304)) {
     const QuantizedMatrix whole = random_matrix(format, 2);
     for (const QuantizedMatrix& matrix : {whole, whole.slice_k(96, 1000), whole.slice_k(333, 1304)}) {
       const PackedMatrix packed = target().pack(matrix);
@@ -77,7 +77,7 @@ TEST_P(Families, PackLosslesslyWholeAndInShards) {
 
 // K is a multiple of every group size, so that nothing is padding.
 TEST_P(Families, AddAtMostTwelvePercent) {
-  for (const MatrixFormat& format : formats(128, 4608)) {
+  for (const MatrixFormat& format : each_family(128, 4608)) {
     const QuantizedMatrix matrix = random_matrix(format, 3);
     EXPECT_LE(100 * packed_bytes(matrix, device()), 112 * weight_bytes(matrix)) << describe(format);
   }
@@ -86,7 +86,7 @@ TEST_P(Families, AddAtMostTwelvePercent) {
 // An offset multiplies the sum of x, which then dwarfs the product. Where weights may be rounded, their errors add up
 // in the same way, so the promise is held only of small batches.
 TEST_P(Families, BearActivationsWithALargeMean) {
-  for (const MatrixFormat& format : formats(256, 1024)) {
+  for (const MatrixFormat& format : each_family(256, 1024)) {
     EXPECT_TRUE(computes(target(), format, {.kind = {17}, .x_values = {.mean = 30}}));
     const QuantizedMatrix matrix = random_matrix(format, 7);
     for (const DType type : kernel_types) {
@@ -111,7 +111,7 @@ TEST_P(Families, NeitherOverflowNorVanishOnTheWay) {
 }
 
 TEST_P(Families, AreAccurate) {
-  for (const MatrixFormat& format : formats(256, 512)) {
+  for (const MatrixFormat& format : each_family(256, 512)) {
     const QuantizedMatrix matrix = random_matrix(format, 4);
     const PackedMatrix packed = target().pack(matrix);
     for (const DType type : kernel_types) {

@@ -27,19 +27,19 @@ std::vector<double> row_norms(const HostArray& array) {
   return norms;
 }
 
-std::string describe(const Placement& place) {
+std::string describe_place(const Placement& place) {
   return fmt::format("(stride {}, offset {}, guard {})",
                      place.row_stride == NYBBLE_DENSE ? "dense" : std::to_string(place.row_stride), place.offset,
                      place.guard_bytes);
 }
 
-std::string describe(const Call& call) {
-  std::string text = fmt::format("{}; x {} of mean {} and deviation {}; y {}; alpha {}, beta {}",
-                                 conformance::describe(call.kind), describe(call.x_place), call.x_values.mean,
-                                 call.x_values.deviation, describe(call.y_place), call.alpha, call.beta);
+std::string describe_call(const Call& call) {
+  std::string text = fmt::format("{}; x {} of mean {} and deviation {}; y {}; alpha {}, beta {}", describe(call.kind),
+                                 describe_place(call.x_place), call.x_values.mean, call.x_values.deviation,
+                                 describe_place(call.y_place), call.alpha, call.beta);
   if (call.c == Addend::y_itself) text += "; c is y";
-  if (call.c == Addend::separate) text += fmt::format("; {} c {}", name_of(call.c_type), describe(call.c_place));
-  if (call.bias_type) text += fmt::format("; {} bias {}", name_of(*call.bias_type), describe(call.bias_place));
+  if (call.c == Addend::separate) text += fmt::format("; {} c {}", name_of(call.c_type), describe_place(call.c_place));
+  if (call.bias_type) text += fmt::format("; {} bias {}", name_of(*call.bias_type), describe_place(call.bias_place));
   if (call.gate) {
     text +=
         fmt::format("; gate {} on rows {}", static_cast<int>(call.gate->activation), static_cast<int>(call.gate->rows));
@@ -172,7 +172,7 @@ testing::AssertionResult computes(const QuantizedMatrix& matrix, const PackedMat
   } catch (const Error& error) {
     result << error.what();
   }
-  return result << "\n  call: " << describe(call) << "\n  plan: " << plan;
+  return result << "\n  call: " << describe_call(call) << "\n  plan: " << plan;
 }
 
 testing::AssertionResult computes(const Target& target, const MatrixFormat& format, const Call& call) {

@@ -16,8 +16,8 @@ HostExperts random_experts(const StackFormat& format, uint64_t seed) {
 
 using Multiply = std::function<void(const View& x, const Routing&, const View& y, MatmulOptions)>;
 
-HostArray run(const HostArray& host_x, const PackedMatrix& last, const HostRouting& routing, const RoutedCall& call,
-              size_t scratch_bytes, const Multiply& multiply) {
+HostArray run_with(const HostArray& host_x, const PackedMatrix& last, const HostRouting& routing,
+                   const RoutedCall& call, size_t scratch_bytes, const Multiply& multiply) {
   const Device device = last.device();
   const DeviceArray x(device, host_x, call.x_place);
   const DeviceArray y(device, call.y_type, routing.weights.empty() ? routing.pairs() : routing.tokens(), last.outputs(),
@@ -43,20 +43,20 @@ Stack::Stack(const Target& target, const StackFormat& format, uint64_t seed)
 void Stack::force(const std::string& plan) { packed_ = unstable::force(packed_, plan); }
 
 HostArray run_routed(const HostArray& x, const Stack& w, const HostRouting& routing, const RoutedCall& call) {
-  return run(x, w.packed(), routing, call, routed_scratch_bytes(w.packed(), routing.tokens(), routing.choices),
-             [&](const View& input, const Routing& routes, const View& y, MatmulOptions options) {
-               options.bias = w.bias();
-               routed_matmul(input, w.packed(), routes, y, options);
-             });
+  return run_with(x, w.packed(), routing, call, routed_scratch_bytes(w.packed(), routing.tokens(), routing.choices),
+                  [&](const View& input, const Routing& routes, const View& y, MatmulOptions options) {
+                    options.bias = w.bias();
+                    routed_matmul(input, w.packed(), routes, y, options);
+                  });
 }
 
 HostArray run_block(const HostArray& x, const Stack& gate_up, const Stack& down, const HostRouting& routing,
                     const RoutedCall& call) {
   const ExpertLayer layer{gate_up.packed(), down.packed(), gate_up.bias(), down.bias()};
-  return run(x, layer.down, routing, call, routed_scratch_bytes(layer, routing.tokens(), routing.choices),
-             [&](const View& input, const Routing& routes, const View& y, const MatmulOptions& options) {
-               expert_block(input, layer, routes, y, options);
-             });
+  return run_with(x, layer.down, routing, call, routed_scratch_bytes(layer, routing.tokens(), routing.choices),
+                  [&](const View& input, const Routing& routes, const View& y, const MatmulOptions& options) {
+                    expert_block(input, layer, routes, y, options);
+                  });
 }
 
 HostRouting without_weights(HostRouting routing) {
