@@ -94,7 +94,8 @@ void compare(const ExpertModel& model, const std::vector<int64_t>& batches, int 
     int64_t turn = 0;
     const std::vector<int32_t> first_ids = routing.ids;
     const auto reroute = [&] {
-      const int64_t shift = ++turn * model.choices + turn / 3;
+      ++turn;
+      const int64_t shift = turn * model.choices + turn / 3;
       std::ranges::transform(first_ids, routing.ids.begin(),
                              [&](int32_t id) { return static_cast<int32_t>((id + shift) % model.experts); });
     };

@@ -31,7 +31,8 @@ enum {
   NYBBLE_CLAMPED_SWIGLU = 4
 };
 
-/* A product with a gate has n / 2 outputs, activation(g) * u, from the fp32 sums after alpha and the bias. */
+/* A product with a gate has n / 2 outputs, activation(g) * u, from the fp32 sums after the bias. Alpha comes before
+ * it in nybble_matmul, and after it in a routed product. */
 typedef struct nybble_gate {
   size_t struct_size;
   nybble_gate_rows rows;
@@ -58,8 +59,9 @@ typedef struct nybble_pack_options {
 NYBBLE_API nybble_status nybble_pack(const nybble_matrix* matrix, const nybble_device* device,
                                      const nybble_pack_options* options, nybble_packed** packed);
 
-/* From 1 to 1024 matrices of one shape and format, as a stack for nybble_routed_matmul. Each may have its own group
- * index. A plain packed matrix counts as a stack of one. */
+/* From 1 to 1024 matrices of one shape, kind, table and size of group, as a stack for nybble_routed_matmul. Each may
+ * have its own group index. Other differences are widened away, as by nybble_matrix_join. A plain packed matrix counts
+ * as a stack of one. */
 NYBBLE_API nybble_status nybble_pack_experts(const nybble_matrix* const* experts, size_t count,
                                              const nybble_device* device, const nybble_pack_options* options,
                                              nybble_packed** packed);
@@ -82,9 +84,10 @@ typedef struct nybble_packed_info {
   size_t descriptor_bytes;
   int64_t outputs; /* n, or half of it with a gate */
   int64_t experts;
+  bool has_group_index; /* so x is gathered, which scratch makes faster */
 } nybble_packed_info;
 #define NYBBLE_PACKED_INFO_INIT \
-  { sizeof(nybble_packed_info), 0, 0, NULL, NULL, 0, 0, NULL, 0, 0, 0 }
+  { sizeof(nybble_packed_info), 0, 0, NULL, NULL, 0, 0, NULL, 0, 0, 0, false }
 
 NYBBLE_API nybble_status nybble_packed_describe(const nybble_packed* packed, nybble_packed_info* info);
 

@@ -27,6 +27,7 @@ class PackedMatrix {
   int64_t k() const { return info().k; }
   int64_t outputs() const { return info().outputs; }
   int64_t experts() const { return info().experts; }
+  bool has_group_index() const { return info().has_group_index; }
   PackedMatrix expert(int64_t index) const {
     return PackedMatrix(detail::make(nybble_packed_free, nybble_packed_expert, handle(), index));
   }

@@ -17,6 +17,8 @@ void require_routable(int64_t tokens, int64_t choices) {
 Routes read_routes(const nybble_routing& routing, Addressing addressing) {
   require_routable(routing.tokens, routing.choices);
   const auto array = [&](const char* name, void* data, size_t offset) {
+    const uintptr_t start = offset + (addressing == Addressing::pointers ? reinterpret_cast<uintptr_t>(data) : 0);
+    require(start % 4 == 0, "{} starts at {:#x}; it must be aligned to 4 bytes", name, start);
     return make_view(name,
                      {sizeof(nybble_view), data, offset, NYBBLE_F32, routing.tokens, routing.choices, NYBBLE_DENSE},
                      Types::kernel, addressing);
@@ -42,6 +44,7 @@ void require_matching(const PackedMatrix& first, const PackedMatrix& down) {
   require(first.descriptor.experts == down.descriptor.experts,
           "gate_up has {} experts and down has {}; they must agree", first.descriptor.experts, down.descriptor.experts);
   require(first.descriptor.gate.exists(), "gate_up was packed without a gate; it needs one");
+  require(!down.descriptor.gate.exists(), "down was packed with a gate; only gate_up has one");
   require(first.descriptor.outputs() == down.descriptor.original.k,
           "gate_up has {} outputs and down has {} inputs; they must agree", first.descriptor.outputs(),
           down.descriptor.original.k);
@@ -106,6 +109,7 @@ nybble_status nybble_routed_scratch_bytes(const nybble_packed* w, const nybble_p
   return guarded([&] {
     require_routable(max_tokens, choices);
     const std::array stages{read_stage(w, nullptr), down != nullptr ? read_stage(down, nullptr) : Stage{}};
+    if (down != nullptr) require_matching(*stages[0].w, *stages[1].w);
     *not_null("bytes", bytes) = routed_scratch_bytes(std::span(stages).first(down != nullptr ? 2 : 1), max_tokens,
                                                      choices, DType::f32, DType::f32);
   });

@@ -59,7 +59,8 @@ nybble_status nybble_packed_describe(const nybble_packed* packed, nybble_packed_
                            .descriptor = matrix.sealed.data(),
                            .descriptor_bytes = sizeof matrix.sealed,
                            .outputs = matrix.descriptor.outputs(),
-                           .experts = matrix.descriptor.experts};
+                           .experts = matrix.descriptor.experts,
+                           .has_group_index = matrix.descriptor.mapped};
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "core/error.hpp"
 #include "core/riffle.hpp"
@@ -11,15 +12,16 @@ namespace {
 
 std::vector<int64_t> group_widths(const QuantizedMatrix& matrix) {
   std::vector<int64_t> widths(matrix.format.groups);
-  for (const int32_t group : matrix.group_index) ++widths[group];
+  for (int64_t input = 0; input < matrix.format.k; ++input) ++widths[matrix.group_of(input)];
   return widths;
 }
 
-// For each piece, its group.
-std::vector<int32_t> pieces_of(const std::vector<int64_t>& widths, int64_t piece_width) {
+// For each piece, its group. Empty pieces of the last make up `least`.
+std::vector<int32_t> pieces_of(const std::vector<int64_t>& widths, int64_t piece_width, size_t least = 0) {
   std::vector<int32_t> pieces;
   int32_t group = 0;
   for (const int64_t width : widths) pieces.insert(pieces.end(), ceil_div(width, piece_width), group++);
+  pieces.resize(std::max(least, pieces.size()), group - 1);
   return pieces;
 }
 
@@ -32,29 +34,46 @@ std::vector<int32_t> first_pieces(const std::vector<int32_t>& pieces, int64_t gr
 
 }  // namespace
 
+bool needs_column_map(std::span<const QuantizedMatrix* const> matrices) {
+  return std::ranges::any_of(matrices, [](const QuantizedMatrix* one) { return !one->group_index.empty(); });
+}
+
 // Narrow pieces repeat scales and wide ones add padding: take the width that stores the fewest bytes.
-Format stored_format(const QuantizedMatrix& matrix) {
-  if (matrix.group_index.empty()) return matrix.format;
-  const std::vector<int64_t> widths = group_widths(matrix);
+Format stored_format(std::span<const QuantizedMatrix* const> matrices, const Format& common) {
+  if (!needs_column_map(matrices)) return common;
+  std::vector<std::vector<int64_t>> widths;
+  int64_t widest = 0;
+  for (const QuantizedMatrix* matrix : matrices) {
+    widest = std::max(widest, std::ranges::max(widths.emplace_back(group_widths(*matrix))));
+  }
   const auto cut_into = [&](int64_t piece_width) {
-    Format format = with_groups(matrix.format, pieces_of(widths, piece_width));
+    size_t most = 0;
+    for (const auto& own : widths) most = std::max(most, pieces_of(own, piece_width).size());
+    Format format = common;
+    int64_t span = 0;
+    for (const auto& own : widths) {
+      format = with_groups(common, pieces_of(own, piece_width, most));
+      if (format.scale_span != format.groups) span = std::gcd(span, format.scale_span);
+    }
+    if (span != 0) format.scale_span = span;
     format.group_size = piece_width;
     format.k = format.groups * piece_width;
     return format;
   };
-  const int64_t widest = round_up(std::ranges::max(widths), group_granule);
-  const std::array candidates{cut_into(128), cut_into(64), cut_into(32), cut_into(16), cut_into(widest)};
+  const std::array candidates{cut_into(128), cut_into(64), cut_into(32), cut_into(16),
+                              cut_into(round_up(widest, group_granule))};
   return std::ranges::min(candidates, {}, &Format::row_bytes);
 }
 
 ColumnMap map_columns(const QuantizedMatrix& matrix, const Format& stored) {
-  ColumnMap map{std::vector<int32_t>(stored.k, no_input), pieces_of(group_widths(matrix), stored.group_size)};
+  ColumnMap map{std::vector<int32_t>(stored.k, no_input),
+                pieces_of(group_widths(matrix), stored.group_size, stored.groups)};
   std::vector<int64_t> next_column;
   for (const int32_t piece : first_pieces(map.groups, matrix.format.groups)) {
     next_column.push_back(piece * stored.group_size);
   }
   for (int32_t input = 0; input < matrix.format.k; ++input) {
-    map.inputs[next_column[matrix.group_index[input]]++] = input;
+    map.inputs[next_column[matrix.group_of(input)]++] = input;
   }
   return map;
 }

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "core/matrix.hpp"
@@ -21,8 +22,11 @@ struct ColumnMap {
   std::vector<int32_t> groups;  // for each stored group, the group that it is a piece of
 };
 
-// The format in which a matrix is stored: its own, unless it has a group index.
-Format stored_format(const QuantizedMatrix& matrix);
+// The matrices of a stack have a map each, or none has.
+bool needs_column_map(std::span<const QuantizedMatrix* const> matrices);
+
+// The format in which they are all stored: the one that they have in common, unless they need maps.
+Format stored_format(std::span<const QuantizedMatrix* const> matrices, const Format& common);
 
 ColumnMap map_columns(const QuantizedMatrix& matrix, const Format& stored);
 

@@ -100,22 +100,13 @@ std::byte* host_blob(const PackedMatrix& packed, int64_t expert, HostBytes& stag
 }  // namespace
 
 Descriptor describe(std::span<const QuantizedMatrix* const> experts, const Gate& gate, const Device& device) {
-  const QuantizedMatrix& first = *experts[0];
-  const Format stored = stored_format(first);
+  const Format common = stacked_format(experts);
+  const Format stored = stored_format(experts, common);
   require(!gate.exists() || stored.n % 2 == 0, "the matrix has {} rows; with a gate it must have an even number",
           stored.n);
-  for (size_t i = 1; i < experts.size(); ++i) {
-    const Format& format = experts[i]->format;
-    require(format.n == first.format.n && format.k == first.format.k,
-            "expert {} is {} x {} and expert 0 is {} x {}; a stack has one shape", i, format.n, format.k,
-            first.format.n, first.format.k);
-    require(format == first.format && stored_format(*experts[i]) == stored &&
-                experts[i]->group_index.empty() == first.group_index.empty(),
-            "experts 0 and {} differ in their groups, scales, zero points or table; a stack has one format", i);
-  }
-  return {.original = first.format,
+  return {.original = common,
           .stored = stored,
-          .mapped = !first.group_index.empty(),
+          .mapped = needs_column_map(experts),
           .layout_bytes = device.layout_bytes(stored),
           .experts = std::ssize(experts),
           .gate = gate};
@@ -136,11 +127,10 @@ PackedMatrix pack(std::span<const QuantizedMatrix* const> experts, const Gate& g
   HostBytes staging = staging_for(packed);
   for (int64_t expert = 0; expert < descriptor.experts; ++expert) {
     std::byte* blob = host_blob(packed, expert, staging);
-    if (gate.rows == GateRows::halves) {
-      write_blob(transpose_rows(*experts[expert], descriptor.outputs(), threads), descriptor, *device, blob, threads);
-    } else {
-      write_blob(*experts[expert], descriptor, *device, blob, threads);
-    }
+    std::optional<QuantizedMatrix> changed = widen(*experts[expert], descriptor.original, threads);
+    const auto matrix = [&]() -> const QuantizedMatrix& { return changed ? *changed : *experts[expert]; };
+    if (gate.rows == GateRows::halves) changed = transpose_rows(matrix(), descriptor.outputs(), threads);
+    write_blob(matrix(), descriptor, *device, blob, threads);
     const size_t start = expert * descriptor.expert_pitch();
     const size_t bytes = std::min(descriptor.expert_pitch(), descriptor.blob_bytes() - start);
     std::fill(blob + descriptor.matrix_bytes(), blob + bytes, std::byte{});

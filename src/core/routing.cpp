@@ -38,6 +38,7 @@ void multiply_routed(const RoutedCall& call, const MatmulOptions& options) {
           options.scratch.bytes, needed);
 
   const Device& device = *call.stages[0].w->device;
+  device.check_routed(call, options);
   const View scratch = memory_view(options.scratch, device.addressing());
   const int64_t turn = turn_tokens(tokens, choices);
   for (int64_t first = 0; first < tokens; first += turn) {

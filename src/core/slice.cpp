@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "core/column_map.hpp"
 #include "core/error.hpp"
 
 namespace nybble::impl {
@@ -30,6 +31,12 @@ void multiply_out(Format& format) {
   format.scales_divide = false;
 }
 
+void widen_to_hold(Format& format, const Format& other) {
+  if (!same_planes(other, format)) multiply_out(format);
+  format.signed_codes = format.signed_codes && other.signed_codes;
+  format.has_zeros = format.has_zeros || other.has_zeros;
+}
+
 // The narrowest format that holds every part exactly.
 Format joined_format(std::span<const QuantizedMatrix* const> parts) {
   Format joined = parts[0]->format;
@@ -46,9 +53,7 @@ Format joined_format(std::span<const QuantizedMatrix* const> parts) {
             "part {} has groups of {} and part 0 of {}; joined layers must group their inputs alike", i,
             format.group_width(), joined.group_width());
     joined.n += format.n;
-    if (!same_planes(format, joined)) multiply_out(joined);
-    joined.signed_codes = joined.signed_codes && format.signed_codes;
-    joined.has_zeros = joined.has_zeros || format.has_zeros;
+    widen_to_hold(joined, format);
   }
   return joined;
 }
@@ -91,6 +96,36 @@ QuantizedMatrix transpose_rows(const QuantizedMatrix& matrix, int64_t width, con
   const int64_t height = matrix.format.n / width;
   threads.for_each(matrix.format.n, matrix.format.k / 16,
                    [&](int64_t row) { copy_row(matrix, row, result, row % width * height + row / width); });
+  result.group_index = matrix.group_index;
+  return result;
+}
+
+Format stacked_format(std::span<const QuantizedMatrix* const> experts) {
+  Format common = experts[0]->format;
+  const bool mapped = needs_column_map(experts);
+  for (size_t i = 1; i < experts.size(); ++i) {
+    const Format& format = experts[i]->format;
+    require(format.n == common.n && format.k == common.k,
+            "expert {} is {} x {} and expert 0 is {} x {}; a stack has one shape", i, format.n, format.k, common.n,
+            common.k);
+    require(format.family == common.family, "expert {} has {} and expert 0 has {}; a stack is of one kind", i,
+            name_of(format.family), name_of(common.family));
+    require(format.table == common.table, "experts 0 and {} have different tables; a stack has one", i);
+    require(mapped || format.group_size == common.group_size,
+            "expert {} has groups of {} and expert 0 of {}; a stack has one size", i, format.group_width(),
+            common.group_width());
+    common.groups = std::max(common.groups, format.groups);
+    widen_to_hold(common, format);
+  }
+  return common;
+}
+
+std::optional<QuantizedMatrix> widen(const QuantizedMatrix& matrix, Format format, const Threads& threads) {
+  format.group_size = matrix.format.group_size;
+  format.groups = matrix.format.groups;
+  if (format == matrix.format) return std::nullopt;
+  QuantizedMatrix result(format);
+  threads.for_each(format.n, format.k / 16, [&](int64_t row) { copy_row(matrix, row, result, row); });
   result.group_index = matrix.group_index;
   return result;
 }

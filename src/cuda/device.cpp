@@ -107,7 +107,7 @@ class CudaDevice final : public Device {
     return gpu_.best_kernel == Kernel::plain ? 0 : cuda::scratch_bytes(Layout(w.descriptor.stored), max_m);
   }
 
-  void multiply_routed(const RoutedCall& call, const MatmulOptions& options) const override {
+  void check_routed(const RoutedCall& call, const MatmulOptions& options) const override {
     const CurrentDevice current(index_);
     require_on_device("x", call.x.data, options.stream);
     require_on_device("y", call.epilogue.y.data, options.stream);
@@ -115,7 +115,14 @@ class CudaDevice final : public Device {
     require_on_device("the array of ids", call.routes.ids.data, options.stream);
     require_on_device("the array of weights", call.routes.weights.data, options.stream);
     require_on_device("the scratch", options.scratch.data(), options.stream);
+    for (const Stage& stage : call.stages) {
+      if (!stage.w->owned_blob) require_on_device("the blob", stage.w->blob.data(), options.stream);
+      require_on_device("the bias", stage.epilogue.bias.data, options.stream);
+    }
+  }
 
+  void multiply_routed(const RoutedCall& call, const MatmulOptions& options) const override {
+    const CurrentDevice current(index_);
     const auto pairs = static_cast<int>(call.routes.pairs());
     Sorting sorting(options.scratch.data(), pairs, static_cast<int>(call.stages[0].w->descriptor.experts));
     std::array<Plan, Sorting::max_stages> plans{};
@@ -123,8 +130,6 @@ class CudaDevice final : public Device {
     bool overlap = options.overlap_launches;
     for (int i = 0; i < std::ssize(call.stages); ++i) {
       const Stage& stage = call.stages[i];
-      if (!stage.w->owned_blob) require_on_device("the blob", stage.w->blob.data(), options.stream);
-      require_on_device("the bias", stage.epilogue.bias.data, options.stream);
       plans[i] = plan_for(
           make_routed_problem(stage, call.routes.ids.rows, call.routes.ids.columns, call.x.dtype, options), *stage.w);
       batches[i] = sorting.make_table(i, plans[i].batch_tokens());

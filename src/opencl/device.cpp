@@ -124,19 +124,17 @@ class OpenClDevice final : public Device {
     return 0;
   }
 
-  void multiply_routed(const RoutedCall& call, const MatmulOptions& options) const override {
-    cl_command_queue queue = queue_of(options.stream);
-    const View& scratch = call.stages.back().epilogue.y;
+  void check_routed(const RoutedCall& call, const MatmulOptions& options) const override {
+    const View scratch = memory_view(options.scratch, addressing());
     require_usable("the scratch", scratch, Access::kernel_read, context_.get());
     const auto require_input = [&](const char* name, const View& view) {
       require_usable(name, view, Access::kernel_read, context_.get());
       require_apart(name, view, call.epilogue.y);
-      for (const Stage& stage : call.stages) require_apart(name, view, stage.epilogue.y);
+      require_apart(name, view, scratch);
     };
     for (const Stage& stage : call.stages) {
       require_result("y", call.epilogue.y, *stage.w);
-      require_result("the scratch", stage.epilogue.y, *stage.w);
-      require_apart("the scratch", stage.epilogue.y, call.epilogue.y);
+      require_result("the scratch", scratch, *stage.w);
       require_input("the packed matrix", memory_view(stage.w->blob, addressing()));
       require_input("the bias", stage.epilogue.bias);
     }
@@ -144,7 +142,12 @@ class OpenClDevice final : public Device {
     require_input("c", call.epilogue.c);
     require_input("the array of ids", call.routes.ids);
     require_input("the array of weights", call.routes.weights);
+    require_apart("the scratch", scratch, call.epilogue.y);
+  }
 
+  void multiply_routed(const RoutedCall& call, const MatmulOptions& options) const override {
+    cl_command_queue queue = queue_of(options.stream);
+    const View& scratch = call.stages.back().epilogue.y;
     View x = call.x;
     for (const Stage& stage : call.stages) {
       prepared(*stage.w).for_result(scratch, stage.w->blob).multiply_pairs(queue, x, call.routes, stage.epilogue);

@@ -151,12 +151,44 @@ TEST_P(Stacks, GiveBackEachExpert) {
   }
 }
 
+// Readers drop what one expert does not need, and a shard of act-order weights has groups of every width.
+TEST_P(Stacks, HoldExpertsThatAreStoredDifferently) {
+  const MatrixFormat ordered{.n = 50, .k = 300};
+  const auto shards = [](MatrixFormat format, int64_t inputs) {
+    format.act_order = true;
+    std::vector<QuantizedMatrix> experts;
+    for (uint64_t seed = 0; seed < 6; ++seed) experts.push_back(random_matrix(format, seed).slice_k(5, 5 + inputs));
+    return experts;
+  };
+  for (const std::vector<QuantizedMatrix>& experts :
+       {{random_matrix(ordered, 0), random_matrix(shuffled, 1),
+         random_matrix({50, 300, 128, DType::bf16, false, true}, 2)},
+        {random_matrix({50, 300, 128, DType::f16, true}, 3), random_matrix(ordered, 4)},
+        shards({.n = 20, .k = 768, .zero_points = true}, 384),
+        shards(q4_k.of_shape(20, 1024), 500),
+        shards(q4_k.of_shape(20, 1024), 20),
+        shards(mxfp4.of_shape(20, 512), 300)}) {
+    const Stack w(target(), HostExperts{experts});
+    for (int64_t i = 0; i < std::ssize(experts); ++i) {
+      const HostArray weights(DType::f32, experts[i].n(), experts[i].k());
+      const HostArray unpacked =
+          weights;  // NOLINT(performance-unnecessary-copy-initialization): written through its view
+      experts[i].dequantize(weights.view());
+      w.packed().expert(i).unpack().dequantize(unpacked.view());
+      EXPECT_TRUE(same_bits(unpacked, weights)) << "expert " << i;
+    }
+    EXPECT_TRUE(computes_pairs(gaussian(DType::f32, 8, experts[0].k(), 6), w,
+                               random_routing(8, 2, std::ssize(experts), Spread::uniform, 6)));
+  }
+}
+
 TEST_P(Stacks, RefuseExpertsThatDiffer) {
   const auto stacking = [&](const MatrixFormat& second) {
     return [&, second] { pack_experts(std::array{random_matrix({8, 512}, 0), random_matrix(second, 1)}, device()); };
   };
   EXPECT_TRUE(refuses(stacking({9, 512}), "one shape"));
-  EXPECT_TRUE(refuses(stacking({8, 512, 32}), "one format"));
+  EXPECT_TRUE(refuses(stacking({8, 512, 32}), "groups of 32"));
+  EXPECT_TRUE(refuses(stacking(q4_k.of_shape(8, 512)), "one kind"));
   EXPECT_TRUE(refuses([&] { pack_experts({}, device()); }, "there are 0 experts"));
   EXPECT_TRUE(refuses([&] { pack_experts(std::vector(1025, random_matrix({1, 16}, 0)), device()); }, "1025 experts"));
 }
@@ -178,7 +210,12 @@ TEST_P(Stacks, RefuseBadCalls) {
   EXPECT_TRUE(refuses(block(layer, routing, {}), "routed_scratch_bytes"));
   EXPECT_TRUE(refuses(block({up.packed(), fewer.packed()}, routing, options), "3 experts and down has 2"));
   EXPECT_TRUE(refuses(block({down.packed(), up.packed()}, routing, options), "without a gate"));
-  EXPECT_TRUE(refuses(block({up.packed(), up.packed()}, routing, options), "32 outputs and down has 512 inputs"));
+  EXPECT_TRUE(refuses(block({up.packed(), up.packed()}, routing, options), "down was packed with a gate"));
+  EXPECT_TRUE(refuses(
+      [&] {
+        routed_scratch_bytes({up.packed(), Stack(target(), {{8, 512}, 3}).packed()}, 1, 1);
+      },
+      "32 outputs and down has 512 inputs"));
   EXPECT_TRUE(refuses(block({up.packed(), down.packed(), x.view()}, routing, options), "the bias"));
   EXPECT_TRUE(refuses(block(layer, {3, 2, routing.ids, routing.weights}, options), "x is 4 x 512"));
   EXPECT_TRUE(refuses(block(layer, {4, 2, routing.ids}, options), "y is 4 x 512"));

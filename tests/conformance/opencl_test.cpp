@@ -5,7 +5,7 @@
 
 #include <cstring>
 
-#include "conformance/product.hpp"
+#include "conformance/routed.hpp"
 #include "core/refusal.hpp"
 #include "harness/named_formats.hpp"
 #include "harness/opencl_queue.hpp"
@@ -242,6 +242,25 @@ TEST_P(OpenClGuest, RefusesBuffersAndQueuesThatItCannotUse) {
       "forbids the host to write"));
   const size_t too_many = host.ask<cl_ulong>(CL_DEVICE_MAX_MEM_ALLOC_SIZE) + 1;
   EXPECT_TRUE(refuses([&] { Buffer(guest, too_many); }, "in one buffer", NYBBLE_OUT_OF_MEMORY));
+}
+
+TEST_P(OpenClGuest, RefusesARoutedCallBeforeItsFirstTurn) {
+  constexpr int64_t tokens = (1 << 15) + 1;
+  const Stack w(target(), {{1, 512}, 2});
+  const DeviceArray x(device(), gaussian(DType::f16, 1, 512, 0));
+  const DeviceRouting routes(device(), random_routing(tokens, 1, 2, Spread::uniform, 0));
+  const Buffer scratch(device(), routed_scratch_bytes(w.packed(), tokens, 1));
+  const Buffer one_short = poisoned_buffer(device(), (tokens - 1) * sizeof(float));
+  const View repeated{x.view().data, DType::f16, tokens, 512, 0, x.view().offset};
+  EXPECT_TRUE(test::refuses(
+      [&] {
+        routed_matmul(repeated, w.packed(), routes.get(), {one_short.data(), DType::f32, tokens, 1},
+                      {.scratch = {scratch.data(), scratch.bytes()}});
+      },
+      "y "));
+  std::byte first{};
+  one_short.read(&first, 1);
+  EXPECT_EQ(first, poison);
 }
 
 }  // namespace

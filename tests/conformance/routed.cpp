@@ -35,9 +35,12 @@ HostArray run_with(const HostArray& host_x, const PackedMatrix& last, const Host
 }  // namespace
 
 Stack::Stack(const Target& target, const StackFormat& format, uint64_t seed)
-    : host_(random_experts(format, seed)),
-      packed_(target.adopt(pack_experts(host_.matrices, target.device, {.gate = format.gate}))) {
-  if (host_.bias) bias_.emplace(target.device, *host_.bias, Placement{.row_stride = format.matrix.n + 1, .offset = 1});
+    : Stack(target, random_experts(format, seed)) {}
+
+Stack::Stack(const Target& target, HostExperts experts)
+    : host_(std::move(experts)),
+      packed_(target.adopt(pack_experts(host_.matrices, target.device, {.gate = host_.gate}))) {
+  if (host_.bias) bias_.emplace(target.device, *host_.bias, Placement{.row_stride = packed_.n() + 1, .offset = 1});
 }
 
 void Stack::force(const std::string& plan) { packed_ = unstable::force(packed_, plan); }

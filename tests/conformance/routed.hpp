@@ -17,6 +17,7 @@ struct StackFormat {
 class Stack {
  public:
   Stack(const Target& target, const StackFormat& format, uint64_t seed = 0);
+  Stack(const Target& target, HostExperts experts);
 
   const HostExperts& host() const { return host_; }
   const PackedMatrix& packed() const { return packed_; }
