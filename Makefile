@@ -2,7 +2,8 @@
 #
 #   make         build build/nybble
 #   make demo    install what is missing, build, and multiply a layer of a real model's size on the best device
-#   make test    install what is missing, build, and run the tests
+#   make test    install what is missing, build, and run the tests: test-cpp and test-python
+#   make test-install      install the Python package in each way, and use it
 #   make test-producers    compare the readers with the Python packages that write the formats; installs gigabytes
 #   make test-arm          cross-compile for 64-bit Arm, and run the conformance suite under qemu-user
 #   make test-races        run the tests that use threads under ThreadSanitizer
@@ -16,7 +17,7 @@ CTEST_OPTIONS =
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all demo test test-producers test-arm test-races test-oclgrind clean
+.PHONY: all demo test test-cpp test-python test-install test-producers test-arm test-races test-oclgrind clean
 
 all:
 	@scripts/configure $(BUILD) $(CMAKE_OPTIONS)
@@ -27,12 +28,25 @@ demo:
 	@$(MAKE) all
 	$(BUILD)/nybble bench --shape 14336x4096 --batch 1,8,16
 
+test: test-cpp test-python
+
 # Each test uses every core and some use gigabytes, so only two run at once, and idle threads sleep.
-test:
+test-cpp:
 	@scripts/install-packages build test
 	@scripts/configure $(BUILD) -DNYBBLE_TESTS=ON $(CMAKE_OPTIONS)
 	cmake --build $(BUILD) --parallel $(JOBS)
 	OMP_WAIT_POLICY=passive ctest --test-dir $(BUILD) --parallel 2 --output-on-failure --no-tests=error $(CTEST_OPTIONS)
+
+test-python:
+	@scripts/install-packages build python
+	scripts/python-environment $(BUILD)/venv
+	@scripts/configure $(BUILD) -DNYBBLE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(BUILD))/venv/bin/python $(CMAKE_OPTIONS)
+	cmake --build $(BUILD) --parallel $(JOBS) --target _core nybble_cli
+	PYTHONPATH=$(abspath $(BUILD))/python $(BUILD)/venv/bin/pytest tests/python -q -rsf
+
+test-install:
+	@scripts/install-packages build python
+	tests/python/installed_package.sh
 
 test-producers: all
 	python3 -m venv $(BUILD)/producers

@@ -40,7 +40,9 @@ std::vector<std::byte> quantize_weights(ggml_type type, int64_t n, int64_t k) {
   const size_t band_bytes = band_rows * ggml_row_size(type, k);
   std::vector<std::byte> bytes(n * ggml_row_size(type, k));
   ggml_quantize_chunk(type, static_cast<const float*>(band.view().data), bytes.data(), 0, band_rows, k, nullptr);
-  for (size_t at = band_bytes; at < bytes.size(); at += band_bytes) std::memcpy(&bytes[at], bytes.data(), band_bytes);
+  for (size_t at = band_bytes; at < bytes.size(); at += band_bytes) {
+    std::memcpy(&bytes[at], bytes.data(), std::min(band_bytes, bytes.size() - at));
+  }
   return bytes;
 }
 

@@ -3,11 +3,10 @@
 python benchmarks/torch_experts.py [TOKENS...]
 """
 
-import statistics
 import sys
-from collections.abc import Callable
 
 import torch
+from graphs import microseconds
 
 # Experts, choices, hidden and intermediate.
 MODELS = {
@@ -15,25 +14,9 @@ MODELS = {
     "mixtral-8x7b": (8, 2, 4096, 14336),
     "gpt-oss-20b": (32, 4, 2880, 2880),
 }
-CALLS = 12
-REPLAYS = 5
 
 
-def microseconds(call: Callable[[], object]) -> float:
-    call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(CALLS):
-            call()
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
-    for mark in marks:
-        graph.replay()
-        mark.record()
-    torch.cuda.synchronize()
-    return statistics.median(marks[i].elapsed_time(marks[i + 1]) for i in range(REPLAYS)) * 1000 / CALLS
-
-
-def time_block(gate_up: torch.Tensor, down: torch.Tensor, ids: torch.Tensor) -> tuple[float, float]:
+def time_block(gate_up: torch.Tensor, down: torch.Tensor, ids: torch.Tensor) -> list[float]:
     """The two products alone, on rows that are already sorted; and the block, with SiLU and no bias."""
     (tokens, choices), (experts, hidden, _) = ids.shape, gate_up.shape
     x = torch.randn(tokens, hidden, dtype=torch.bfloat16)
@@ -55,7 +38,7 @@ def time_block(gate_up: torch.Tensor, down: torch.Tensor, ids: torch.Tensor) -> 
 
     rows = x[sources]
     between = activate(multiply(rows, gate_up))
-    return microseconds(lambda: (multiply(rows, gate_up), multiply(between, down))), microseconds(block)
+    return microseconds([lambda: (multiply(rows, gate_up), multiply(between, down))], 12) + microseconds([block], 12)
 
 
 def main() -> None:

@@ -28,7 +28,7 @@ add_executable(nybble_cli
 set_target_properties(nybble_cli PROPERTIES OUTPUT_NAME nybble)
 target_include_directories(nybble_cli PRIVATE .)
 target_link_libraries(nybble_cli PRIVATE
-  nybble::nybble nybble_harness CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+  nybble::nybble nybble_harness CLI11::CLI11 ${fmt_library} nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 
 if(NYBBLE_CUDA)
   target_sources(nybble_cli PRIVATE bench/cublas.cpp bench/cuda_timer.cu)

@@ -10,7 +10,7 @@ add_library(nybble_harness STATIC
   random_matrix.cpp
   routing.cpp)
 target_include_directories(nybble_harness PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(nybble_harness PUBLIC nybble::nybble PRIVATE fmt::fmt OpenMP::OpenMP_CXX)
+target_link_libraries(nybble_harness PUBLIC nybble::nybble PRIVATE ${fmt_library} OpenMP::OpenMP_CXX)
 
 if(NYBBLE_OPENCL)
   target_sources(nybble_harness PRIVATE opencl_queue.cpp)

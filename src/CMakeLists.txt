@@ -18,7 +18,7 @@ add_library(nybble_internal STATIC
   core/view.cpp)
 target_include_directories(nybble_internal PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(nybble_internal PUBLIC NYBBLE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(nybble_internal PUBLIC fmt::fmt PRIVATE OpenMP::OpenMP_CXX)
+target_link_libraries(nybble_internal PUBLIC ${fmt_library} PRIVATE OpenMP::OpenMP_CXX)
 
 # A blob is attached only by a build that would have laid it out alike.
 file(GLOB layout_sources */layout*.?pp core/column_map.?pp core/format.?pp core/gate.?pp core/packed.?pp core/tiles.?pp)

@@ -28,6 +28,15 @@ Starts sort_pairs(std::span<const int32_t> ids, int64_t experts, int32_t* places
   return starts;
 }
 
+// Threads that take whole experts never wait for each other, but need several each to end together.
+bool can_share_out_experts(const Starts& starts, int64_t experts, const Threads& threads) {
+  constexpr int64_t experts_per_worker = 4;
+  int64_t most_rows = 0;
+  for (int64_t expert = 0; expert < experts; ++expert)
+    most_rows = std::max<int64_t>(most_rows, starts[expert + 1] - starts[expert]);
+  return most_rows * experts_per_worker * threads.workers() <= starts[experts];
+}
+
 void combine(const Kernel& kernel, const View& results, const int32_t* places, const RoutedCall& call,
              const Threads& threads) {
   const int64_t summed = call.routes.summed();
@@ -59,16 +68,23 @@ void multiply_routed(std::span<const Kernel* const> kernels, const RoutedCall& c
                 call.x.columns * size_of(call.x.dtype));
   });
 
-  for (int64_t expert = 0; expert < experts; ++expert) {
+  const auto multiply_expert = [&](int64_t expert, const MatmulOptions& with) {
     const int64_t first = starts[expert];
     const int64_t rows = starts[expert + 1] - first;
     View x = sorted_x.slice_rows(first, rows);
     for (size_t i = 0; rows > 0 && i < call.stages.size(); ++i) {
       Epilogue epilogue = call.stages[i].epilogue.slice_rows(first, rows);
       if (!epilogue.bias.empty()) epilogue.bias = epilogue.bias.slice_rows(expert, 1);
-      matmul(*kernels[i], x, *call.stages[i].w, expert, epilogue, options);
+      matmul(*kernels[i], x, *call.stages[i].w, expert, epilogue, with);
       x = epilogue.y;
     }
+  };
+  if (can_share_out_experts(starts, experts, options.threads)) {
+    MatmulOptions alone = options;
+    alone.threads = {.count = 1};
+    options.threads.for_each(experts, [&](int64_t expert) { multiply_expert(expert, alone); });
+  } else {
+    for (int64_t expert = 0; expert < experts; ++expert) multiply_expert(expert, options);
   }
   combine(*kernels.back(), call.stages.back().epilogue.y, places, call, options.threads);
 }

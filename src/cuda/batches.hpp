@@ -25,10 +25,9 @@ struct Batches {
     return table != nullptr ? capacity : ceil_div<int64_t>(dense_rows, tokens);
   }
 
-  const Batch* table = nullptr;  // null for a dense product
-  int capacity = 0;              // the most that any routing makes
-  const SortedRow* rows = nullptr;
-  bool x_is_unsorted = false;  // only the plain kernel can take that
+  const Batch* table = nullptr;     // null for a dense product
+  int capacity = 0;                 // the most that any routing makes
+  const SortedRow* rows = nullptr;  // for the plain kernel, if x is still the caller's
 };
 
 #ifdef __CUDACC__
@@ -42,11 +41,6 @@ __device__ inline Batch batch_at(const Batches& batches, unsigned index, int tok
                : "=r"(batch.expert), "=r"(batch.first_token), "=r"(batch.tokens), "=r"(padding)
                : "l"(batches.table + index));
   return batch;
-}
-
-// For an epilogue's bias. Main loops have no register to spare for keeping the batch's expert.
-__device__ inline int expert_of_row(const Batches& batches, int row) {
-  return batches.table != nullptr ? __ldcg(&batches.rows[row].expert) : 0;
 }
 #endif
 

@@ -8,6 +8,7 @@ namespace nybble::impl::cuda {
 inline constexpr int max_split = 8;  // the largest portable cluster
 inline constexpr int max_stages = 12;
 inline constexpr int barrier_bytes = 384;  // three a stage and one for the sums
+inline constexpr int notes_offset = 320;   // the rest keeps what epilogues need through the main loop
 
 // The hardware keeps this much shared memory for itself, with every block.
 inline constexpr int reserved_shared_bytes = 1024;

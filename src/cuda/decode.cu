@@ -36,10 +36,14 @@ __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __gr
   const int lane = threadIdx.x % warp_lanes;
   const BlockWork work(call, batch_of_block(call));
   if (work.tokens == 0) return ptx::wait_for_previous_kernel();  // so that this kernel ends after that one
-  const auto reducer = [&] { return Reducer<XTiles>(call, work, shared, lane); };
+  // The main loop has no registers to spare for keeping the batch.
+  const auto reducer = [&] { return Reducer<XTiles>(call, BlockWork(call, recall_batch(shared)), shared, lane); };
 
   start_ring(call, work, shared, warp, lane);
-  if (threadIdx.x == blockDim.x - 1) reducer().init_barrier();
+  if (threadIdx.x == blockDim.x - 1) {
+    note_batch(work, shared);
+    Reducer<XTiles>(call, work, shared, lane).init_barrier();
+  }
   __syncthreads();
   if (call.plan.split > 1) ptx::sync_cluster();  // from here on, the other blocks can be sent sums
 
@@ -49,6 +53,8 @@ __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __gr
     const Decoder decoder(call.w, work.expert, work.first_strip + part.strip, ptx::pinned_lane(), lookups);
     SharedLookups::fill<Operand, Decoder::family>(call.w, lookups, threadIdx.x - (1 + call.plan.x_warps) * warp_lanes,
                                                   call.geometry.multiply_warps * warp_lanes);
+    if (call.batches.table != nullptr)
+      prefetch_biases(call.epilogue, work.expert, (work.first_strip + part.strip) * strip_rows + lane);
     if (call.plan.admits_next_early) admit_next_kernel();
     float totals[strip_tiles][XTiles][4] = {};
     if (part.strip < work.strips) {

@@ -46,6 +46,17 @@ struct BlockWork {
   int x_rows;
 };
 
+__device__ inline void note_batch(const BlockWork& work, ptx::SharedAddress shared) {
+  ptx::store_two_words(shared + notes_offset, work.expert, work.first_token);
+  ptx::store_word(shared + notes_offset + 8, work.tokens);
+}
+
+__device__ inline Batch recall_batch(ptx::SharedAddress shared) {
+  uint32_t words[4];
+  ptx::load_words(words, shared + notes_offset);
+  return {static_cast<int>(words[0]), static_cast<int>(words[1]), static_cast<int>(words[2])};
+}
+
 // A multiplying warp's part of that.
 struct WarpWork {
   __device__ WarpWork(const DecodeCall& call, int warp)

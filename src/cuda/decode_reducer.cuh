@@ -62,7 +62,6 @@ class Reducer {
   __device__ void write_outputs(int warp, float unit) const {
     const DecodeGeometry& geometry = call_.geometry;
     const bool f32_x = call_.x.dtype == DType::f32;
-    const int expert = call_.epilogue.bias.data != nullptr ? expert_of_row(call_.batches, work_.first_token) : 0;
 #pragma unroll 1
     for (int piece = warp; piece < own_tiles_ * XTiles; piece += geometry.warps) {
       const int own_tile = piece / XTiles;
@@ -70,7 +69,7 @@ class Reducer {
       const int output = work_.first_strip * strip_rows + ((own_tile << geometry.split_bits) + work_.rank) * tile_rows +
                          (lane_ >> 2) * 2;
       // A pair of x rows is two tokens, or the two parts of one f32 token.
-      const ResultQuad results(call_.epilogue, expert, work_.first_token + (f32_x ? pair : 2 * pair), output,
+      const ResultQuad results(call_.epilogue, work_.expert, work_.first_token + (f32_x ? pair : 2 * pair), output,
                                !f32_x && 2 * pair + 1 < work_.tokens, output + 1 < call_.w.layout.rows);
       ptx::SharedAddress from = lane_sums_ + own_tile * geometry.tile_sums_bytes + piece % XTiles * x_tile_bytes;
       int sources = call_.plan.split * call_.plan.phases;
@@ -111,7 +110,7 @@ class Reducer {
   __device__ int pair_of(int x_tile) const { return x_tile * operand_rows / 2 + (lane_ & 3); }
 
   const DecodeCall& call_;
-  const BlockWork& work_;
+  const BlockWork work_;
   ptx::Barrier received_;
   int lane_;
   int pairs_;

@@ -142,7 +142,7 @@ class CudaDevice final : public Device {
     for (int i = 0; i < std::ssize(call.stages); ++i) {
       const Weights weights = weights_of(*call.stages[i].w);
       if (plans[i].method == Method::none) {
-        batches[i].x_is_unsorted = i == 0;
+        batches[i].rows = i == 0 ? sorting.rows : nullptr;
       } else if (i == 0 || !is_copyable(x, weights)) {
         x = launch_place_rows(x, i > 0, weights, sorting, options.scratch.data() + Sorting::bytes(pairs), overlap,
                               stream);

@@ -16,9 +16,26 @@
 
 namespace nybble::impl::cuda {
 
+extern __shared__ __align__(GemmGeometry::swizzle_bytes) std::byte gemm_memory[];
+
+__device__ inline ptx::SharedAddress note_of(const GemmCall& call, const Place& place) {
+  return ptx::shared_address(gemm_memory) + call.geometry.barriers_offset + notes_offset + place.warp() * 4;
+}
+
+// For the epilogue's bias. The main loop has no register to spare for keeping the expert.
+template <class Form>
+__device__ void note_expert(const GemmCall& call, const Patch<Form>& patch) {
+  if (call.epilogue.bias.data == nullptr) return;
+  const Place place;
+  ptx::store_word(note_of(call, place), patch.expert);
+  if (call.batches.table != nullptr)
+    prefetch_biases(call.epilogue, patch.expert, place.row(patch, 0) + place.lane() % 2);
+}
+
 template <class Form>
 __device__ void multiply_patch(const GemmCall& call, const Patch<Form>& patch, ptx::SharedAddress shared, Ring& ring) {
   const bool splits = ptx::has_hopper_features && call.plan.split > 1;
+  note_expert(call, patch);
   const Place before;
   // A smaller band leaves a warpgroup with nothing to do but keep its place in the ring.
   if (ptx::pinned(before.warp()) >= patch.panels * warpgroup_warps) {
@@ -38,7 +55,7 @@ __device__ void multiply_patch(const GemmCall& call, const Patch<Form>& patch, p
   GemmMultiplier<Form>(call, patch, before, factors, shared).run(ring, sums);
 
   const Place place;
-  const int expert = call.epilogue.bias.data != nullptr ? expert_of_row(call.batches, patch.first_token) : 0;
+  const int expert = call.epilogue.bias.data != nullptr ? ptx::load_word(note_of(call, place)) : 0;
   int first_token = patch.first_token;
   int tokens = patch.tokens;
   if (splits) {
@@ -75,7 +92,6 @@ __global__ void __maxnreg__(Form::registers) gemm_kernel(const __grid_constant__
     constexpr bool shifts_registers = copier_registers != 0;
     constexpr int multiplier_registers = Form::registers + (Form::registers - copier_registers) / Form::max_warpgroups;
 
-    extern __shared__ __align__(GemmGeometry::swizzle_bytes) std::byte gemm_memory[];
     const ptx::SharedAddress shared = ptx::pinned(ptx::shared_address(gemm_memory));
     const int warp = ptx::pinned(threadIdx.x / warp_lanes);
     const int lane = threadIdx.x % warp_lanes;

@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(block_threads, 2)
     for (int column = 0; column < chunk_columns; column += warp_lanes) {
       const int input = input_of(w, chunk * chunk_columns + column + lane);
       for (int token = 0; token < tokens; ++token) {
-        const int row = batches.x_is_unsorted ? batches.rows[first_token + token].source : first_token + token;
+        const int row = batches.rows != nullptr ? batches.rows[first_token + token].source : first_token + token;
         warp_x[warp][token][column + lane] = input == no_input ? 0 : load_element(x, row, input) / sum_unit;
       }
     }

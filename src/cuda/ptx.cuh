@@ -62,6 +62,12 @@ __device__ inline void load_words(uint32_t (&words)[4], SharedAddress from) {
                : "memory");
 }
 
+__device__ inline void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
+
+__device__ inline void store_word(SharedAddress to, uint32_t word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
+}
+
 __device__ inline void store_two_words(SharedAddress to, uint32_t first, uint32_t second) {
   asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(to), "r"(first), "r"(second) : "memory");
 }

@@ -49,7 +49,7 @@ class Ring {
  private:
   static constexpr int barrier_size = 8;
   static constexpr int stage_barriers_size = 3 * barrier_size;
-  static_assert(barrier_size + max_stages * stage_barriers_size <= barrier_bytes);
+  static_assert(barrier_size + max_stages * stage_barriers_size <= notes_offset);
 
   ptx::SharedAddress first_barriers_;
   ptx::SharedAddress last_barriers_;

@@ -30,7 +30,7 @@ struct Sorting {
     const int touched = std::min(experts, pairs);
     batch_tokens[stage] = tokens;
     capacities[stage] = touched + (pairs - touched) / tokens;
-    return {tables[stage], capacities[stage], rows};
+    return {tables[stage], capacities[stage]};
   }
 
   std::array<Batch*, max_stages> tables;

@@ -140,6 +140,16 @@ TEST_P(Stacks, AlphaAndCApplyToTheSum) {
   }
 }
 
+// With two threads the CPU shares out the experts, and with seven each one's rows.
+TEST_P(Stacks, BitsIgnoreTheThreads) {
+  const Stack w(target(), {{600, 2048}, 12});
+  const HostRouting routing = random_routing(3, 12, 12, Spread::uniform, 6);
+  const HostArray x = gaussian(DType::f16, 3, 2048, 6);
+  const HostArray on_one = run_routed(x, w, routing, {.threads = {1}});
+  for (const int64_t count : {2, 7})
+    EXPECT_TRUE(same_bits(run_routed(x, w, routing, {.threads = {count}}), on_one)) << count;
+}
+
 TEST_P(Stacks, GiveBackEachExpert) {
   const Stack w(target(), {shuffled, 3, Gate{}});
   EXPECT_EQ(w.packed().experts(), 3);

@@ -26,7 +26,8 @@ HostArray run_with(const HostArray& host_x, const PackedMatrix& last, const Host
   const DeviceRouting routes(device, routing);
   multiply(x.view(), routes.get(), y.view(),
            {.scratch = {const_cast<void*>(scratch.view().data), scratch_bytes, scratch.view().offset},
-            .batch_invariant = call.batch_invariant});
+            .batch_invariant = call.batch_invariant,
+            .threads = call.threads});
   EXPECT_EQ(y.damaged_bytes_around(), 0);
   EXPECT_EQ(scratch.damaged_bytes_around(), 0);
   return y.read();

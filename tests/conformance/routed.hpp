@@ -36,6 +36,7 @@ struct RoutedCall {
   Placement x_place = {};
   Placement y_place = {};
   bool batch_invariant = false;
+  Threads threads = {};
 };
 
 // Both give y, with exactly the scratch that is asked for, and fail the test if they write around either.

@@ -1,0 +1,30 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+# nanobind's own sources are not ours to keep free of warnings.
+set(CMAKE_COMPILE_WARNING_AS_ERROR OFF)
+nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS bindings.cpp)
+target_link_libraries(_core PRIVATE nybble::nybble)
+
+# The package is flat: the extension, the library and the program lie beside its Python files.
+if(SKBUILD)
+  set_target_properties(_core nybble_cli PROPERTIES INSTALL_RPATH $ORIGIN)
+  set_property(TARGET nybble PROPERTY VERSION)  # a wheel holds no symbolic links
+  set_property(TARGET nybble PROPERTY SOVERSION)
+  install(TARGETS _core nybble nybble_cli DESTINATION nybble)
+  return()
+endif()
+
+# The same in the build folder, of links to the sources: PYTHONPATH=build/python imports it.
+set(package ${CMAKE_CURRENT_BINARY_DIR}/nybble)
+set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package})
+file(GLOB files CONFIGURE_DEPENDS nybble/*)
+foreach(file IN LISTS files ITEMS ${PROJECT_BINARY_DIR}/nybble)
+  cmake_path(GET file FILENAME name)
+  if(NOT name STREQUAL __pycache__)
+    file(CREATE_LINK ${file} ${package}/${name} SYMBOLIC)
+  endif()
+endforeach()

@@ -1,0 +1,90 @@
+"""Quantized models as they are published."""
+
+from __future__ import annotations
+
+import math
+import os
+import warnings
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble import _core
+from nybble._frameworks import CPU, framework_of, new_array
+from nybble._matrix import QuantizedMatrix, copy_from
+
+INTEGER_FORMATS = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A 4-bit layer with all its tensors, or one tensor that belongs to no layer."""
+
+    kind: Literal["layer", "dense", "unsupported"]
+    name: str
+    format: str
+    shape: tuple[int, ...]  # of a layer: (n, k) or (experts, n, k)
+    group_size: int
+    bytes: int
+    has_bias: bool
+    problem: str  # why an unsupported entry cannot be read
+
+
+def _entry_of(fields: _core.Entry) -> Entry:
+    kind, name, format, shape, group_size, size, has_bias, problem, _ = fields
+    kinds: tuple[Literal["layer", "dense", "unsupported"], ...] = ("layer", "dense", "unsupported")
+    return Entry(kinds[kind - 1], name, format, tuple(shape), group_size, size, has_bias, problem)
+
+
+class Checkpoint:
+    """A model folder, a .safetensors file or a .gguf file. Opening it reads only the headers."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        try:
+            self._handle = _core.Checkpoint(os.fspath(path))
+        except LookupError as error:
+            raise FileNotFoundError(str(error)) from None
+
+    def entries(self) -> list[Entry]:
+        return [_entry_of(fields) for fields in self._handle.entries()]
+
+    def find(self, name: str) -> Entry:
+        return _entry_of(self._handle.find(name))
+
+    def layer(self, name: str) -> QuantizedMatrix:
+        """Warns of anything in it that is doubtful."""
+        matrix = QuantizedMatrix(self._handle.layer(name))
+        self._warn(name)
+        return matrix
+
+    def expert(self, name: str, index: int) -> QuantizedMatrix:
+        matrix = QuantizedMatrix(self._handle.expert(name, index))
+        if index == 0:
+            self._warn(name)
+        return matrix
+
+    def bias(self, name: str) -> NDArray[np.float32] | None:
+        """Of a layer, [n]; of a stack, [experts, n]."""
+        values = self._handle.bias(name)
+        return None if values is None else np.array(values, np.float32).reshape(self.find(name).shape[:-1])
+
+    def read_tensor(self, name: str, dtype: Any = np.float32) -> Any:
+        """A dense entry: a tensor for one of torch's types, and otherwise a NumPy array. Integers stay as they are."""
+        fields = self._handle.find(name)
+        entry = _entry_of(fields)
+        if entry.kind == "dense" and entry.format in INTEGER_FORMATS:
+            return copy_from(fields[-1], entry.shape, INTEGER_FORMATS[entry.format])
+        shape = entry.shape if entry.kind == "dense" else ()
+        values = new_array((math.prod(shape[:-1]), math.prod(shape[-1:])), dtype)
+        self._handle.read_tensor(name, framework_of("the tensor", values).view("the tensor", values, CPU, None))
+        return values.reshape(shape)
+
+    def _warn(self, name: str) -> None:
+        if (text := self._handle.warning(name)) is not None:
+            warnings.warn(text, stacklevel=3)

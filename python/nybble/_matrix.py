@@ -1,0 +1,176 @@
+"""4-bit matrices on the host."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble import _core
+from nybble._frameworks import CPU, DTYPES, Array, choose, dtype_name, framework_of, new_array
+
+SUBSCALE_TYPES = {"none": 0, "i8": 1, "e4m3": 2, "e8m0": 3}
+
+
+@dataclass(frozen=True, eq=False)
+class Arrays:
+    """A matrix as plain arrays, with the meanings that <nybble/matrix.h> gives them.
+
+    Two nibbles share a byte, the first in its low half. NumPy has no bfloat16, so such scales and offsets are their
+    bits, as uint16.
+    """
+
+    k: int
+    codes: NDArray[np.uint8]
+    scales: NDArray[Any]
+    _: KW_ONLY
+    group_size: int = 0  # the whole row
+    zeros: NDArray[np.uint8] | None = None
+    float_zeros: NDArray[Any] | None = None
+    offsets: NDArray[Any] | None = None
+    table: NDArray[np.float32] | None = None
+    group_index: NDArray[np.int32] | None = None
+    subscales: NDArray[np.uint8] | None = None
+    suboffsets: NDArray[np.uint8] | None = None
+    subscale_type: Literal["none", "i8", "e4m3", "e8m0"] = "none"
+    scale_span: int = 1
+    scales_divide: bool = False
+    signed_codes: bool = False
+
+
+_SCALE_TYPES = {"float32": DTYPES["float32"], "float16": DTYPES["float16"], "uint16": DTYPES["bfloat16"]}
+
+
+def _name_of(code: int, codes: dict[str, int]) -> Any:
+    return next(name for name, value in codes.items() if value == code)
+
+
+def _layouts(format: _core.Format) -> dict[str, tuple[tuple[int, ...], str]]:
+    """The shape and type of each array, in the order of the extension's addresses."""
+    n, k, _, groups, scale_type, _, _, span, _ = format
+    scales = (n, -(-groups // span) if span > 0 else 1), _name_of(scale_type, _SCALE_TYPES)
+    return {
+        "codes": ((n, (k + 1) // 2), "uint8"),
+        "scales": scales,
+        "zeros": ((n, (groups + 1) // 2), "uint8"),
+        "float_zeros": scales,
+        "offsets": scales,
+        "table": ((16,), "float32"),
+        "group_index": ((k,), "int32"),
+        "subscales": ((n, groups), "uint8"),
+        "suboffsets": ((n, groups), "uint8"),
+    }
+
+
+def copy_from(address: int, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+    array = np.empty(shape, dtype)
+    ctypes.memmove(array.ctypes.data, address, array.nbytes)
+    return array
+
+
+def _make(arrays: Arrays) -> _core.Matrix:
+    by_group = arrays.scales if arrays.subscales is None else arrays.subscales
+    if np.ndim(arrays.codes) != 2 or np.ndim(by_group) != 2:
+        raise ValueError("codes and scales must have two dimensions, with a row for each output")
+    format = (
+        len(arrays.codes),
+        arrays.k,
+        arrays.group_size,
+        by_group.shape[1],
+        choose("the type of the scales", str(arrays.scales.dtype), _SCALE_TYPES),
+        arrays.signed_codes,
+        choose("subscale_type", arrays.subscale_type, SUBSCALE_TYPES),
+        arrays.scale_span,
+        arrays.scales_divide,
+    )
+    dense: list[NDArray[Any] | None] = []
+    for name, (shape, dtype) in _layouts(format).items():
+        array = getattr(arrays, name)
+        if array is not None and (array.shape, str(array.dtype)) != (shape, dtype):
+            raise ValueError(f"{name} is {array.dtype} {array.shape}; it must be {dtype} {shape}")
+        if array is not None and math.prod(shape) == 0:
+            raise ValueError(f"{name} is empty")
+        dense.append(None if array is None else np.ascontiguousarray(array))
+    return _core.make_matrix(format, [0 if array is None else array.ctypes.data for array in dense])
+
+
+class QuantizedMatrix:
+    """N outputs by K inputs, on the host and immutable. It comes from a `Checkpoint`, `quantize` or `Arrays`."""
+
+    def __init__(self, source: Arrays | _core.Matrix) -> None:
+        self._handle = _make(source) if isinstance(source, Arrays) else source
+        self.n, self.k = self._handle.arrays()[0][:2]
+
+    def __repr__(self) -> str:
+        return f"QuantizedMatrix(n={self.n}, k={self.k})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return QuantizedMatrix, (self.arrays(),)
+
+    def arrays(self) -> Arrays:
+        """A copy."""
+        format, addresses = self._handle.arrays()
+        _, k, group_size, _, _, signed_codes, subscale_type, scale_span, scales_divide = format
+        found: dict[str, Any] = {
+            name: copy_from(address, *layout)
+            for (name, layout), address in zip(_layouts(format).items(), addresses, strict=True)
+            if address != 0
+        }
+        return replace(
+            Arrays(k, **found),
+            group_size=group_size,
+            signed_codes=signed_codes,
+            subscale_type=_name_of(subscale_type, SUBSCALE_TYPES),
+            scale_span=scale_span,
+            scales_divide=scales_divide,
+        )
+
+    def dequantize(self, dtype: Any = np.float32) -> Any:
+        """The weights, [n, k]: a tensor for one of torch's types, and otherwise a NumPy array."""
+        weights = new_array((self.n, self.k), dtype)
+        self._handle.dequantize(framework_of("the weights", weights).view("the weights", weights, CPU, None))
+        return weights
+
+    def slice_n(self, begin: int, end: int) -> QuantizedMatrix:
+        return QuantizedMatrix(self._handle.slice_n(begin, end))
+
+    def slice_k(self, begin: int, end: int) -> QuantizedMatrix:
+        """It may cut through groups."""
+        return QuantizedMatrix(self._handle.slice_k(begin, end))
+
+
+def handles_of(matrices: Iterable[QuantizedMatrix]) -> list[_core.Matrix]:
+    handles = []
+    for matrix in matrices:
+        if not isinstance(matrix, QuantizedMatrix):
+            raise TypeError(f"a matrix is a {type(matrix).__name__}; it must be a QuantizedMatrix, as from quantize()")
+        handles.append(matrix._handle)
+    return handles
+
+
+def join(parts: Iterable[QuantizedMatrix]) -> QuantizedMatrix:
+    """Stacks matrices along N, as for a fused q/k/v."""
+    return QuantizedMatrix(_core.join(handles_of(parts)))
+
+
+def quantize(
+    weights: Array,
+    *,
+    group_size: int = 128,
+    zero_points: bool = False,
+    scale_type: Any = "float16",
+    search_scales: bool = True,
+) -> QuantizedMatrix:
+    """Rounds [n, k] weights to 4 bits, on the CPU. `group_size` is a multiple of 16, or 0 for the whole row."""
+    framework = framework_of("the array of weights", weights)
+    if weights.ndim != 2:
+        raise ValueError(f"the weights have the shape {tuple(weights.shape)}; it must be (outputs, inputs)")
+    copies = [weights if isinstance(weights, np.ndarray) else weights.detach().cpu()]
+    view = framework.view("the array of weights", copies[0], CPU, copies)
+    scale_code = choose("scale_type", dtype_name(scale_type), DTYPES)
+    return QuantizedMatrix(_core.quantize(view, group_size, scale_code, zero_points, search_scales))

@@ -1,0 +1,158 @@
+"""Gives each module of an empty model its weights, or puts one of nybble's in its place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from nybble._checkpoint import Checkpoint, Entry
+from nybble._matrix import QuantizedMatrix, join, quantize
+from nybble._models.gates import recognize_gate
+from nybble._models.sources import Sources
+from nybble.torch import Experts, Linear
+
+# As `nybble quantize` has it: these are small, or decide too much.
+_KEPT_DENSE = {"gate", "router", "shared_expert_gate", "lm_head", "output_layer", "head", "score", "classifier"}
+_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+class Filler:
+    def __init__(
+        self, checkpoint: Checkpoint, model: Any, device: torch.device, quantizing: Mapping[str, Any] | None
+    ) -> None:
+        self.checkpoint = checkpoint
+        self.model = model
+        self.device = device
+        self.quantizing = quantizing
+        self.sources = Sources(checkpoint, model)
+        self._kept_in_f32 = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+
+    def modules(self) -> list[tuple[str, torch.nn.Module]]:
+        return [(name, module) for name, module in self.model.named_modules() if module._parameters or module._buffers]
+
+    def fill(self, name: str, module: Any) -> None:
+        prefix = f"{name}." if name else ""
+        weight = self.sources.by_parameter.get(prefix + "weight")
+        if _STACKS.keys() <= module._parameters.keys():
+            self._fill_experts(name, module)
+        elif weight is not None and self._becomes_linear(name, module, weight):
+            self.model.set_submodule(name, self._linear(name, module, weight))
+        else:
+            for leaf in (*module._parameters, *module._buffers):
+                if (entry := self.sources.by_parameter.get(prefix + leaf)) is not None:
+                    self._set(module, leaf, self._dense(prefix + leaf, entry, getattr(module, leaf)))
+            # A quantized layer in a module that is more than a product keeps its bias to itself.
+            if weight is not None and weight.has_bias:
+                self._set(module, "bias", self._bias(prefix + "bias", weight, module.bias))
+
+    def _becomes_linear(self, name: str, module: Any, weight: Entry) -> bool:
+        if type(module) not in (torch.nn.Linear, Conv1D):
+            return False
+        is_kept = name.rpartition(".")[2] in _KEPT_DENSE or module is self.model.get_output_embeddings()
+        return weight.kind == "layer" or (self.quantizing is not None and not is_kept)
+
+    def _linear(self, name: str, module: Any, weight: Entry) -> Linear:
+        is_transposed = isinstance(module, Conv1D)
+        matrix = self._matrices(weight, is_transposed, module.weight.shape)(0)
+        return Linear(matrix, self._bias(f"{name}.bias", weight, module.bias), device=self.device)
+
+    def _matrices(self, entry: Entry, is_transposed: bool, shape: tuple[int, ...]) -> Callable[[int], QuantizedMatrix]:
+        """Reads or quantizes each matrix of an entry. `shape` is the model's own; a 4-bit layer is never transposed."""
+        if entry.kind == "layer":
+            _require_shape(entry, (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape)
+            return lambda expert: self.checkpoint.expert(entry.name, expert)
+        _require_shape(entry, shape)
+        stored_type = {"F16": torch.float16, "BF16": torch.bfloat16}.get(entry.format, torch.float32)
+        values = self.checkpoint.read_tensor(entry.name, stored_type).reshape(-1, *shape[-2:])
+        return lambda expert: quantize((values.mT if is_transposed else values)[expert], **(self.quantizing or {}))
+
+    def _bias(self, name: str, weight: Entry | None, like: Tensor | None) -> Tensor | None:
+        if weight is not None and weight.has_bias:
+            values = torch.as_tensor(self.checkpoint.bias(weight.name), device="cpu")
+            # Some writers give every layer a bias of zeros.
+            if like is None and not values.any():
+                return None
+            return values.to(self.device, self.model.dtype)
+        if like is None:
+            return None
+        if name not in self.sources.by_parameter:
+            raise ValueError(f"the checkpoint lacks {name!r}")
+        return self._dense(name, self.sources.by_parameter[name], like)
+
+    def _dense(self, name: str, entry: Entry, like: Tensor) -> Tensor:
+        _require_shape(entry, like.shape)
+        dtype = torch.float32 if not like.is_floating_point() or self._kept_in_f32 & {*name.split(".")} else like.dtype
+        if entry.kind == "layer":
+            values = self.checkpoint.layer(entry.name).dequantize(dtype)
+        else:
+            values = torch.as_tensor(self.checkpoint.read_tensor(entry.name, dtype), device="cpu")
+        return torch.as_tensor(values, dtype=dtype if like.is_floating_point() else like.dtype, device=self.device)
+
+    @staticmethod
+    def _set(module: Any, leaf: str, values: Tensor | None) -> None:
+        old = module._parameters.get(leaf)
+        setattr(
+            module, leaf, values if old is None or values is None else torch.nn.Parameter(values, old.requires_grad)
+        )
+
+    def _fill_experts(self, name: str, module: Any) -> None:
+        entries = {stack: self._expert_entries(name, stack, len(getattr(module, stack))) for stack in _STACKS}
+        biases = [
+            self._bias(
+                f"{name}.{stack}_bias",
+                self.sources.by_parameter.get(f"{name}.{stack}"),
+                getattr(module, f"{stack}_bias", None),
+            )
+            for stack in _STACKS
+        ]
+        if self.quantizing is None and all(
+            entry.kind == "dense" for stack in entries.values() for row in stack for entry in row
+        ):
+            for (stack, rows), bias in zip(entries.items(), biases, strict=True):
+                like = getattr(module, stack)
+                parts = [
+                    torch.cat([self.checkpoint.read_tensor(entry.name, like.dtype) for entry in row]) for row in rows
+                ]
+                self._set(module, stack, torch.stack(parts).view(like.shape).to(self.device))
+                if bias is not None:
+                    self._set(module, f"{stack}_bias", bias)
+            return
+
+        gate = None
+        if hasattr(module, "_apply_gate") and not getattr(module, "has_post_expert_norm", False):
+            gate = recognize_gate(module._apply_gate, getattr(module, "limit", 7.0), getattr(module, "alpha", 1.702))
+        if gate is None:
+            raise NotImplementedError(f"{name} is a {type(module).__name__}, whose activation nybble does not have")
+        gate_up, down = (self._stack(module, getattr(module, stack), rows) for stack, rows in entries.items())
+        self.model.set_submodule(name, Experts(gate_up, down, biases[0], biases[1], device=self.device, gate=gate))
+
+    def _expert_entries(self, name: str, stack: str, experts: int) -> list[list[Entry]]:
+        """One row that holds the whole stack, or a row of layers for each expert."""
+        if (whole := self.sources.by_parameter.get(f"{name}.{stack}")) is not None:
+            return [[whole]]
+        parts = self.sources.by_expert[name]
+        for expert in range(experts):
+            for part in _STACKS[stack]:
+                if expert not in parts[part]:
+                    raise ValueError(f"the checkpoint lacks the {part} of expert {expert} in {name!r}")
+                if parts[part][expert].has_bias and self._bias("", parts[part][expert], None) is not None:
+                    raise NotImplementedError(
+                        f"{parts[part][expert].name!r} has a bias, for which {name!r} has no place"
+                    )
+        return [[parts[part][expert] for part in _STACKS[stack]] for expert in range(experts)]
+
+    def _stack(self, module: Any, like: Tensor, rows: list[list[Entry]]) -> list[QuantizedMatrix]:
+        is_transposed = getattr(module, "is_transposed", False)
+        if len(rows[0][0].shape) == 3:
+            return list(map(self._matrices(rows[0][0], is_transposed, like.shape), range(len(like))))
+        n, k = (like.mT if is_transposed else like).shape[1:]
+        return [join(self._matrices(entry, False, (n // len(row), k))(0) for entry in row) for row in rows]
+
+
+def _require_shape(entry: Entry, shape: tuple[int, ...]) -> None:
+    if entry.shape != tuple(shape):
+        raise ValueError(f"{entry.name!r} has the shape {entry.shape}, but config.json makes it {tuple(shape)}")

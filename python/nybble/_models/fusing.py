@@ -1,0 +1,105 @@
+"""Joins layers that multiply the same x, so that each group is one launch."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from nybble._matrix import join
+from nybble._models.gates import PROBED_OUTPUTS, recognize_gate
+from nybble._packed import Gate
+from nybble.torch import Linear
+
+_QKV = ("q_proj", "k_proj", "v_proj")
+
+
+class GatedMLP(torch.nn.Module):
+    def __init__(self, gate_up_proj: Linear, down_proj: torch.nn.Module) -> None:
+        super().__init__()
+        self.gate_up_proj = gate_up_proj
+        self.down_proj = down_proj
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.down_proj(self.gate_up_proj(x))
+        return y
+
+
+class _SharedProduct:
+    """The first part to see an x multiplies for all, and each then takes its own outputs once."""
+
+    def __init__(self, linear: Linear, widths: list[int]) -> None:
+        self.linear = linear
+        self.widths = widths
+        self.waiting: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def take(self, index: int, x: Tensor) -> Tensor:
+        ready = self.waiting.pop(index, None)
+        if ready is not None and ready[0] is x:
+            return ready[1]
+        parts: list[Tensor] = self.linear(x).split(self.widths, dim=-1)
+        self.waiting = {other: (x, part) for other, part in enumerate(parts) if other != index}
+        return parts[index]
+
+
+class Part(torch.nn.Module):
+    """Stands where one of the joined layers stood, so that the model's own code runs unchanged."""
+
+    def __init__(self, product: _SharedProduct, index: int) -> None:
+        super().__init__()
+        self.product = product
+        self.index = index
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.product.take(self.index, x)
+
+
+def _join_layers(layers: Sequence[torch.nn.Module | None], gate: Gate | None = None) -> Linear | None:
+    """None unless all are 4-bit, and group their inputs alike."""
+    linears = [layer for layer in layers if isinstance(layer, Linear)]
+    if len(linears) < len(layers):
+        return None
+    try:
+        matrix = join(linear.packed().unpack() for linear in linears)
+    except ValueError:
+        return None
+    bias = None
+    if given := [linear.bias for linear in linears if linear.bias is not None]:
+        bias = torch.cat([given[0].new_zeros(one.out_features) if one.bias is None else one.bias for one in linears])
+    return Linear(matrix, bias, device=linears[0].weight.device, gate=gate)
+
+
+def _fuse_attention(module: torch.nn.Module) -> None:
+    layers = [module._modules.get(name) for name in _QKV]
+    if (joined := _join_layers(layers)) is None:
+        return
+    product = _SharedProduct(joined, [layer.out_features for layer in layers if isinstance(layer, Linear)])
+    module.qkv_proj = joined
+    for index, name in enumerate(_QKV):
+        setattr(module, name, Part(product, index))
+
+
+def _fuse_mlp(module: torch.nn.Module) -> GatedMLP | None:
+    if module._modules.keys() != {"gate_proj", "up_proj", "down_proj", "act_fn"} or module._parameters:
+        return None
+    # Its own forward, around products that do nothing.
+    products: dict[str, Callable[[Tensor], Tensor]] = {
+        "gate_proj": lambda sums: sums[..., :PROBED_OUTPUTS],
+        "up_proj": lambda sums: sums[..., PROBED_OUTPUTS:],
+        "down_proj": lambda hidden: hidden,
+    }
+    probe = copy.copy(module)
+    probe.__dict__.update(products)
+    gate = recognize_gate(probe.forward)
+    joined = _join_layers([module._modules["gate_proj"], module._modules["up_proj"]], gate) if gate else None
+    return None if joined is None else GatedMLP(joined, module.get_submodule("down_proj"))
+
+
+def fuse_layers(module: torch.nn.Module) -> None:
+    _fuse_attention(module)
+    for name in list(module._modules):
+        if (child := module._modules[name]) is not None:
+            fuse_layers(child)
+            setattr(module, name, _fuse_mlp(child) or child)

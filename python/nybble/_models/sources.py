@@ -1,0 +1,53 @@
+"""Finds, for each parameter of a transformers model, what holds it in a checkpoint."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from nybble._checkpoint import Checkpoint, Entry
+
+_ONE_EXPERT = re.compile(r"(.*)\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.weight")
+_EXPERT_PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+
+class Sources:
+    def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
+        self.by_parameter: dict[str, Entry] = {}
+        # Where each expert is three layers: by the module of all experts, the part and the expert.
+        self.by_expert: dict[str, dict[str, dict[int, Entry]]] = defaultdict(lambda: defaultdict(dict))
+        self.unused: list[Entry] = []
+
+        transforms = get_model_conversion_mapping(model)
+        renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
+        converters = [one for one in transforms if isinstance(one, WeightConverter)]
+        state = model.state_dict()
+
+        def rename(key: str) -> tuple[str, bool]:
+            name, converter = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+            return (key, False) if name not in state and key in state else (name, converter is not None)
+
+        for entry in checkpoint.entries():
+            # A layer's name is only the stem of its tensors', and so may that of an unsupported one be.
+            for key in [entry.name] if entry.kind == "dense" else [f"{entry.name}.weight", entry.name]:
+                name, is_converted = rename(key)
+                if name in state:
+                    self._add(entry, key, name, is_converted, state[name].ndim)
+                    break
+            else:
+                self.unused.append(entry)
+
+    def _add(self, entry: Entry, key: str, name: str, is_converted: bool, dimensions: int) -> None:
+        if entry.kind == "unsupported":
+            raise NotImplementedError(entry.problem)
+        if dimensions == 3 and is_converted and (expert := _ONE_EXPERT.fullmatch(key)):
+            part = _EXPERT_PARTS.get(expert[3], expert[3])
+            self.by_expert[name.rpartition(".")[0]][part][int(expert[2])] = entry
+        elif is_converted and not (dimensions == 3 and name.endswith(("gate_up_proj", "down_proj"))):
+            raise NotImplementedError(f"transformers rearranges {entry.name!r} as it loads it, which nybble cannot do")
+        else:
+            self.by_parameter[name] = entry

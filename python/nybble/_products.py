@@ -1,0 +1,161 @@
+"""Products, on NumPy arrays or torch tensors. They record no gradient: the modules of `nybble.torch` do."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from nybble import _core
+from nybble._frameworks import CPU, DTYPES, Array, Framework, SameArray, choose, dtype_name, framework_of
+from nybble._packed import PackedMatrix
+
+Activations: TypeAlias = Literal["int16", "int8", "f32"]
+
+_ACTIVATIONS = {"int16": 0, "int8": 1, "f32": 2}
+_F32 = DTYPES["float32"]
+_NO_SCRATCH = (0, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertLayer:
+    gate_up: PackedMatrix  # packed with a gate
+    down: PackedMatrix
+    gate_up_bias: Array | None = None  # [experts, n]
+    down_bias: Array | None = None
+
+
+def _require_packed(w: Any) -> None:
+    if not isinstance(w, PackedMatrix):
+        raise TypeError(f"the matrix is a {type(w).__name__}; it must be a PackedMatrix, as from pack()")
+
+
+def _scratch(framework: Framework, like: Any, size: int, alive: list[Any]) -> _core.Memory:
+    alive.append(framework.empty(like, (size,), "uint8"))
+    return framework.address(alive[-1]), size
+
+
+def matmul(
+    x: SameArray,
+    w: PackedMatrix,
+    bias: SameArray | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    c: SameArray | None = None,
+    out: SameArray | None = None,
+    dtype: Any = None,
+    batch_invariant: bool = False,
+    activations: Activations = "int16",
+) -> SameArray:
+    """alpha * x @ w.T + beta * c + bias, for an x of [..., k] on w's device. The result has x's type, or `dtype`."""
+    _require_packed(w)
+    framework = framework_of("x", x)
+    device = w._device
+    alive: list[Any] = []
+    x_view = framework.view("x", x, device, alive)
+    y: Any = framework.empty(x, (*x.shape[:-1], w.outputs), dtype) if out is None else out
+    address, x_type, rows, columns, row_stride = x_view
+    # Allocating takes as long as launching, and only an x that the kernels cannot copy needs it.
+    gathers = x_type == _F32 or w._has_group_index or (address | 2 * columns | 2 * row_stride) % 16 != 0
+    options = (
+        alpha,
+        beta,
+        None if c is None else framework.view("c", c, device, alive),
+        None if bias is None else framework.view("the bias", bias, device, alive),
+        framework.stream(device),
+        _scratch(framework, x, _core.scratch_bytes(w._handle, rows), alive)
+        if gathers and device != CPU
+        else _NO_SCRATCH,
+        batch_invariant,
+        framework.threads() if device == CPU else 0,
+        choose("activations", activations, _ACTIVATIONS),
+    )
+    _core.matmul(x_view, w._handle, framework.view("the result", y, device, None), options)
+    return y  # type: ignore[no-any-return]
+
+
+def _multiply_routed(
+    x: Any,
+    stages: list[PackedMatrix],
+    biases: list[Any],
+    ids: Any,
+    weights: Any,
+    dtype: Any,
+    batch_invariant: bool,
+    activations: Activations,
+) -> Any:
+    for w in stages:
+        _require_packed(w)
+    framework = framework_of("x", x)
+    device = stages[0]._device
+    alive: list[Any] = []
+    x_view = framework.view("x", x, device, alive)
+    framework_of("ids", ids)
+    if dtype_name(ids.dtype) not in ("int32", "int64") or ids.ndim == 0:
+        raise TypeError(f"ids is {ids.dtype} {tuple(ids.shape)}; it must be int32 or int64, of [..., choices]")
+    if x.shape[:-1] not in (ids.shape[:-1], ids.shape):
+        raise ValueError(f"x is {tuple(x.shape)} and ids {tuple(ids.shape)}; x needs a row for each token or each id")
+    ids = framework.dense("ids", ids, "int32", device)
+    if weights is not None:
+        weights = framework.dense("weights", weights, "float32", device)
+        if weights.shape != ids.shape:
+            raise ValueError(f"weights is {tuple(weights.shape)} and ids {tuple(ids.shape)}; they must agree")
+    y = framework.empty(x, (*(ids.shape if weights is None else ids.shape[:-1]), stages[-1].outputs), dtype)
+    tokens, choices = math.prod(ids.shape[:-1]), ids.shape[-1]
+    handles = [w._handle for w in stages]
+    scratch = _scratch(framework, x, _core.routed_scratch_bytes(handles, tokens, choices), alive)
+    activations_code = choose("activations", activations, _ACTIVATIONS)
+    if tokens > 0:
+        _core.multiply_routed(
+            x_view,
+            handles,
+            [None if bias is None else framework.view("the bias", bias, device, alive) for bias in biases],
+            (tokens, choices, framework.address(ids), 0 if weights is None else framework.address(weights)),
+            framework.view("the result", y, device, None),
+            (
+                1,
+                0,
+                None,
+                None,
+                framework.stream(device),
+                scratch,
+                batch_invariant,
+                framework.threads(),
+                activations_code,
+            ),
+        )
+    return y
+
+
+def routed_matmul(
+    x: SameArray,
+    w: PackedMatrix,
+    ids: SameArray,
+    weights: SameArray | None = None,
+    *,
+    bias: SameArray | None = None,
+    dtype: Any = None,
+    batch_invariant: bool = False,
+    activations: Activations = "int16",
+) -> SameArray:
+    """Multiplies each token by the experts that `ids`, [..., choices], names. An id outside the stack adds nothing.
+
+    x is [..., k] or [..., choices, k]. The result is [..., choices, n], or with `weights` their sum, [..., n].
+    """
+    return _multiply_routed(x, [w], [bias], ids, weights, dtype, batch_invariant, activations)  # type: ignore[no-any-return]
+
+
+def expert_block(
+    x: SameArray,
+    layer: ExpertLayer,
+    ids: SameArray,
+    weights: SameArray | None = None,
+    *,
+    dtype: Any = None,
+    batch_invariant: bool = False,
+    activations: Activations = "int16",
+) -> SameArray:
+    """As `routed_matmul`, through gate and up and then down."""
+    stages, biases = [layer.gate_up, layer.down], [layer.gate_up_bias, layer.down_bias]
+    return _multiply_routed(x, stages, biases, ids, weights, dtype, batch_invariant, activations)  # type: ignore[no-any-return]

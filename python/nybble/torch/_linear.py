@@ -1,0 +1,59 @@
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble._frameworks import Array
+from nybble._matrix import QuantizedMatrix, quantize
+from nybble._packed import Gate
+from nybble._products import matmul
+from nybble.torch._module import PackedModule
+from nybble.torch._operators import attach
+
+
+class Linear(PackedModule, torch.nn.Linear):
+    """A `torch.nn.Linear` whose weights have 4 bits and are frozen. It gives the gradients of x and the bias."""
+
+    def __init__(
+        self,
+        matrix: QuantizedMatrix,
+        bias: Array | None = None,
+        *,
+        device: str | torch.device = "cpu",
+        gate: Gate | None = None,
+        batch_invariant: bool = False,
+    ) -> None:
+        super().__init__([matrix], bias, gate, device, is_stack=False)
+        self.in_features = matrix.k
+        self.out_features = self.packed().outputs
+        self.batch_invariant = batch_invariant
+
+    @staticmethod
+    def from_linear(linear: torch.nn.Linear, **options: Any) -> Linear:
+        """Quantizes a layer, with the options of `nybble.quantize`, and leaves the result on its device."""
+        return Linear(quantize(linear.weight, **options), linear.bias, device=linear.weight.device)
+
+    def reset_parameters(self) -> None:
+        """Quantized weights have no initial values to go back to."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        # Module.__getattr__ and the dispatcher would together take longer than the launch.
+        blob: Any = self._buffers["weight"]
+        bias = self._parameters["bias"]
+        if _is_plain(input, bias):
+            return matmul(input, attach(blob, self._descriptor), bias, batch_invariant=self.batch_invariant)
+        y: Tensor = torch.ops.nybble.linear(
+            input, blob, self._descriptor, self.out_features, bias, self.batch_invariant
+        )
+        return y
+
+
+def _is_plain(x: Tensor, bias: Tensor | None) -> bool:
+    """Whether nothing is recording this call."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or torch._C._len_torch_dispatch_stack() > 0:
+        return False
+    if torch._C._is_tracing() or x.is_meta:
+        return False
+    return not ((x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled())

@@ -1,0 +1,110 @@
+"""What it takes for a module to hold packed weights: moving, copying, saving and loading them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble._frameworks import Array
+from nybble._matrix import QuantizedMatrix
+from nybble._packed import Gate, PackedMatrix, pack_experts
+from nybble.torch import _saving
+from nybble.torch._operators import attach
+
+
+class PackedModule(torch.nn.Module):
+    """`weight` is the blob: bytes in the private layout of its device."""
+
+    weight: Tensor
+
+    def __init__(
+        self,
+        matrices: Sequence[QuantizedMatrix],
+        bias: Array | None,
+        gate: Gate | None,
+        device: str | torch.device,
+        is_stack: bool,
+    ) -> None:
+        torch.nn.Module.__init__(self)  # and not that of a torch.nn.Linear, which would make dense weights
+        self.gate = gate
+        self._is_stack = is_stack
+        self.register_buffer("weight", None, persistent=False)
+        self._pack(matrices, device)
+        packed = self.packed()
+        self._shape = packed.experts, packed.n, packed.k
+        self.register_parameter("bias", None)
+        if bias is not None:
+            wanted = (packed.experts, packed.n) if is_stack else (packed.n,)
+            if tuple(bias.shape) != wanted:
+                raise ValueError(f"the bias has the shape {tuple(bias.shape)}; it must be {wanted}")
+            values = torch.asarray(bias, device=self.weight.device, copy=True, requires_grad=False)
+            self.bias = torch.nn.Parameter(values, requires_grad=False)
+
+    def packed(self) -> PackedMatrix:
+        attached = attach(self.weight, self._descriptor)
+        return PackedMatrix(attached._handle, attached._device, self.weight)
+
+    def _unpack(self) -> list[QuantizedMatrix]:
+        packed = self.packed()
+        return [packed.unpack(expert) for expert in range(packed.experts)]
+
+    def _pack(self, matrices: Sequence[QuantizedMatrix], device: str | torch.device) -> None:
+        packed = pack_experts(matrices, device, gate=self.gate)
+        self.weight = torch.as_tensor(packed._blob, device=packed.device)
+        self._descriptor = packed._handle.descriptor().hex()
+
+    # Each kind of device has its own layout, so moving to another is packing anew.
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        source, target = self.weight.device, fn(self.weight[:0]).device
+        if source.type == target.type or "meta" in (source.type, target.type):
+            return super()._apply(fn, recurse)
+        self._pack(self._unpack(), target)
+        blob, self._buffers["weight"] = self.weight, None
+        super()._apply(fn, recurse)
+        self.weight = blob
+        return self
+
+    # A pickle may be read by another build, or on another kind of device.
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_buffers": {**self._buffers, "weight": self.weight.new_empty(0)}, "_matrices": self._unpack()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        matrices = state.pop("_matrices")
+        super().__setstate__(state)
+        self._pack(matrices, self.weight.device)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        saved = [_saving.to_tensors(matrix) for matrix in self._unpack()]
+        for name, tensor in saved[0].items():
+            destination[prefix + name] = torch.stack([one[name] for one in saved]) if self._is_stack else tensor
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        saved = {name: state_dict.pop(prefix + name) for name in _saving.NAMES if prefix + name in state_dict}
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        if missing := [prefix + name for name in _saving.REQUIRED if name not in saved]:
+            missing_keys += missing
+            return
+        try:
+            parts = zip(*saved.values(), strict=True) if self._is_stack else [tuple(saved.values())]
+            matrices = [_saving.from_tensors(dict(zip(saved, part, strict=True))) for part in parts]
+            if (shape := (len(matrices), matrices[0].n, matrices[0].k)) != self._shape:
+                raise ValueError(f"they have (experts, n, k) of {shape}, and the module has {self._shape}")
+            self._pack(matrices, self.weight.device)
+        except (ValueError, IndexError, TypeError) as error:
+            error_msgs.append(f"the tensors {prefix}weight_* cannot be loaded: {error}")

@@ -1,0 +1,80 @@
+"""Matrices as named tensors, which no device's layout shows in.
+
+Integer zero points are saved as compressed-tensors does. The other families add their arrays, and `weight_format`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nybble._matrix import SUBSCALE_TYPES, Arrays, QuantizedMatrix
+
+_ARRAYS = {
+    "weight_scale": "scales",
+    "weight_g_idx": "group_index",
+    "weight_float_zero": "float_zeros",
+    "weight_offset": "offsets",
+    "weight_table": "table",
+    "weight_subscale": "subscales",
+    "weight_suboffset": "suboffsets",
+}
+REQUIRED = ("weight_packed", "weight_scale", "weight_shape")
+NAMES = ("weight_packed", "weight_shape", "weight_zero_point", "weight_format", *_ARRAYS)
+
+
+def _as_tensor(array: NDArray[Any]) -> Tensor:
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.view(torch.bfloat16) if array.dtype == np.uint16 else tensor
+
+
+def _as_array(tensor: Tensor) -> NDArray[Any]:
+    tensor = tensor.detach().cpu().contiguous()
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _as_words(rows: NDArray[np.uint8]) -> NDArray[np.int32]:
+    return np.ascontiguousarray(np.pad(rows, ((0, 0), (0, -rows.shape[1] % 4)))).view(np.int32)
+
+
+def _transpose_nibbles(rows: NDArray[np.uint8], columns: int) -> NDArray[np.uint8]:
+    nibbles = np.stack([rows & 15, rows >> 4], axis=-1).reshape(len(rows), -1)[:, :columns].T
+    even = np.pad(nibbles, ((0, 0), (0, len(rows) % 2)))
+    return np.asarray(even[:, ::2] | even[:, 1::2] << 4, np.uint8)
+
+
+def to_tensors(matrix: QuantizedMatrix) -> dict[str, Tensor]:
+    arrays = matrix.arrays()
+    groups = (arrays.scales if arrays.subscales is None else arrays.subscales).shape[1]
+    to_unsigned = np.uint8(0x88 if arrays.signed_codes else 0)
+    saved = {name: array for name, field in _ARRAYS.items() if (array := getattr(arrays, field)) is not None}
+    saved["weight_packed"] = _as_words(arrays.codes ^ to_unsigned)
+    saved["weight_shape"] = np.array([matrix.n, matrix.k], np.int64)
+    if arrays.zeros is not None:
+        saved["weight_zero_point"] = _as_words(_transpose_nibbles(arrays.zeros ^ to_unsigned, groups)).T
+    if arrays.subscales is not None or arrays.group_size != _implied_group_size(matrix.k, groups):
+        subscale_type = SUBSCALE_TYPES[arrays.subscale_type]
+        saved["weight_format"] = np.array([arrays.group_size, subscale_type, arrays.scale_span, arrays.scales_divide])
+    return {name: _as_tensor(array) for name, array in saved.items()}
+
+
+def _implied_group_size(k: int, groups: int) -> int:
+    return 0 if groups == 1 else -(-k // groups)
+
+
+def from_tensors(tensors: Mapping[str, Tensor]) -> QuantizedMatrix:
+    saved = {name: _as_array(tensor) for name, tensor in tensors.items()}
+    n, k = saved["weight_shape"].tolist()
+    fields: dict[str, Any] = {field: saved[name] for name, field in _ARRAYS.items() if name in saved}
+    fields["group_size"] = _implied_group_size(k, saved["weight_scale"].shape[-1])
+    if "weight_format" in saved:
+        fields["group_size"], subscale_type, fields["scale_span"], divide = saved["weight_format"].tolist()
+        fields |= {"subscale_type": list(SUBSCALE_TYPES)[subscale_type], "scales_divide": bool(divide)}
+    if "weight_zero_point" in saved:
+        fields["zeros"] = _transpose_nibbles(np.ascontiguousarray(saved["weight_zero_point"].T).view(np.uint8), n)
+    return QuantizedMatrix(Arrays(k, saved["weight_packed"].view(np.uint8)[:, : (k + 1) // 2], **fields))

@@ -1,0 +1,171 @@
+import copy
+import json
+import subprocess
+import sys
+
+import huggingface_hub
+import peft
+import pytest
+import torch
+import transformers
+from model_files import awq, bitsandbytes, compressed_tensors, gptq, mxfp4, tiny_model, write_quantized
+from safetensors.torch import load_file, save_file
+from support import error
+
+import nybble
+from nybble.torch import Experts, Linear
+
+TOKENS = torch.arange(3, 23).view(2, 10)
+MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
+QWEN_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+GPT_OSS = MIXTRAL | {"swiglu_limit": 1.5}
+
+
+@torch.no_grad()
+def logits(model, tokens=TOKENS):
+    return model(tokens.to(model.device)).logits
+
+
+def count(model, kind):
+    return sum(isinstance(module, kind) for module in model.modules())
+
+
+def dequantized(model, dense):
+    """`dense` with the weights of the model's 4-bit layers."""
+    for name, module in model.named_modules():
+        if isinstance(module, Linear):
+            twin, weights = dense.get_submodule(name), module.packed().dequantize(torch.float32).cpu()
+            twin.weight.data = weights if isinstance(twin, torch.nn.Linear) else weights.T.contiguous()
+        if isinstance(module, Experts):
+            twin = dense.get_submodule(name)
+            for part, stack in module.named_children():
+                weights = torch.stack(
+                    [stack.packed().dequantize(torch.float32, i).cpu() for i in range(module.num_experts)]
+                )
+                getattr(twin, part).data = weights.mT.contiguous() if twin.is_transposed else weights
+    return dense
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "writer", "linears", "experts"),
+    [
+        ("llama", {}, gptq, 14, 0),
+        ("qwen2", {"tie_word_embeddings": True}, awq, 14, 0),
+        ("gemma2", {}, compressed_tensors, 14, 0),
+        ("mistral", {}, bitsandbytes, 14, 0),
+        ("mixtral", MIXTRAL, awq, 8, 2),
+        ("qwen3_moe", QWEN_MOE, compressed_tensors, 8, 2),
+        ("gpt_oss", GPT_OSS, mxfp4, 0, 2),
+    ],
+)
+def test_checkpoints_give_the_logits_of_their_weights(kind, settings, writer, linears, experts, device, tmp_path):
+    folder, dense = write_quantized(tiny_model(kind, **settings), writer, tmp_path)
+    model = nybble.from_pretrained(folder, device=device)
+    assert type(model) is type(dense)
+    assert (count(model, Linear), count(model, Experts)) == (linears, experts)
+    assert {name for name, _ in dense.named_modules() if "experts." not in name} <= dict(model.named_modules()).keys()
+    assert error(logits(model), logits(dense)) < 3e-4
+    wanted = dense.generate(TOKENS[:1], max_new_tokens=4, do_sample=False)
+    assert torch.equal(model.generate(TOKENS[:1].to(device), max_new_tokens=4, do_sample=False).cpu(), wanted)
+    assert error(logits(nybble.from_pretrained(folder, device=device, fuse=True)), logits(dense)) < 3e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("llama", {}), ("gpt2", {}), ("mixtral", MIXTRAL), ("gpt_oss", GPT_OSS)]
+)
+def test_quantizes_while_it_loads(kind, settings, device, tmp_path):
+    dense = tiny_model(kind, **settings)
+    dense.save_pretrained(tmp_path)
+    assert error(logits(nybble.from_pretrained(tmp_path, device=device, quantize=False)), logits(dense)) < 1e-4
+    model = nybble.from_pretrained(tmp_path, device=device, quantize={"group_size": 32})
+    assert count(model, Linear) >= 8
+    assert type(model.lm_head) is torch.nn.Linear
+    assert 0.01 < error(logits(model), logits(dense)) < 0.5
+    assert error(logits(model), logits(dequantized(model, dense))) < 3e-4
+
+
+def test_fused_layers_compile_and_copy(device, tmp_path):
+    folder, dense = write_quantized(tiny_model("qwen2"), awq, tmp_path)
+    model = nybble.from_pretrained(folder, device=device, fuse=True)
+    assert [name.split(".", 3)[3] for name, one in model.named_modules() if isinstance(one, Linear)][:4] == [
+        "self_attn.o_proj",
+        "self_attn.qkv_proj",
+        "mlp.gate_up_proj",
+        "mlp.down_proj",
+    ]
+    assert torch.equal(logits(copy.deepcopy(model)), logits(model))
+    assert error(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), logits(dense)) < 3e-4
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("llama", {"tie_word_embeddings": True}), ("mixtral", MIXTRAL)])
+def test_a_saved_model_loads_again(kind, settings, tmp_path):
+    model = nybble.from_pretrained(
+        write_quantized(tiny_model(kind, **settings), gptq if kind == "llama" else awq, tmp_path)[0], device="cpu"
+    )
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(nybble.from_pretrained(tmp_path / "saved", device="cpu")), logits(model))
+
+
+def test_lora_trains_saves_and_reloads(device, tmp_path):
+    folder, _ = write_quantized(tiny_model("llama"), gptq, tmp_path)
+    base = nybble.from_pretrained(folder, device=device)
+    before, tokens = logits(base), TOKENS.to(device)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"]))
+    optimizer = torch.optim.Adam([one for one in model.parameters() if one.requires_grad], 1e-2)
+    losses = []
+    for _ in range(10):
+        optimizer.zero_grad()
+        losses.append(model(tokens, labels=tokens).loss)
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < 0.8 * losses[0]
+    assert model.get_submodule("base_model.model.model.layers.0.self_attn.q_proj.lora_B.default").weight.any()
+    model.save_pretrained(tmp_path / "adapter")
+    again = peft.PeftModel.from_pretrained(nybble.from_pretrained(folder, device=device), tmp_path / "adapter")
+    assert torch.equal(logits(again), logits(model))
+    with again.disable_adapter():
+        assert torch.equal(logits(again), before)
+
+
+def test_errors_name_their_cause(tmp_path):
+    folder, _ = write_quantized(tiny_model("llama"), awq, tmp_path)
+    tensors = {name: one.clone() for name, one in load_file(folder / "model.safetensors").items()}
+
+    def load_with(changed):
+        save_file(
+            {name: one for name, one in (tensors | changed).items() if one is not None}, folder / "model.safetensors"
+        )
+        nybble.from_pretrained(folder)
+
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        nybble.from_pretrained(tmp_path / "absent")
+    with pytest.raises(ValueError, match="lacks 1 of the weights .* 'model.norm.weight'"):
+        load_with({"model.norm.weight": None})
+    with pytest.raises(NotImplementedError, match="layers.1.mlp.up_proj"):
+        load_with({"model.layers.1.mlp.up_proj.pre_quant_scale": torch.ones(64)})
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | {"intermediate_size": 128})
+    )
+    with pytest.raises(ValueError, match=r"gate_proj' has the shape \(96, 64\), but config.json makes it \(128, 64\)"):
+        load_with({})
+
+
+def test_a_real_model_writes_sense(tmp_path):
+    try:
+        original = huggingface_hub.snapshot_download(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*"
+        )
+    except OSError as problem:
+        pytest.skip(f"the model cannot be downloaded: {problem}")
+    subprocess.run(
+        [sys.executable, "-m", "nybble", "quantize", original, "--output", tmp_path / "4bit", "--group", "32"],
+        check=True,
+    )
+    model = nybble.from_pretrained(tmp_path / "4bit", dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "4bit")
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt").to(model.device)
+    answer = model.generate(**prompt, max_new_tokens=12, do_sample=False)
+    assert "Paris" in tokenizer.decode(answer[0])
+    dense = transformers.AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
+    assert error(logits(model, answer), logits(dequantized(model, dense), answer)) < 1e-3
