@@ -53,8 +53,6 @@ __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __gr
     const Decoder decoder(call.w, work.expert, work.first_strip + part.strip, ptx::pinned_lane(), lookups);
     SharedLookups::fill<Operand, Decoder::family>(call.w, lookups, threadIdx.x - (1 + call.plan.x_warps) * warp_lanes,
                                                   call.geometry.multiply_warps * warp_lanes);
-    if (call.batches.table != nullptr)
-      prefetch_biases(call.epilogue, work.expert, (work.first_strip + part.strip) * strip_rows + lane);
     if (call.plan.admits_next_early) admit_next_kernel();
     float totals[strip_tiles][XTiles][4] = {};
     if (part.strip < work.strips) {

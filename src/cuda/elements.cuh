@@ -63,13 +63,6 @@ __device__ inline float2 load_biases(const Epilogue& epilogue, int expert, int r
   return {of_row(row), of_row(two_rows ? row + 1 : row)};
 }
 
-// Only for a routed product, which starts after whatever wrote its bias has ended.
-__device__ inline void prefetch_biases(const Epilogue& epilogue, int expert, unsigned row) {
-  const View& bias = epilogue.bias;
-  if (bias.data == nullptr || row >= bias.columns) return;
-  ptx::prefetch(bias.row(expert) + epilogue.gate.source_row<unsigned>(row, bias.columns) * size_of(bias.dtype));
-}
-
 // A lane's share of 16 x 8 results: outputs `output` and `output` + 1 of tokens `token` and `token` + 1, the token
 // changing first. The second of either may not exist. With a gate, the two outputs become one.
 class ResultQuad {

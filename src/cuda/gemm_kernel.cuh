@@ -27,9 +27,9 @@ template <class Form>
 __device__ void note_expert(const GemmCall& call, const Patch<Form>& patch) {
   if (call.epilogue.bias.data == nullptr) return;
   const Place place;
-  ptx::store_word(note_of(call, place), patch.expert);
-  if (call.batches.table != nullptr)
-    prefetch_biases(call.epilogue, patch.expert, place.row(patch, 0) + place.lane() % 2);
+  __syncwarp();
+  if (place.lane() == 0) ptx::store_word(note_of(call, place), patch.expert);
+  __syncwarp();
 }
 
 template <class Form>

@@ -62,8 +62,6 @@ __device__ inline void load_words(uint32_t (&words)[4], SharedAddress from) {
                : "memory");
 }
 
-__device__ inline void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
-
 __device__ inline void store_word(SharedAddress to, uint32_t word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
 }
