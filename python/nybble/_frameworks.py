@@ -114,6 +114,8 @@ class Torch:
         shape = array.shape
         if not shape:
             raise ValueError(f"{name} is a scalar; it needs at least one dimension")
+        if array.is_neg():
+            raise ValueError(f"{name} is negated lazily; pass its resolve_neg()")
         columns = shape[-1]
         if columns > 0 and array.is_contiguous():
             return array.data_ptr(), dtype, shape.numel() // columns, columns, columns

@@ -54,7 +54,7 @@ inline constexpr std::array<GemmShape, 11> gemm_shapes{{
     {false, false, 32, 1, 1, 4, 80},
     {false, false, 64, 1, 1, 3, 128},
     {false, false, 64, 2, 1, 2, 168},
-    {false, true, 32, 1, 1, 3, 128},
+    {false, true, 32, 1, 1, 2, 168},
 }};
 
 // Whether the kernel for groups that end only with chunks serves a matrix. Only integer zero points have one.

@@ -66,7 +66,7 @@ struct GemmShape {
 
 std::vector<GemmShape> gemm_shapes(const Target& target, DType x_type) {
   const bool wgmma = target.kernel == "hopper";
-  if (x_type == DType::f32) return {{wgmma ? 64 : 32, 1, 3}};
+  if (x_type == DType::f32) return {{wgmma ? 64 : 32, 1, wgmma ? 3 : 2}};
   if (wgmma) return {{32, 1, 4}, {64, 1, 4}, {128, 1, 4}, {192, 1, 3}, {256, 1, 2}};
   return {{16, 1, 4}, {32, 1, 4}, {64, 1, 3}, {64, 2, 2}};
 }

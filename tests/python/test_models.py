@@ -106,6 +106,49 @@ def test_a_saved_model_loads_again(kind, settings, tmp_path):
     assert torch.equal(logits(nybble.from_pretrained(tmp_path / "saved", device="cpu")), logits(model))
 
 
+def test_saves_what_it_quantized_and_refuses_the_rest(tmp_path):
+    tiny_model("llama", hidden_size=192).save_pretrained(tmp_path / "wide")
+    model = nybble.from_pretrained(tmp_path / "wide", device="cpu")
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(nybble.from_pretrained(tmp_path / "saved", device="cpu")), logits(model))
+    config = json.loads((tmp_path / "saved/config.json").read_text())["quantization_config"]
+    assert {group["weights"]["group_size"] for group in config["config_groups"].values()} == {32, 64}
+    assert config["ignore"] == ["lm_head"]
+    with pytest.raises(NotImplementedError, match="fuse=False"):
+        nybble.from_pretrained(tmp_path / "wide", fuse=True).save_pretrained(tmp_path / "no")
+    with pytest.raises(NotImplementedError, match="state_dict"):
+        nybble.from_pretrained(write_quantized(tiny_model("llama"), bitsandbytes, tmp_path)[0]).save_pretrained(
+            tmp_path / "no"
+        )
+    assert not (tmp_path / "no").exists()
+
+
+def test_layers_of_other_kinds(tmp_path):
+    sizes = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1}
+    transformers.FalconForCausalLM(transformers.FalconConfig(num_attention_heads=4, **sizes)).save_pretrained(
+        tmp_path / "falcon"
+    )
+    falcon = nybble.from_pretrained(tmp_path / "falcon", auto_class=transformers.FalconForCausalLM, dtype="auto")
+    assert count(falcon, Linear) == 4
+    t5 = transformers.T5Config(vocab_size=96, d_model=64, d_ff=64, num_layers=1, num_heads=1)
+    transformers.T5ForConditionalGeneration(t5).save_pretrained(tmp_path / "t5")
+    with pytest.raises(NotImplementedError, match="name that layer in `ignore`"):
+        nybble.from_pretrained(tmp_path / "t5", auto_class=transformers.AutoModelForSeq2SeqLM)
+    assert (
+        count(
+            nybble.from_pretrained(tmp_path / "t5", auto_class=transformers.AutoModelForSeq2SeqLM, ignore=".wo"), Linear
+        )
+        == 14
+    )
+
+
+def test_an_adapter_on_a_fused_layer_counts(tmp_path):
+    model = nybble.from_pretrained(write_quantized(tiny_model("llama"), awq, tmp_path)[0], fuse=True)
+    before = logits(model)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["qkv_proj"], init_lora_weights=False))
+    assert error(logits(adapted), before) > 0.01
+
+
 def test_lora_trains_saves_and_reloads(device, tmp_path):
     folder, _ = write_quantized(tiny_model("llama"), gptq, tmp_path)
     base = nybble.from_pretrained(folder, device=device)
@@ -137,6 +180,8 @@ def test_errors_name_their_cause(tmp_path):
         )
         nybble.from_pretrained(folder)
 
+    with pytest.warns(UserWarning, match="no place for, such as 'extra'"):
+        load_with({"extra": torch.ones(1)})
     with pytest.raises(FileNotFoundError, match="no folder"):
         nybble.from_pretrained(tmp_path / "absent")
     with pytest.raises(ValueError, match="lacks 1 of the weights .* 'model.norm.weight'"):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from nybble._checkpoint import Checkpoint, Entry
 from nybble._matrix import QuantizedMatrix, join, quantize
-from nybble._models.gates import recognize_gate
+from nybble._models.probing import is_plain_product, recognize_gate
 from nybble._models.sources import Sources
 from nybble.torch import Experts, Linear
 
@@ -22,12 +23,19 @@ _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)
 
 class Filler:
     def __init__(
-        self, checkpoint: Checkpoint, model: Any, device: torch.device, quantizing: Mapping[str, Any] | None
+        self,
+        checkpoint: Checkpoint,
+        model: Any,
+        device: torch.device,
+        quantizing: Mapping[str, Any] | None,
+        ignored: Sequence[str],
     ) -> None:
         self.checkpoint = checkpoint
         self.model = model
         self.device = device
         self.quantizing = quantizing
+        self.ignored = ignored
+        self.dequantized: list[str] = []
         self.sources = Sources(checkpoint, model)
         self._kept_in_f32 = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
 
@@ -50,9 +58,9 @@ class Filler:
                 self._set(module, "bias", self._bias(prefix + "bias", weight, module.bias))
 
     def _becomes_linear(self, name: str, module: Any, weight: Entry) -> bool:
-        if type(module) not in (torch.nn.Linear, Conv1D):
+        if not is_plain_product(module) or any(text in name for text in self.ignored):
             return False
-        is_kept = name.rpartition(".")[2] in _KEPT_DENSE or module is self.model.get_output_embeddings()
+        is_kept = _KEPT_DENSE & {*name.split(".")[-2:]} or module is self.model.get_output_embeddings()
         return weight.kind == "layer" or (self.quantizing is not None and not is_kept)
 
     def _linear(self, name: str, module: Any, weight: Entry) -> Linear:
@@ -68,7 +76,12 @@ class Filler:
         _require_shape(entry, shape)
         stored_type = {"F16": torch.float16, "BF16": torch.bfloat16}.get(entry.format, torch.float32)
         values = self.checkpoint.read_tensor(entry.name, stored_type).reshape(-1, *shape[-2:])
-        return lambda expert: quantize((values.mT if is_transposed else values)[expert], **(self.quantizing or {}))
+        values = values.mT if is_transposed else values
+        options = {"group_size": 128, **(self.quantizing or {})}
+        # Whole groups where K allows, as in `nybble quantize`: compressed-tensors can hold no others.
+        if options["group_size"] > 0 and (whole := math.gcd(options["group_size"], values.shape[-1])) >= 32:
+            options["group_size"] = whole
+        return lambda expert: quantize(values[expert], **options)
 
     def _bias(self, name: str, weight: Entry | None, like: Tensor | None) -> Tensor | None:
         if weight is not None and weight.has_bias:
@@ -87,6 +100,7 @@ class Filler:
         _require_shape(entry, like.shape)
         dtype = torch.float32 if not like.is_floating_point() or self._kept_in_f32 & {*name.split(".")} else like.dtype
         if entry.kind == "layer":
+            self.dequantized.append(entry.name)
             values = self.checkpoint.layer(entry.name).dequantize(dtype)
         else:
             values = torch.as_tensor(self.checkpoint.read_tensor(entry.name, dtype), device="cpu")
@@ -126,7 +140,9 @@ class Filler:
         if hasattr(module, "_apply_gate") and not getattr(module, "has_post_expert_norm", False):
             gate = recognize_gate(module._apply_gate, getattr(module, "limit", 7.0), getattr(module, "alpha", 1.702))
         if gate is None:
-            raise NotImplementedError(f"{name} is a {type(module).__name__}, whose activation nybble does not have")
+            raise NotImplementedError(
+                f"{name} is a {type(module).__name__}, whose way from gate and up to down is none that nybble has"
+            )
         gate_up, down = (self._stack(module, getattr(module, stack), rows) for stack, rows in entries.items())
         self.model.set_submodule(name, Experts(gate_up, down, biases[0], biases[1], device=self.device, gate=gate))
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nybble._matrix import join
-from nybble._models.gates import PROBED_OUTPUTS, recognize_gate
+from nybble._models.probing import PROBED_OUTPUTS, recognize_gate
 from nybble._packed import Gate
 from nybble.torch import Linear
 
@@ -30,8 +31,8 @@ class GatedMLP(torch.nn.Module):
 class _SharedProduct:
     """The first part to see an x multiplies for all, and each then takes its own outputs once."""
 
-    def __init__(self, linear: Linear, widths: list[int]) -> None:
-        self.linear = linear
+    def __init__(self, siblings: dict[str, Any], widths: list[int]) -> None:
+        self.siblings = siblings  # and not the layer itself, which an adapter may replace
         self.widths = widths
         self.waiting: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -39,7 +40,7 @@ class _SharedProduct:
         ready = self.waiting.pop(index, None)
         if ready is not None and ready[0] is x:
             return ready[1]
-        parts: list[Tensor] = self.linear(x).split(self.widths, dim=-1)
+        parts: list[Tensor] = self.siblings["qkv_proj"](x).split(self.widths, dim=-1)
         self.waiting = {other: (x, part) for other, part in enumerate(parts) if other != index}
         return parts[index]
 
@@ -75,7 +76,7 @@ def _fuse_attention(module: torch.nn.Module) -> None:
     layers = [module._modules.get(name) for name in _QKV]
     if (joined := _join_layers(layers)) is None:
         return
-    product = _SharedProduct(joined, [layer.out_features for layer in layers if isinstance(layer, Linear)])
+    product = _SharedProduct(module._modules, [layer.out_features for layer in layers if isinstance(layer, Linear)])
     module.qkv_proj = joined
     for index, name in enumerate(_QKV):
         setattr(module, name, Part(product, index))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import huggingface_hub
 import torch
@@ -18,22 +19,25 @@ from transformers.utils.logging import tqdm
 from nybble._checkpoint import Checkpoint
 from nybble._models.filling import Filler
 from nybble._models.fusing import fuse_layers
+from nybble._models.saving import prepare_for_saving
 from nybble._packed import device_index, open_device
-
-# What save_pretrained then writes beside the layers' state.
-_SAVED_AS = {"quant_method": "compressed-tensors", "format": "pack-quantized", "quantization_status": "compressed"}
+from nybble.torch._module import PackedModule
 
 
 def from_pretrained(
     name_or_path: str | os.PathLike[str],
     *,
     device: str | torch.device | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | Literal["auto"] | None = None,
     quantize: bool | Mapping[str, Any] | None = None,
+    ignore: Sequence[str] = (),
     fuse: bool = False,
     auto_class: Any = transformers.AutoModelForCausalLM,
+    attn_implementation: str | None = None,
     revision: str | None = None,
-    **model_options: Any,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
 ) -> Any:
     """An ordinary transformers model, whose 4-bit layers run on nybble.
 
@@ -43,44 +47,48 @@ def from_pretrained(
         dtype: of the activations and the other weights. By default the config's, but float32 on the CPU.
         quantize: whether to quantize the 16-bit layers, or the options of `nybble.quantize` for that. By default they
             are quantized only if the checkpoint has no 4-bit layer. Embeddings, heads and routers never are.
+        ignore: layers whose names hold any of these texts stay, or become, ordinary ones.
         fuse: join q, k and v into `qkv_proj`, and gate and up into `gate_up_proj`, where they allow it. For inference.
-        model_options: for `auto_class.from_config`, such as `attn_implementation`.
+        auto_class: this and the rest are as in transformers.
     """
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     open_device(device_index(device))
-    folder = _find_folder(name_or_path, revision)
+    folder = _find_folder(
+        name_or_path, revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only
+    )
     checkpoint = Checkpoint(folder)
     config = transformers.AutoConfig.from_pretrained(folder)
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
-    if dtype is None:
-        dtype = (config.dtype if torch.device(device).type != "cpu" else None) or torch.float32
+    if dtype in (None, "auto"):
+        dtype = (config.dtype if dtype == "auto" or torch.device(device).type != "cpu" else None) or torch.float32
+    build = getattr(auto_class, "from_config", None) or auto_class._from_config
     with _without_parameters(), no_init_weights():
-        model = auto_class.from_config(config, dtype=dtype, **model_options)
+        model = build(config, dtype=dtype, attn_implementation=attn_implementation)
 
     if quantize is None:
         quantize = all(entry.kind == "dense" for entry in checkpoint.entries())
     options = {} if quantize is True else None if quantize is False else quantize
-    filler = Filler(checkpoint, model, torch.device(device), options)
+    filler = Filler(checkpoint, model, torch.device(device), options, [ignore] if isinstance(ignore, str) else ignore)
     for name, module in tqdm(filler.modules(), desc="Loading weights"):
         filler.fill(name, module)
-    _tie_and_check(model, folder)
-    if unused := [entry.name for entry in filler.sources.unused if entry.kind != "dense"]:
-        warnings.warn(f"the model has no place for {len(unused)} quantized layers, such as {unused[0]!r}", stacklevel=2)
+    _tie(model)
+    _require_complete(filler, folder)
+    _report(filler)
 
-    model.to(device)
+    model.to(device).eval()
     if fuse:
         fuse_layers(model)
-    model.config.quantization_config = dict(_SAVED_AS)
-    model._weight_conversions = []  # or saving would give the tensors their old names
+    _require_working(model)
+    prepare_for_saving(model)
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    return model.eval()
+    return model
 
 
-def _find_folder(name_or_path: str | os.PathLike[str], revision: str | None) -> Path:
+def _find_folder(name_or_path: str | os.PathLike[str], **hub_options: Any) -> Path:
     path = Path(name_or_path)
     if path.is_dir():
         return path
@@ -90,7 +98,7 @@ def _find_folder(name_or_path: str | os.PathLike[str], revision: str | None) -> 
         raise FileNotFoundError(f"there is no folder {path}")
     wanted = ["*.safetensors", "*.json"]
     return Path(
-        huggingface_hub.snapshot_download(name_or_path, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
+        huggingface_hub.snapshot_download(name_or_path, allow_patterns=wanted, ignore_patterns="*/*", **hub_options)
     )
 
 
@@ -105,14 +113,55 @@ def _without_parameters() -> Iterator[None]:
         yield
 
 
-def _tie_and_check(model: Any, folder: Path) -> None:
-    for target, source in model.all_tied_weights_keys.items():
+def _tie(model: Any) -> None:
+    for target, source in dict(model.all_tied_weights_keys).items():
         tensors = dict(model.named_parameters(remove_duplicate=False))
+        if target not in tensors:  # it has 4-bit weights of its own
+            del model.all_tied_weights_keys[target]
+            model.config.tie_word_embeddings = False
         for empty, loaded in ((target, source), (source, target)):
             if empty in tensors and loaded in tensors and tensors[empty].is_meta:
                 owner, _, leaf = empty.rpartition(".")
                 setattr(model.get_submodule(owner), leaf, tensors[loaded])
-    if missing := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+
+
+def _require_complete(filler: Filler, folder: Path) -> None:
+    sources, model = filler.sources, filler.model
+    missing = [name for name, parameter in model.named_parameters() if parameter.is_meta]
+    optional = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_missing or ()]
+    for name, tensor in sources.wanted.items():
+        is_buffer = not isinstance(tensor, torch.nn.Parameter)
+        if is_buffer and name not in sources.by_parameter and not any(pattern.search(name) for pattern in optional):
+            missing.append(name)
+    if missing:
         raise ValueError(
             f"{folder} lacks {len(missing)} of the weights of {type(model).__name__}, such as {missing[0]!r}"
         )
+
+
+def _report(filler: Filler) -> None:
+    expected = [r"rotary_emb\.inv_freq$", *(filler.model._keys_to_ignore_on_load_unexpected or ())]
+    unused = [entry.name for entry in filler.sources.unused if not any(re.search(one, entry.name) for one in expected)]
+    for names, what in (
+        (unused, "tensors that the model has no place for"),
+        (filler.dequantized, "layers that were dequantized"),
+    ):
+        if names:
+            warnings.warn(f"the checkpoint has {len(names)} {what}, such as {names[0]!r}", stacklevel=3)
+    if not any(isinstance(module, PackedModule) for module in filler.model.modules()) and filler.quantizing is not None:
+        warnings.warn(f"no layer of {type(filler.model).__name__} could be quantized", stacklevel=3)
+
+
+def _require_working(model: Any) -> None:
+    """Some models read a layer's `weight` for themselves, which is best found out now."""
+    if model.main_input_name != "input_ids" or not any(isinstance(one, PackedModule) for one in model.modules()):
+        return
+    tokens = torch.ones(1, 2, dtype=torch.long, device=model.device)
+    try:
+        with torch.no_grad():
+            model(tokens, **({"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}))
+    except (RuntimeError, TypeError) as error:
+        raise NotImplementedError(
+            f"{type(model).__name__} does not run with 4-bit layers ({error}). If its code reads a layer's weight, "
+            "as the traceback above shows, name that layer in `ignore`"
+        ) from error

@@ -17,6 +17,7 @@ _EXPERT_PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 class Sources:
     def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
+        self._checkpoint = checkpoint
         self.by_parameter: dict[str, Entry] = {}
         # Where each expert is three layers: by the module of all experts, the part and the expert.
         self.by_expert: dict[str, dict[str, dict[int, Entry]]] = defaultdict(lambda: defaultdict(dict))
@@ -25,7 +26,7 @@ class Sources:
         transforms = get_model_conversion_mapping(model)
         renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
         converters = [one for one in transforms if isinstance(one, WeightConverter)]
-        state = model.state_dict()
+        state = self.wanted = model.state_dict(keep_vars=True)
 
         def rename(key: str) -> tuple[str, bool]:
             name, converter = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
@@ -43,7 +44,7 @@ class Sources:
 
     def _add(self, entry: Entry, key: str, name: str, is_converted: bool, dimensions: int) -> None:
         if entry.kind == "unsupported":
-            raise NotImplementedError(entry.problem)
+            self._checkpoint.layer(entry.name)  # which raises the exception that suits its problem
         if dimensions == 3 and is_converted and (expert := _ONE_EXPERT.fullmatch(key)):
             part = _EXPERT_PARTS.get(expert[3], expert[3])
             self.by_expert[name.rpartition(".")[0]][part][int(expert[2])] = entry

@@ -54,6 +54,6 @@ def _is_plain(x: Tensor, bias: Tensor | None) -> bool:
     """Whether nothing is recording this call."""
     if torch.compiler.is_compiling() or type(x) is not Tensor or torch._C._len_torch_dispatch_stack() > 0:
         return False
-    if torch._C._is_tracing() or x.is_meta:
+    if torch._C._is_tracing() or x.is_meta or torch._C._are_functorch_transforms_active():
         return False
     return not ((x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled())

@@ -19,6 +19,7 @@ class PackedModule(torch.nn.Module):
     """`weight` is the blob: bytes in the private layout of its device."""
 
     weight: Tensor
+    _is_hf_initialized = True  # so that transformers does not fill it with random numbers
 
     def __init__(
         self,

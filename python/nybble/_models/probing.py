@@ -1,12 +1,14 @@
-"""Tells which of nybble's gates a model's own code computes, by trying it. Names and configs differ too much."""
+"""Tells what a model's own code computes, by trying it. Names and configs differ too much to trust."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
 
 from nybble._packed import Gate
 
@@ -35,3 +37,21 @@ def recognize_gate(function: Callable[[Tensor], Tensor], limit: float = 7.0, sha
             if isinstance(theirs, Tensor) and theirs.shape == ours.shape and torch.allclose(theirs, ours, 1e-4, 1e-4):
                 return gate
     return None
+
+
+def is_plain_product(module: torch.nn.Module) -> bool:
+    """Whether it is a linear layer that does nothing else, as a subclass might."""
+    if type(module) in (torch.nn.Linear, Conv1D):
+        return True
+    if not isinstance(module, torch.nn.Linear) or module._modules or module._buffers:
+        return False
+    x, weight, bias = torch.randn(3, 4, 4, generator=torch.Generator().manual_seed(0), device="cpu")
+    given = {"weight": weight, "bias": None if module.bias is None else bias[0]}
+    probe = copy.copy(module)
+    probe.__dict__.update(given)
+    try:
+        return module._parameters.keys() == given.keys() and torch.allclose(
+            probe.forward(x), functional.linear(x, weight, given["bias"]), atol=1e-5
+        )
+    except (RuntimeError, TypeError):
+        return False
