@@ -26,10 +26,12 @@ class Weights:
         self.scales = ((0.5 + torch.rand(n, k // GROUP, device="cuda")) / (4.3 * k**0.5)).bfloat16()
 
     def dense(self, dtype: torch.dtype) -> Tensor:
-        return self.scales.float().repeat_interleave(GROUP, dim=1).mul(self.codes.float() - 8).to(dtype)
+        weights: Tensor = (self.codes.float() - 8) * self.scales.float().repeat_interleave(GROUP, dim=1)
+        return weights.to(dtype)
 
     def pairs(self) -> Tensor:
-        return self.codes[:, ::2].bitwise_or(self.codes[:, 1::2] << 4)
+        pairs: Tensor = self.codes[:, ::2] | self.codes[:, 1::2] << 4
+        return pairs
 
     def gptq_words(self) -> Tensor:
         return self.pairs().view(torch.int32).T.contiguous()
