@@ -3,8 +3,9 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-# nanobind's own sources are not ours to keep free of warnings.
+# nanobind's own sources are not ours to keep free of warnings, or to join.
 set(CMAKE_COMPILE_WARNING_AS_ERROR OFF)
+set(CMAKE_UNITY_BUILD OFF)
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS bindings.cpp)
 target_link_libraries(_core PRIVATE nybble::nybble)
 

@@ -181,8 +181,7 @@ TEST_P(Stacks, HoldExpertsThatAreStoredDifferently) {
     const Stack w(target(), HostExperts{experts});
     for (int64_t i = 0; i < std::ssize(experts); ++i) {
       const HostArray weights(DType::f32, experts[i].n(), experts[i].k());
-      const HostArray unpacked =
-          weights;  // NOLINT(performance-unnecessary-copy-initialization): written through its view
+      const HostArray unpacked(DType::f32, experts[i].n(), experts[i].k());
       experts[i].dequantize(weights.view());
       w.packed().expert(i).unpack().dequantize(unpacked.view());
       EXPECT_TRUE(same_bits(unpacked, weights)) << "expert " << i;
