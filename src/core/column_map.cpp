@@ -81,8 +81,8 @@ ColumnMap map_columns(const QuantizedMatrix& matrix, const Format& stored) {
 QuantizedMatrix to_stored_order(const QuantizedMatrix& matrix, const Format& stored, const ColumnMap& map,
                                 const Threads& threads) {
   QuantizedMatrix result(stored);
-  // A band of rows is transposed, so that one vector moves an input's code in all of them.
-  using Column = Lanes<uint16_t>;
+  // A band of rows is transposed, so that one cache line holds an input's codes in all of them.
+  using Column = std::array<Lanes<uint16_t>, 4>;
   constexpr int64_t band = sizeof(Column);
   const int64_t from_pairs = matrix.format.code_row_bytes();
   const int64_t to_pairs = stored.code_row_bytes();
@@ -92,14 +92,19 @@ QuantizedMatrix to_stored_order(const QuantizedMatrix& matrix, const Format& sto
     std::vector<Column> from(from_pairs);
     std::vector<Column> to(to_pairs);
     const auto codes = [&from](int32_t input) {
-      return input == no_input ? Column::Vector{} : from[input >> 1].values >> (input & 1) * 4 & 0x0f0f;
+      Column column{};
+      if (input != no_input) column = from[input >> 1];
+      for (auto& lanes : column) lanes.values = lanes.values >> (input & 1) * 4 & 0x0f0f;
+      return column;
     };
     transpose<uint8_t>(matrix.code_row(first), from_pairs, rows, from_pairs, from.data(), band);
     for (int64_t pair = 0; pair < to_pairs; ++pair) {
-      to[pair].values = codes(map.inputs[2 * pair]) | codes(map.inputs[2 * pair + 1]) << 4;
+      const Column low = codes(map.inputs[2 * pair]);
+      const Column high = codes(map.inputs[2 * pair + 1]);
+      for (size_t i = 0; i < low.size(); ++i) to[pair][i].values = low[i].values | high[i].values << 4;
     }
     transpose<uint8_t>(to.data(), band, to_pairs, rows, result.code_row(first), to_pairs);
-    for (int64_t row = first; row < first + rows; ++row) result.take_groups(row, matrix, map.groups);
+    result.take_groups(first, rows, matrix, map.groups);
   });
   return result;
 }
@@ -125,7 +130,7 @@ QuantizedMatrix to_input_order(const QuantizedMatrix& stored, const Format& orig
     for (int64_t column = 0; column < stored.format.k; ++column) {
       if (map.inputs[column] != no_input) set_nibble(to, map.inputs[column], get_nibble(from, column));
     }
-    result.take_groups(row, stored, pieces);
+    result.take_groups(row, 1, stored, pieces);
   });
   return result;
 }

@@ -1,7 +1,6 @@
 #include "core/matrix.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 #include "core/error.hpp"
 
@@ -27,7 +26,7 @@ void drop_unused_groups(QuantizedMatrix& matrix) {
   if (std::ssize(kept) == format.groups) return;
 
   QuantizedMatrix result(with_groups(format, kept));
-  for (int64_t row = 0; row < format.n; ++row) result.take_groups(row, matrix, kept);
+  result.take_groups(0, format.n, matrix, kept);
   result.codes = std::move(matrix.codes);
   result.group_index = std::move(matrix.group_index);
   for (int32_t& group : result.group_index) group = new_number[group];
@@ -43,6 +42,13 @@ void drop_redundant_index(QuantizedMatrix& matrix) {
   }
   matrix.format.group_size = width;
   index.clear();
+}
+
+template <class Value>
+void copy_column(const uint8_t* from, int64_t from_stride, int64_t rows, uint8_t* to, int64_t to_stride) {
+  for (int64_t row = 0; row < rows; ++row) {
+    store_unaligned(to, row * to_stride, load_unaligned<Value>(from, row * from_stride));
+  }
 }
 
 void clear_spare_nibbles(HostBytes& rows, int64_t nibbles_per_row) {
@@ -75,18 +81,22 @@ void QuantizedMatrix::normalize() {
   clear_spare_nibbles(zeros, format.groups);
 }
 
-void QuantizedMatrix::take_groups(int64_t row, const QuantizedMatrix& from, std::span<const int32_t> groups) {
+void QuantizedMatrix::take_groups(int64_t first_row, int64_t rows, const QuantizedMatrix& from,
+                                  std::span<const int32_t> groups) {
   for (const Plane plane : all_planes) {
-    const auto [values, value_bytes, span] = format.shape_of(plane);
-    const int64_t from_span = from.format.shape_of(plane).span;
-    uint8_t* to_values = plane_row(plane, row);
-    const uint8_t* from_values = from.plane_row(plane, row);
-    for (int64_t i = 0; i < values; ++i) {
-      std::memcpy(to_values + i * value_bytes, from_values + groups[i * span] / from_span * value_bytes, value_bytes);
+    const PlaneShape to_shape = format.shape_of(plane);
+    const PlaneShape from_shape = from.format.shape_of(plane);
+    const int64_t size = to_shape.value_bytes;
+    const auto copy = size == 1 ? &copy_column<uint8_t> : size == 2 ? &copy_column<uint16_t> : &copy_column<uint32_t>;
+    for (int64_t i = 0; i < to_shape.values; ++i) {
+      copy(from.plane_row(plane, first_row) + groups[i * to_shape.span] / from_shape.span * size, from_shape.values,
+           rows, plane_row(plane, first_row) + i * size, to_shape.values);
     }
   }
-  for (int64_t i = 0; format.has_zeros && i < format.groups; ++i) {
-    set_nibble(zero_row(row), i, get_nibble(from.zero_row(row), groups[i]));
+  for (int64_t row = first_row; format.has_zeros && row < first_row + rows; ++row) {
+    const uint8_t* from_zeros = from.zero_row(row);
+    uint8_t* to_zeros = zero_row(row);
+    for (int64_t i = 0; i < std::ssize(groups); ++i) set_nibble(to_zeros, i, get_nibble(from_zeros, groups[i]));
   }
 }
 

@@ -47,8 +47,8 @@ struct QuantizedMatrix {
     return group_index.empty() ? input / format.group_width() : group_index[input];
   }
 
-  // Gives group i of a row all that `from` has for groups[i] of that row. The formats differ only in their grouping.
-  void take_groups(int64_t row, const QuantizedMatrix& from, std::span<const int32_t> groups);
+  // Gives group i of these rows all that `from` has for groups[i]. The formats differ only in their grouping.
+  void take_groups(int64_t first_row, int64_t rows, const QuantizedMatrix& from, std::span<const int32_t> groups);
 
   // Calls visit(input, affine, level) along a row.
   template <class Visit>
