@@ -3,25 +3,24 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstdlib>
-#include <new>
 #include <vector>
 
 namespace nybble::impl {
 
-// A hint, for memory that has not been touched yet. Returns `memory`, which may be null.
+// A hint, for memory that has not been touched yet. Returns `memory`.
 void* prefer_huge_pages(void* memory, size_t bytes);
 
-// Leaves the zeroing to calloc, and so a large array's pages to the threads that first write to them.
+// Large arrays are mapped from the system, so that the threads which first write to their pages clear them. The heap
+// would also keep a freed one as a hole that the next layer may not fit.
+void* allocate_zeros(size_t bytes);
+void free_zeros(void* memory, size_t bytes) noexcept;
+
 template <class Value>
 struct ZeroedAllocator {
   using value_type = Value;
 
-  Value* allocate(size_t count) {
-    void* memory = prefer_huge_pages(std::calloc(count, sizeof(Value)), count * sizeof(Value));
-    return memory != nullptr ? static_cast<Value*>(memory) : throw std::bad_alloc();
-  }
-  void deallocate(Value* memory, size_t /*count*/) { std::free(memory); }
+  Value* allocate(size_t count) { return static_cast<Value*>(allocate_zeros(count * sizeof(Value))); }
+  void deallocate(Value* memory, size_t count) { free_zeros(memory, count * sizeof(Value)); }
   void construct(Value* /*already_zero*/) {}
 
   bool operator==(const ZeroedAllocator&) const = default;

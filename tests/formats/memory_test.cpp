@@ -3,6 +3,8 @@
 #include <sys/resource.h>
 #include <nybble/packed.hpp>
 
+#include <optional>
+
 #include "formats/fixture.hpp"
 
 namespace nybble::test {
@@ -10,14 +12,17 @@ namespace {
 
 using LargeCheckpoint = FilesTest;
 
+size_t private_bytes() {
+  const std::string status = read_file("/proc/self/status");
+  return std::stoull(status.substr(status.find("VmData:") + 7)) * 1024;
+}
+
 // Caps the private memory that the process may add, which catches a peak however brief. Mapped files do not count.
 class MemoryCap {
  public:
   explicit MemoryCap(size_t bytes) {
-    const std::string status = read_file("/proc/self/status");
-    const size_t in_use = std::stoull(status.substr(status.find("VmData:") + 7)) * 1024;
     getrlimit(RLIMIT_DATA, &original_);
-    const rlimit capped{in_use + bytes, original_.rlim_max};
+    const rlimit capped{private_bytes() + bytes, original_.rlim_max};
     setrlimit(RLIMIT_DATA, &capped);
 
     const size_t too_much = bytes + (16 << 20);
@@ -70,6 +75,21 @@ TEST_F(LargeCheckpoint, PacksInLittleMoreMemoryThanItsPackedSize) {
     ASSERT_NO_THROW(packed.push_back(pack(checkpoint.layer(entry.name), cpu))) << entry.name;
   }
   EXPECT_EQ(std::ssize(packed), layers);
+}
+
+// Once glibc has freed a large block, it serves the next ones from its heap, where a freed one stays as a hole.
+TEST_F(LargeCheckpoint, GivesBackTheCodesOfADroppedLayer) {
+  constexpr int64_t size = 4096;
+  constexpr size_t code_bytes = size * size / 2;
+  const std::string blocks(size * size / 32 * 18, '\0');
+  const Checkpoint checkpoint(folder.write("layer.gguf", gguf_file({{"blk.weight", "Q4_0", {size, size}, blocks}})));
+
+  checkpoint.layer("blk");
+  std::optional first = checkpoint.layer("blk");
+  const QuantizedMatrix last = checkpoint.layer("blk");
+  const size_t before = private_bytes();
+  first.reset();
+  EXPECT_LE(private_bytes() + code_bytes / 2, before);
 }
 
 }  // namespace
