@@ -1,6 +1,7 @@
 # Everything but the C entry points, as an archive that the unit tests can link too.
 add_library(nybble_internal STATIC
   core/arrays.cpp
+  core/blob_writer.cpp
   core/column_map.cpp
   core/cpu_quota.cpp
   core/forced_plan.cpp

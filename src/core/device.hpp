@@ -9,6 +9,7 @@
 #include <string>
 #include <utility>
 
+#include "core/blob_writer.hpp"
 #include "core/matrix.hpp"
 #include "core/routing.hpp"
 
@@ -44,7 +45,7 @@ class Device {
   // The backend's layout, written and read on the host. It sees matrices in stored order, with no group index.
   // `lay_out` writes every byte, padding included.
   virtual size_t layout_bytes(const Format& stored) const = 0;
-  virtual void lay_out(const QuantizedMatrix& stored, std::byte* layout, const Threads& threads) const = 0;
+  virtual void lay_out(const QuantizedMatrix& stored, BlobWriter& blob, const Threads& threads) const = 0;
   virtual void read_layout(const std::byte* layout, QuantizedMatrix& stored, const Threads& threads) const = 0;
 
   // Whatever calls need beside the blob, and must not wait for. The blob may not be written yet.

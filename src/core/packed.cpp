@@ -67,13 +67,13 @@ Memory take_blob(const Memory& room, const Descriptor& descriptor, const Device&
   return {room.base, room.offset, descriptor.blob_bytes()};
 }
 
-void write_blob(const QuantizedMatrix& matrix, const Descriptor& descriptor, const Device& device, std::byte* blob,
+void write_blob(const QuantizedMatrix& matrix, const Descriptor& descriptor, const Device& device, BlobWriter& blob,
                 const Threads& threads) {
   if (!descriptor.mapped) return device.lay_out(matrix, blob, threads);
   const ColumnMap map = map_columns(matrix, descriptor.stored);
   device.lay_out(to_stored_order(matrix, descriptor.stored, map, threads), blob, threads);
-  std::memcpy(blob + descriptor.map_inputs_offset(), map.inputs.data(), std::span(map.inputs).size_bytes());
-  std::memcpy(blob + descriptor.map_groups_offset(), map.groups.data(), std::span(map.groups).size_bytes());
+  blob.append(std::as_bytes(std::span(map.inputs)));
+  blob.append(std::as_bytes(std::span(map.groups)));
 }
 
 QuantizedMatrix read_blob(const std::byte* blob, const Descriptor& descriptor, const Device& device,
@@ -87,14 +87,11 @@ QuantizedMatrix read_blob(const std::byte* blob, const Descriptor& descriptor, c
   return to_input_order(stored, descriptor.original, map, threads);
 }
 
-// Host memory that stands in for a blob which the host cannot address; none for one that it can.
-HostBytes staging_for(const PackedMatrix& packed) {
-  return HostBytes(packed.device->info().backend == NYBBLE_CPU ? 0 : packed.descriptor.expert_pitch());
-}
-
-std::byte* host_blob(const PackedMatrix& packed, int64_t expert, HostBytes& staging) {
-  return staging.empty() ? packed.blob.data() + expert * packed.descriptor.expert_pitch()
-                         : reinterpret_cast<std::byte*>(staging.data());
+BlobWriter writer_for(const PackedMatrix& packed, void* stream) {
+  if (packed.device->info().backend == NYBBLE_CPU) return BlobWriter(packed.blob.data());
+  return BlobWriter([&packed, stream](size_t offset, std::span<const uint8_t> bytes) {
+    packed.device->write({packed.blob.base, packed.blob.offset + offset, bytes.size()}, bytes.data(), stream);
+  });
 }
 
 }  // namespace
@@ -124,18 +121,16 @@ PackedMatrix pack(std::span<const QuantizedMatrix* const> experts, const Gate& g
     packed.blob = take_blob(memory, descriptor, *device);
   }
   packed.prepared = device->prepare(packed);
-  HostBytes staging = staging_for(packed);
+  BlobWriter blob = writer_for(packed, stream);
   for (int64_t expert = 0; expert < descriptor.experts; ++expert) {
-    std::byte* blob = host_blob(packed, expert, staging);
+    const size_t gap = expert == 0 ? 0 : descriptor.expert_pitch() - descriptor.matrix_bytes();
+    std::fill_n(blob.next(gap), gap, std::byte{});
     std::optional<QuantizedMatrix> changed = widen(*experts[expert], descriptor.original, threads);
     const auto matrix = [&]() -> const QuantizedMatrix& { return changed ? *changed : *experts[expert]; };
     if (gate.rows == GateRows::halves) changed = transpose_rows(matrix(), descriptor.outputs(), threads);
     write_blob(matrix(), descriptor, *device, blob, threads);
-    const size_t start = expert * descriptor.expert_pitch();
-    const size_t bytes = std::min(descriptor.expert_pitch(), descriptor.blob_bytes() - start);
-    std::fill(blob + descriptor.matrix_bytes(), blob + bytes, std::byte{});
-    if (!staging.empty()) device->write({packed.blob.base, packed.blob.offset + start, bytes}, blob, stream);
   }
+  blob.flush();
   return packed;
 }
 
@@ -169,9 +164,10 @@ PackedMatrix force(PackedMatrix packed, const std::string& plan) {
 }
 
 QuantizedMatrix unpack(const PackedMatrix& packed, void* stream, const Threads& threads) {
-  HostBytes staging = staging_for(packed);
-  if (!staging.empty()) packed.device->read(packed.blob, staging.data(), stream);
-  QuantizedMatrix matrix = read_blob(host_blob(packed, 0, staging), packed.descriptor, *packed.device, threads);
+  HostBytes copy(packed.device->info().backend == NYBBLE_CPU ? 0 : packed.blob.bytes);
+  if (!copy.empty()) packed.device->read(packed.blob, copy.data(), stream);
+  const auto* blob = copy.empty() ? packed.data() : reinterpret_cast<const std::byte*>(copy.data());
+  QuantizedMatrix matrix = read_blob(blob, packed.descriptor, *packed.device, threads);
   matrix.normalize();
   if (packed.descriptor.gate.rows != GateRows::halves) return matrix;
   return transpose_rows(matrix, 2, threads);

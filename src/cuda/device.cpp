@@ -63,8 +63,8 @@ class CudaDevice final : public Device {
   }
 
   size_t layout_bytes(const Format& stored) const override { return Layout(stored).bytes(); }
-  void lay_out(const QuantizedMatrix& stored, std::byte* layout, const Threads& threads) const override {
-    cuda::lay_out(stored, layout, threads);
+  void lay_out(const QuantizedMatrix& stored, BlobWriter& blob, const Threads& threads) const override {
+    cuda::lay_out(stored, blob, threads);
   }
   void read_layout(const std::byte* layout, QuantizedMatrix& stored, const Threads& threads) const override {
     cuda::read_layout(layout, stored, threads);

@@ -89,25 +89,29 @@ void read_codes(const uint8_t* in, int strip, int chunk, QuantizedMatrix& stored
 // Calls visit(row, index in the row, index in the chunk) for the values of a plane. Slots past K repeat a row's last
 // value, so that no padding divides by zero.
 template <class Visit>
-void for_each_value(const Layout& layout, const Runs& runs, int64_t values, int strip, int chunk, const Visit& visit) {
+void for_each_value(const Layout& layout, const Runs& runs, int64_t values, int strip, int chunk, Visit visit) {
   const int64_t first_row = int64_t{strip} * strip_rows;
   const int rows = std::min(strip_rows, layout.rows - strip * strip_rows);
   for (int slot = 0; slot < runs.slots; ++slot) {
     const int64_t index = std::min<int64_t>(runs.first(chunk) + slot, values - 1);
-    for (int row = 0; row < rows; ++row) visit(first_row + row, index, Layout::group_index(slot, row));
+#pragma GCC unroll 32
+    for (int row = 0; row < strip_rows; ++row) {
+      if (row < rows) visit(first_row + row, index, Layout::group_index(slot, row));
+    }
   }
 }
 
-// Calls copy(plane, offset in the plane, offset in the chunk, bytes) for every value, with the bytes as a constant.
-template <class Copy>
-void for_each_plane_value(const Format& format, const Layout& layout, int strip, int chunk, const Copy& copy) {
+// Calls copy(value in the matrix, offset in the chunk, bytes) for every value, with the bytes as a constant. All is
+// captured by value, or each store of a byte would force it to be loaded again.
+template <class Matrix, class Copy>
+void for_each_plane_value(Matrix& stored, const Layout& layout, int strip, int chunk, Copy copy) {
   for (const Plane plane : all_planes) {
-    const PlaneShape shape = format.shape_of(plane);
+    const PlaneShape shape = stored.format.shape_of(plane);
     if (shape.values == 0 || (plane == scale_plane && layout.has_row_scales)) continue;
     const auto of_size = [&, offset = layout.plane_offsets[plane]]<int Bytes>(std::integral_constant<int, Bytes>) {
       for_each_value(layout, layout.runs_of(plane), shape.values, strip, chunk,
-                     [&](int64_t row, int64_t index, int at) {
-                       copy(plane, (row * shape.values + index) * Bytes, offset + at * Bytes, Bytes);
+                     [=, values = stored.planes[plane].data()](int64_t row, int64_t index, int at) {
+                       copy(values + (row * shape.values + index) * Bytes, offset + at * Bytes, Bytes);
                      });
     };
     if (shape.value_bytes == 1) of_size(std::integral_constant<int, 1>());
@@ -119,20 +123,31 @@ void for_each_plane_value(const Format& format, const Layout& layout, int strip,
 void write_chunk(const QuantizedMatrix& stored, const Layout& layout, int strip, int chunk, uint8_t* out) {
   write_codes(stored, strip, chunk, out);
   std::fill(out + chunk_code_bytes, out + layout.chunk_bytes, 0);
-  for_each_plane_value(stored.format, layout, strip, chunk, [&](Plane plane, int64_t from, int to, int bytes) {
-    std::memcpy(out + to, stored.planes[plane].data() + from, bytes);
-  });
+  for_each_plane_value(stored, layout, strip, chunk,
+                       [out](const uint8_t* from, int to, int bytes) { std::memcpy(out + to, from, bytes); });
   if (!layout.has_zeros) return;
   for_each_value(layout, layout.groups, stored.format.groups, strip, chunk, [&](int64_t row, int64_t group, int at) {
     set_nibble(out + layout.zeros_offset, at, stored.zero(row, group));
   });
 }
 
+// Chunks read many rows side by side, which the CPU's prefetcher does not follow. So each asks for its share of the
+// next strip.
+void write_strip(const QuantizedMatrix& stored, const Layout& layout, int strip, uint8_t* out) {
+  const int64_t next_strip = (strip + 1) * int64_t{strip_rows} * stored.format.code_row_bytes();
+  for (int chunk = 0; chunk < layout.chunks; ++chunk) {
+    const int64_t share = next_strip + int64_t{chunk} * chunk_code_bytes;
+    for (int64_t at = share; at < std::min(share + chunk_code_bytes, std::ssize(stored.codes)); at += chunk_row_bytes) {
+      __builtin_prefetch(&stored.codes[at], 0, 2);
+    }
+    write_chunk(stored, layout, strip, chunk, out + layout.chunk_offset(0, chunk));
+  }
+}
+
 void read_chunk(const uint8_t* in, const Layout& layout, int strip, int chunk, QuantizedMatrix& stored) {
   read_codes(in, strip, chunk, stored);
-  for_each_plane_value(stored.format, layout, strip, chunk, [&](Plane plane, int64_t to, int from, int bytes) {
-    std::memcpy(stored.planes[plane].data() + to, in + from, bytes);
-  });
+  for_each_plane_value(stored, layout, strip, chunk,
+                       [in](uint8_t* to, int from, int bytes) { std::memcpy(to, in + from, bytes); });
   if (!layout.has_zeros) return;
   for_each_value(layout, layout.groups, stored.format.groups, strip, chunk, [&](int64_t row, int64_t group, int at) {
     set_nibble(stored.zero_row(row), group, get_nibble(in + layout.zeros_offset, at) ^ stored.format.sign_flip());
@@ -174,19 +189,18 @@ Layout::Layout(const Format& stored)
   chunk_bytes = zeros_offset + (has_zeros ? groups.slots * strip_rows / 2 : 0);
 }
 
-void lay_out(const QuantizedMatrix& stored, std::byte* blob, const Threads& threads) {
+void lay_out(const QuantizedMatrix& stored, BlobWriter& blob, const Threads& threads) {
   const Layout layout(stored.format);
-  const Lookups lookups = make_lookups(stored.format, layout);
-  if (layout.has_lookups()) store_unaligned(blob + layout.lookups_offset(), 0, lookups);
-  threads.for_each(layout.strips, strip_rows * stored.format.k, [&](int64_t index) {
-    const auto strip = static_cast<int>(index);
-    for (int chunk = 0; chunk < layout.chunks; ++chunk) {
-      write_chunk(stored, layout, strip, chunk, reinterpret_cast<uint8_t*>(blob + layout.chunk_offset(strip, chunk)));
-    }
-    for (int row = 0; row < strip_rows; ++row) {
-      write_row_tail(stored, layout, lookups.level_unit, index * strip_rows + row, blob);
-    }
-  });
+  constexpr int64_t cached_bytes = 512 << 10;  // of a thread's L2
+  const int64_t at_once = threads.workers() * ceil_div(cached_bytes, layout.strip_bytes());
+  for (int64_t first = 0; first < layout.strips; first += at_once) {
+    const int64_t count = std::min(at_once, layout.strips - first);
+    auto* out = reinterpret_cast<uint8_t*>(blob.next(count * layout.strip_bytes()));
+    threads.for_each(count, strip_rows * stored.format.k, [&](int64_t index) {
+      write_strip(stored, layout, static_cast<int>(first + index), out + index * layout.strip_bytes());
+    });
+  }
+  write_tail(stored, layout, blob, threads);
 }
 
 void read_layout(const std::byte* blob, QuantizedMatrix& stored, const Threads& threads) {

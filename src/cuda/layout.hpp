@@ -33,6 +33,7 @@
 #include <cstdint>
 #include <numeric>
 
+#include "core/blob_writer.hpp"
 #include "core/matrix.hpp"
 
 namespace nybble::impl::cuda {
@@ -151,7 +152,7 @@ struct Weights {
   bool remainders = false;   // in place of a table's levels, what rounding takes from them
 };
 
-void lay_out(const QuantizedMatrix& stored, std::byte* blob, const Threads& threads);
+void lay_out(const QuantizedMatrix& stored, BlobWriter& blob, const Threads& threads);
 void read_layout(const std::byte* blob, QuantizedMatrix& stored, const Threads& threads);
 
 }  // namespace nybble::impl::cuda

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <limits>
 
 namespace nybble::impl::cuda {
@@ -88,8 +87,6 @@ float scale_bound(const QuantizedMatrix& stored, const Layout& layout, float lev
   return std::isnormal(bound) ? bound : largest;
 }
 
-}  // namespace
-
 Lookups make_lookups(const Format& format, const Layout& layout) {
   Lookups lookups{.subscales = {}, .table = format.table, .levels = {}, .level_unit = 1};
   for (int byte = 0; byte < std::ssize(lookups.subscales); ++byte) {
@@ -100,13 +97,20 @@ Lookups make_lookups(const Format& format, const Layout& layout) {
   return lookups;
 }
 
-void write_row_tail(const QuantizedMatrix& stored, const Layout& layout, float level_unit, int64_t row,
-                    std::byte* blob) {
-  const bool padding = row >= layout.rows;
-  store_unaligned(blob + layout.scale_bounds_offset(), row, padding ? 0 : scale_bound(stored, layout, level_unit, row));
-  if (!layout.has_row_scales) return;
-  const int64_t bytes = size_of(layout.scale_type);
-  std::memcpy(blob + layout.row_scales_offset() + row * bytes, stored.plane_row(scale_plane, padding ? 0 : row), bytes);
+}  // namespace
+
+void write_tail(const QuantizedMatrix& stored, const Layout& layout, BlobWriter& blob, const Threads& threads) {
+  const Lookups lookups = make_lookups(stored.format, layout);
+  const int64_t padded_rows = int64_t{layout.strips} * strip_rows;
+  std::byte* bounds = blob.next(padded_rows * sizeof(float));
+  threads.for_each(padded_rows, stored.format.k / step_columns, [&](int64_t row) {
+    store_unaligned(bounds, row, row < layout.rows ? scale_bound(stored, layout, lookups.level_unit, row) : 0);
+  });
+  for (int64_t row = 0; layout.has_row_scales && row < padded_rows; ++row) {
+    const uint8_t* scale = stored.plane_row(scale_plane, row < layout.rows ? row : 0);
+    blob.append(std::as_bytes(std::span(scale, size_of(layout.scale_type))));
+  }
+  if (layout.has_lookups()) blob.append(std::as_bytes(std::span(&lookups, 1)));
 }
 
 }  // namespace nybble::impl::cuda

@@ -10,10 +10,6 @@
 
 namespace nybble::impl::cuda {
 
-Lookups make_lookups(const Format& format, const Layout& layout);
-
-// The bound and the scale of a row, which may be padding.
-void write_row_tail(const QuantizedMatrix& stored, const Layout& layout, float level_unit, int64_t row,
-                    std::byte* blob);
+void write_tail(const QuantizedMatrix& stored, const Layout& layout, BlobWriter& blob, const Threads& threads);
 
 }  // namespace nybble::impl::cuda

@@ -86,8 +86,8 @@ class OpenClDevice final : public Device {
   }
 
   size_t layout_bytes(const Format& stored) const override { return tiles::Layout(stored).bytes(); }
-  void lay_out(const QuantizedMatrix& stored, std::byte* layout, const Threads& threads) const override {
-    tiles::lay_out(stored, layout, threads);
+  void lay_out(const QuantizedMatrix& stored, BlobWriter& blob, const Threads& threads) const override {
+    tiles::lay_out(stored, blob.next(layout_bytes(stored.format)), threads);
   }
   void read_layout(const std::byte* layout, QuantizedMatrix& stored, const Threads& threads) const override {
     tiles::read_layout(layout, stored, threads);

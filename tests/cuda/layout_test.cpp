@@ -26,7 +26,8 @@ QuantizedMatrix random_matrix(const Format& format) {
 
 std::vector<std::byte> blob_of(const QuantizedMatrix& matrix, std::byte earlier_contents = {}) {
   std::vector<std::byte> blob(Layout(matrix.format).bytes(), earlier_contents);
-  lay_out(matrix, blob.data(), {});
+  BlobWriter writer(blob.data());
+  lay_out(matrix, writer, {});
   return blob;
 }
 
