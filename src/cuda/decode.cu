@@ -86,14 +86,15 @@ constexpr std::array<DecodeKernel, 4> kernels_with{
     decode_kernel<Decoder<F16, SumSteps>, 1>, decode_kernel<Decoder<F16, SumSteps>, 2>,
     decode_kernel<Decoder<BF16, SumSteps>, 1>, decode_kernel<Decoder<BF16, SumSteps>, 2>};
 
-constexpr std::array kernels{
-    kernels_with<IntegerDecoder, 1>, kernels_with<IntegerDecoder, 2>, kernels_with<IntegerDecoder, 4>,
-    kernels_with<IntegerDecoder, 8>, kernels_with<OffsetDecoder, 1>,  kernels_with<OffsetDecoder, 2>,
-    kernels_with<OffsetDecoder, 4>,  kernels_with<TableDecoder, 1>,   kernels_with<TableDecoder, 2>};
+constexpr std::array kernels{kernels_with<IntegerDecoder, 1>, kernels_with<IntegerDecoder, 2>,
+                             kernels_with<IntegerDecoder, 4>, kernels_with<IntegerDecoder, 8>,
+                             kernels_with<OffsetDecoder, 1>,  kernels_with<OffsetDecoder, 2>,
+                             kernels_with<OffsetDecoder, 4>,  kernels_with<OffsetDecoder, 8>,
+                             kernels_with<TableDecoder, 1>,   kernels_with<TableDecoder, 2>};
 
 DecodeKernel choose_kernel(const DecodeCall& call) {
   const Family family = call.w.layout.family;
-  const int first = family == Family::zero_point ? 0 : family == Family::offset ? 4 : 7;
+  const int first = family == Family::zero_point ? 0 : family == Family::offset ? 4 : 8;
   return kernels[first + std::countr_zero<unsigned>(sum_steps(call.w.layout))]
                 [(call.x.dtype == DType::f16 ? 0 : 2) + (call.geometry.x_rows > operand_rows ? 1 : 0)];
 }

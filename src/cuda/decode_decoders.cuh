@@ -97,7 +97,10 @@ class AffineDecoder {
 
   __device__ void end_sum(int step, float (&scales)[4]) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) scales[i] = __shfl_sync(~0U, own_[step % own_groups].scales[i], step / 2, 4);
+    for (int i = 0; i < 4; ++i) {
+      const float own = own_[step % own_groups].scales[i];
+      scales[i] = SumSteps == chunk_steps ? own : __shfl_sync(~0U, own, step / 2, 4);
+    }
   }
 
   // Of the groups that this lane read.

@@ -33,8 +33,8 @@ struct Decoder {
 };
 
 // By family.
-constexpr std::array decoders{Decoder{{255, 330}, {25, 40}, 1.1F, 500}, Decoder{{430, 500}, {25, 40}, 1.45F, 700},
-                              Decoder{{400, 410}, {27, 38}, 1.35F, 1700}};
+constexpr std::array decoders{Decoder{{255, 330}, {25, 40}, 1.1F, 500}, Decoder{{440, 515}, {25, 52}, 1.4F, 900},
+                              Decoder{{400, 410}, {27, 38}, 1.3F, 2200}};
 
 constexpr float x_copy_clocks = 46;      // one warp, two rows of a chunk
 constexpr float shared_x_clocks = 1;     // for each row and band: all begin by asking L2 for the same lines

@@ -24,7 +24,7 @@ inline constexpr int max_x_rows = 2 * operand_rows;
 // The steps after which the kernel scales its sums.
 constexpr int sum_steps(const Layout& layout) {
   const int steps = layout.groups.steps;
-  if (layout.family != Family::zero_point) return std::gcd(steps, layout.family == Family::offset ? 4 : 2);
+  if (layout.family != Family::zero_point) return std::gcd(steps, layout.family == Family::offset ? chunk_steps : 2);
   return layout.groups.drifts() ? 1 : std::min(steps, chunk_steps);
 }
 
