@@ -19,6 +19,7 @@ struct Avx2 : Vectors<8> {
   static void to_f16(Floats values, uint16_t* to) {
     store_vector(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
   }
+  static Ints from_bytes(const uint8_t* from) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }
   static Floats look_up(Ints codes, const float* table) {
     return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(table), __m256i(codes)),
                             _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), __m256i(codes)),

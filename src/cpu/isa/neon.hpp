@@ -17,6 +17,9 @@ struct Neon : Vectors<4> {
   static Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
   static Floats from_f16(const uint16_t* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
   static void to_f16(Floats values, uint16_t* to) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(values))); }
+  static Ints from_bytes(const uint8_t* from) {
+    return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load_vector<uint32_t>(from)))));
+  }
   static Floats look_up(Ints codes, const float* table) {
     const Ints bytes = (codes & 15) * 0x04040404 + 0x03020100;
     return Floats(vqtbl4q_u8(vld1q_u8_x4(reinterpret_cast<const uint8_t*>(table)), uint8x16_t(bytes)));

@@ -17,6 +17,7 @@ struct Portable : Vectors<4> {
   static void to_f16(Floats values, uint16_t* to) {
     for (int i = 0; i < lanes; ++i) to[i] = float_to_f16(values[i]);
   }
+  static Ints from_bytes(const uint8_t* from) { return Ints{from[0], from[1], from[2], from[3]} << 24 >> 24; }
   static Floats look_up(Ints codes, const float* table) {
     return Floats{table[codes[0] & 15], table[codes[1] & 15], table[codes[2] & 15], table[codes[3] & 15]};
   }

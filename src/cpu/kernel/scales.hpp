@@ -13,7 +13,7 @@ struct alignas(64) BlockScales {
 };
 
 // NOLINTBEGIN(bugprone-branch-clone): it takes all loops under a pragma for the same
-template <class Isa>
+template <class Isa, bool HasCentres>
 class ScaleReader {
  public:
   ScaleReader(const Job& job, int64_t tile)
@@ -28,51 +28,60 @@ class ScaleReader {
       read_group(block);
       ++group_;
     } else {
-      block = previous;
+      std::memcpy(&block, &previous, HasCentres ? sizeof block : sizeof block.scales);
     }
     --blocks_left_;
   }
 
  private:
-  using Values = float[tile_rows];
+  using Floats = typename Isa::Floats;
+  using Ints = typename Isa::Ints;
+  static constexpr int vectors = tile_rows / Isa::lanes;
+  // In registers. Left to itself the compiler stores what it makes of bytes in half vectors, and a load that spans two
+  // stores has to wait for both to reach the cache.
+  using Values = Floats[vectors];
 
   [[gnu::always_inline]] void read_group(BlockScales& out) {
-    const bool has_offsets = format_.family == Family::offset;
+    const bool has_offsets = HasCentres && format_.family == Family::offset;
+    Values scales;
+    Values centres = {};
     if (!format_.has_subscales()) {
-      read_plane(scale_plane, group_, out.scales);
-      if (has_offsets) read_plane(offset_plane, group_, out.centres);
+      read_plane(scale_plane, group_, scales);
+      if (has_offsets) read_plane(offset_plane, group_, centres);
     } else {
       if (groups_left_ == 0) read_span();
       --groups_left_;
-      refine(subscale_plane, shared_.scales, out.scales);
-      if (has_offsets) refine(suboffset_plane, shared_.centres, out.centres);
+      refine(subscale_plane, shared_scales_, scales);
+      if (has_offsets) refine(suboffset_plane, shared_offsets_, centres);
     }
 
-    if (format_.family == Family::table) {
-#pragma omp simd
-      for (float& scale : out.scales) scale *= level_unit_;
-    } else if (format_.has_zeros) {
+    if constexpr (!HasCentres) {
+      NYBBLE_UNROLLED for (Floats& scale : scales) scale *= level_unit_;
+    } else if (!has_offsets) {
       const uint8_t* zeros = fetch(layout_.zeros_offset + group_ * zero_bytes, zero_bytes);
-#pragma omp simd
-      for (int i = 0; i < zero_bytes; ++i) {
-        out.centres[i] = static_cast<float>(8 - (zeros[i] & 15)) * out.scales[i];
-        out.centres[i + zero_bytes] = static_cast<float>(8 - (zeros[i] >> 4)) * out.scales[i + zero_bytes];
+      NYBBLE_UNROLLED for (int v = 0; v < vectors; ++v) {
+        const int row = v * Isa::lanes;
+        const Ints zero = Isa::from_bytes(zeros + row % zero_bytes) >> row / zero_bytes * 4 & 15;
+        centres[v] = __builtin_convertvector(8 - zero, Floats) * scales[v];
       }
     } else if (format_.float_zeros) {
-#pragma omp simd
-      for (int i = 0; i < tile_rows; ++i) out.centres[i] = (8 - out.centres[i]) * out.scales[i];
-    } else if (has_offsets) {
-#pragma omp simd
-      for (int i = 0; i < tile_rows; ++i) out.centres[i] += 8 * out.scales[i];
+      NYBBLE_UNROLLED for (int v = 0; v < vectors; ++v) centres[v] = (8 - centres[v]) * scales[v];
+    } else {
+      NYBBLE_UNROLLED for (int v = 0; v < vectors; ++v) centres[v] += 8 * scales[v];
+    }
+
+    NYBBLE_UNROLLED for (int v = 0; v < vectors; ++v) {
+      store_vector(out.scales + v * Isa::lanes, scales[v]);
+      if constexpr (HasCentres) store_vector(out.centres + v * Isa::lanes, centres[v]);
     }
   }
 
-  void read_span() {
-    read_plane(scale_plane, span_, shared_.scales);
-    if (format_.family == Family::offset) read_plane(offset_plane, span_, shared_.centres);
+  [[gnu::always_inline]] void read_span() {
+    read_plane(scale_plane, span_, shared_scales_);
+    if (format_.family == Family::offset) read_plane(offset_plane, span_, shared_offsets_);
     if (format_.scales_divide) {
-      for (float& value : shared_.scales) value = 1 / value;
-      for (float& value : shared_.centres) value = 1 / value;
+      for (Floats& values : shared_scales_) values = 1 / values;
+      for (Floats& values : shared_offsets_) values = 1 / values;
     }
     groups_left_ = format_.scale_span;
     ++span_;
@@ -80,24 +89,30 @@ class ScaleReader {
 
   [[gnu::always_inline]] void read_plane(Plane plane, int64_t index, Values& out) const {
     const int bytes = tile_rows * size_of(format_.scale_type);
-    to_floats<Isa, tile_rows>(format_.scale_type, fetch(layout_.plane_offsets[plane] + index * bytes, bytes), out);
+    const uint8_t* from = fetch(layout_.plane_offsets[plane] + index * bytes, bytes);
+    alignas(64) float values[tile_rows];
+    to_floats<Isa, tile_rows>(format_.scale_type, from, values);
+    NYBBLE_UNROLLED for (int v = 0; v < vectors; ++v) out[v] = load_vector<Floats>(values + v * Isa::lanes);
   }
 
   [[gnu::always_inline]] void refine(Plane plane, const Values& shared, Values& out) const {
     const uint8_t* bytes = fetch(layout_.plane_offsets[plane] + group_ * tile_rows, tile_rows);
     if (format_.subscale == Subscale::i8) {
-#pragma omp simd
-      for (int i = 0; i < tile_rows; ++i) out[i] = shared[i] * static_cast<float>(static_cast<int8_t>(bytes[i]));
+      NYBBLE_UNROLLED for (int v = 0; v < vectors; ++v) {
+        out[v] = shared[v] * __builtin_convertvector(Isa::from_bytes(bytes + v * Isa::lanes), Floats);
+      }
     } else if (format_.subscale == Subscale::e8m0) {
-#pragma omp simd
-      for (int i = 0; i < tile_rows; ++i) out[i] = shared[i] * e8m0_to_float(bytes[i]);
+      NYBBLE_UNROLLED for (int v = 0; v < vectors; ++v) {
+        const Ints exponents = Isa::from_bytes(bytes + v * Isa::lanes) & 0xff;
+        out[v] = shared[v] * Floats(exponents == 0 ? broadcast<Ints>(1 << 22) : exponents << 23);
+      }
     } else {
       alignas(64) uint16_t halves[tile_rows];
 #pragma omp simd
       for (int i = 0; i < tile_rows; ++i) halves[i] = e4m3_as_small_f16(bytes[i]);
-      to_floats<Isa, tile_rows>(DType::f16, halves, out);
-#pragma omp simd
-      for (int i = 0; i < tile_rows; ++i) out[i] = shared[i] * (out[i] * e4m3_per_f16);
+      NYBBLE_UNROLLED for (int v = 0; v < vectors; ++v) {
+        out[v] = shared[v] * (Isa::from_f16(halves + v * Isa::lanes) * e4m3_per_f16);
+      }
     }
   }
 
@@ -117,7 +132,8 @@ class ScaleReader {
   int64_t span_ = 0;
   int64_t blocks_left_ = 0;  // in the group
   int64_t groups_left_ = 0;  // in the span
-  BlockScales shared_ = {};
+  Values shared_scales_ = {};
+  Values shared_offsets_ = {};
 };
 // NOLINTEND(bugprone-branch-clone)
 

@@ -54,7 +54,7 @@ class TileLoop {
 
   void multiply_tile(int64_t tile) {
     const Layout& layout = job_.layout;
-    ScaleReader<Isa> reader(job_, tile);
+    ScaleReader<Isa, HasCentres> reader(job_, tile);
     std::memset(totals_, 0, tokens_.size() * sizeof totals_[0]);
     for (first_block_ = 0; first_block_ < layout.blocks; first_block_ += stretch_blocks) {
       blocks_ = static_cast<int>(std::min<int64_t>(stretch_blocks, layout.blocks - first_block_));

@@ -5,6 +5,7 @@
 //   vectors, x_rows                 the products that fit its registers: vectors of outputs, by parts of tokens
 //   multiply_add(a, b, c)
 //   from_f16(from), to_f16(v, to)
+//   from_bytes(from)                a signed byte to each lane
 //   look_up(codes, floats)          a table's entry for the low nibble of each lane
 //
 // and, if it `has_integers`:
