@@ -64,6 +64,11 @@ typedef struct nybble_arrays {
 NYBBLE_API nybble_status nybble_matrix_create(const nybble_arrays* arrays, nybble_matrix** matrix);
 NYBBLE_API void nybble_matrix_free(nybble_matrix* matrix);
 
+/* Copies n rows of blocks, as a GGUF file or a ggml tensor holds them. `type` is "Q4_0", "Q4_1", "Q4_K", "IQ4_NL",
+ * "IQ4_XS", "MXFP4" or "NVFP4". */
+NYBBLE_API nybble_status nybble_matrix_from_gguf(const char* type, const void* blocks, size_t bytes, int64_t n,
+                                                 int64_t k, const nybble_threads* threads, nybble_matrix** matrix);
+
 /* The matrix's own arrays, valid while it lives. One group over the row is reported as NYBBLE_WHOLE_ROW. */
 NYBBLE_API nybble_status nybble_matrix_arrays(const nybble_matrix* matrix, nybble_arrays* arrays);
 

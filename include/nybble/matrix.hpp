@@ -3,6 +3,8 @@
 #include <nybble/matrix.h>
 #include <nybble/types.hpp>
 
+#include <cstddef>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -110,6 +112,13 @@ class QuantizedMatrix {
  private:
   std::shared_ptr<const nybble_matrix> handle_;
 };
+
+inline QuantizedMatrix from_gguf(const char* type, std::span<const std::byte> blocks, int64_t n, int64_t k,
+                                 const Threads& threads = {}) {
+  using namespace detail;
+  return QuantizedMatrix(make(nybble_matrix_free, nybble_matrix_from_gguf, type, blocks.data(), blocks.size(), n, k,
+                              address(to_c(threads))));
+}
 
 inline QuantizedMatrix join(const std::vector<QuantizedMatrix>& parts) {
   std::vector<const nybble_matrix*> handles;

@@ -4,11 +4,20 @@
 #include "core/arrays.hpp"
 #include "core/quantize.hpp"
 #include "core/slice.hpp"
+#include "formats/gguf_layers.hpp"
 
 using namespace nybble::impl;
 
 nybble_status nybble_matrix_create(const nybble_arrays* arrays, nybble_matrix** matrix) {
   return create(matrix, [&] { return matrix_from_arrays(sized("arrays", arrays)); });
+}
+
+nybble_status nybble_matrix_from_gguf(const char* type, const void* blocks, size_t bytes, int64_t n, int64_t k,
+                                      const nybble_threads* threads, nybble_matrix** matrix) {
+  return create(matrix, [&] {
+    const std::span all(static_cast<const uint8_t*>(not_null("the pointer to the blocks", blocks)), bytes);
+    return formats::read_gguf_blocks(not_null("the blocks' type", type), all, n, k, read_threads(threads));
+  });
 }
 
 void nybble_matrix_free(nybble_matrix* matrix) { delete matrix; }

@@ -1,4 +1,8 @@
 // GGUF's 4-bit types. A row is a run of blocks, and reading it deals each block's fields out to the matrix's arrays.
+#include "formats/gguf_layers.hpp"
+
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -97,26 +101,63 @@ void read_row(const uint8_t* blocks, int64_t row, QuantizedMatrix& matrix) {
 constexpr Table iq4_table{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 
 struct LayerType {
+  template <class Block>
+  static constexpr LayerType of(std::string_view name, const Format& format) {
+    return {name, format, read_row<Block>, Block::weights, sizeof(Block)};
+  }
+
+  bool is_fp4() const { return format.table == e2m1_table; }
+
   std::string_view name;
-  decltype(&read_row<BlockQ4_0>) read;
   Format format;  // but for its sizes
+  decltype(&read_row<BlockQ4_0>) read;
+  int64_t block_weights;
+  int64_t block_bytes;
 };
 
-constexpr auto layer_types = std::to_array<LayerType>({
-    {"Q4_0", read_row<BlockQ4_0>, {.group_size = 32}},
-    {"Q4_1", read_row<BlockQ4_1>, {.group_size = 32, .family = Family::offset}},
-    {"Q4_K",
-     read_row<BlockQ4_K>,
-     {.group_size = 32, .family = Family::offset, .subscale = Subscale::i8, .scale_span = 8}},
-    {"IQ4_NL", read_row<BlockQ4_0>, {.group_size = 32, .family = Family::table, .table = iq4_table}},
-    {"IQ4_XS",
-     read_row<BlockIQ4_XS>,
-     {.group_size = 32, .family = Family::table, .subscale = Subscale::i8, .scale_span = 8, .table = iq4_table}},
-    {"MXFP4", read_row<BlockMXFP4>, mxfp4},
-    {"NVFP4", read_row<BlockNVFP4>, nvfp4},
-});
+constexpr std::array layer_types{
+    LayerType::of<BlockQ4_0>("Q4_0", {.group_size = 32}),
+    LayerType::of<BlockQ4_1>("Q4_1", {.group_size = 32, .family = Family::offset}),
+    LayerType::of<BlockQ4_K>("Q4_K",
+                             {.group_size = 32, .family = Family::offset, .subscale = Subscale::i8, .scale_span = 8}),
+    LayerType::of<BlockQ4_0>("IQ4_NL", {.group_size = 32, .family = Family::table, .table = iq4_table}),
+    LayerType::of<BlockIQ4_XS>(
+        "IQ4_XS",
+        {.group_size = 32, .family = Family::table, .subscale = Subscale::i8, .scale_span = 8, .table = iq4_table}),
+    LayerType::of<BlockMXFP4>("MXFP4", mxfp4),
+    LayerType::of<BlockNVFP4>("NVFP4", nvfp4),
+};
+
+QuantizedMatrix read_rows(const LayerType& type, const Format& format, const uint8_t* blocks, const Threads& threads) {
+  QuantizedMatrix matrix(format);
+  threads.for_each(format.n, format.k, [&](int64_t row) { type.read(blocks, row, matrix); });
+  return matrix;
+}
 
 }  // namespace
+
+QuantizedMatrix read_gguf_blocks(std::string_view type_name, std::span<const uint8_t> blocks, int64_t n, int64_t k,
+                                 const Threads& threads) {
+  const LayerType* type = std::ranges::find(layer_types, type_name, &LayerType::name);
+  if (type == layer_types.end()) {
+    std::array<std::string_view, layer_types.size()> names;
+    std::ranges::transform(layer_types, names.begin(), &LayerType::name);
+    fail(NYBBLE_UNSUPPORTED, "the blocks' type is '{}'; it must be one of {}", type_name, fmt::join(names, ", "));
+  }
+  Layer layer{.shape = {n, k}};
+  const Format format = layer.complete(type->format);
+  validate(format);
+  require(k % type->block_weights == 0, "k is {}; for {} it must be a multiple of {}", k, type->name,
+          type->block_weights);
+  const int64_t bytes = n * (k / type->block_weights) * type->block_bytes;
+  require(std::ssize(blocks) == bytes, "the blocks have {} bytes; {} x {} weights of {} take {}", blocks.size(), n, k,
+          type->name, bytes);
+
+  QuantizedMatrix matrix = read_rows(*type, format, blocks.data(), threads);
+  if (type->is_fp4()) GlobalScale(nullptr, layer).fill(0, matrix);
+  matrix.normalize();
+  return matrix;
+}
 
 bool recognize_gguf(const Module& module, const Config& /*config*/, Layer& layer) {
   const Tensor* weight = module.find("weight");
@@ -131,15 +172,12 @@ bool recognize_gguf(const Module& module, const Config& /*config*/, Layer& layer
   while (shape.size() < 2) shape.insert(shape.begin(), 1);
   layer.set_shape(shape);
 
-  const bool fp4 = type->format.table == e2m1_table;
-  fp4 ? module.allow_only({"weight", "scale"}) : module.allow_only({"weight"});
+  type->is_fp4() ? module.allow_only({"weight", "scale"}) : module.allow_only({"weight"});
   const GlobalScale global_scale(module.find("scale"), layer);
   const Format format = layer.complete(type->format);
   layer.read = [=, experts = layer.experts()](int64_t expert, const Threads& threads) {
-    QuantizedMatrix matrix(format);
-    const uint8_t* blocks = weight->slab(expert, experts);
-    threads.for_each(format.n, format.k, [&](int64_t row) { type->read(blocks, row, matrix); });
-    if (fp4) global_scale.fill(expert, matrix);
+    QuantizedMatrix matrix = read_rows(*type, format, weight->slab(expert, experts), threads);
+    if (type->is_fp4()) global_scale.fill(expert, matrix);
     return matrix;
   };
   return true;
