@@ -21,7 +21,9 @@ struct Avx512 : Vectors<16> {
   static void to_f16(Floats values, uint16_t* to) {
     store_vector(to, _mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
   }
-  static Ints from_bytes(const uint8_t* from) { return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, load_vector<__m128i>(from))); }
+  static Ints from_bytes(const uint8_t* from) {
+    return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, load_vector<__m128i>(from)));
+  }
   static Floats look_up(Ints codes, const float* table) {
     return _mm512_maskz_permutexvar_ps(0xffff, __m512i(codes), _mm512_loadu_ps(table));
   }
