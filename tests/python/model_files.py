@@ -91,7 +91,7 @@ CONFIGS = {
 }
 
 
-def write_quantized(model, writer, folder):
+def write_quantized(model, writer, folder, quantization_config=None):
     """Gives the folder of the 4-bit model, and transformers' own model with the same weights."""
     model.save_pretrained(folder / "dense")
     dense, quantized = load_file(folder / "dense/model.safetensors"), {}
@@ -110,6 +110,7 @@ def write_quantized(model, writer, folder):
             folder / part / "model.safetensors",
             {"format": "pt"},
         )
-    config = json.loads((folder / "dense/config.json").read_text()) | {"quantization_config": CONFIGS[writer]}
+    config = json.loads((folder / "dense/config.json").read_text())
+    config["quantization_config"] = quantization_config or CONFIGS[writer]
     (folder / "quantized/config.json").write_text(json.dumps(config))
     return folder / "quantized", transformers.AutoModelForCausalLM.from_pretrained(folder / "dense")

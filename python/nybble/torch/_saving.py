@@ -67,11 +67,11 @@ def _implied_group_size(k: int, groups: int) -> int:
     return 0 if groups == 1 else -(-k // groups)
 
 
-def from_tensors(tensors: Mapping[str, Tensor]) -> QuantizedMatrix:
+def from_tensors(tensors: Mapping[str, Tensor], group_size: int | None = None) -> QuantizedMatrix:
     saved = {name: _as_array(tensor) for name, tensor in tensors.items()}
     n, k = saved["weight_shape"].tolist()
     fields: dict[str, Any] = {field: saved[name] for name, field in _ARRAYS.items() if name in saved}
-    fields["group_size"] = _implied_group_size(k, saved["weight_scale"].shape[-1])
+    fields["group_size"] = _implied_group_size(k, saved["weight_scale"].shape[-1]) if group_size is None else group_size
     if "weight_format" in saved:
         fields["group_size"], subscale_type, fields["scale_span"], divide = saved["weight_format"].tolist()
         fields |= {"subscale_type": list(SUBSCALE_TYPES)[subscale_type], "scales_divide": bool(divide)}
