@@ -48,13 +48,14 @@ struct Levels {
   static constexpr float byte_step = 0.125F;
 
   Table floats = {};
-  std::array<int8_t, 16> bytes = {};  // of a table, in those steps
+  std::array<int8_t, 16> bytes = {};  // a table's are in those steps
   bool fit_bytes = true;              // as FP4's and IQ4's do
   float unit = 1;
 };
 
 struct Job {
   int64_t token_bytes() const { return layout.blocks * block_bytes(activations); }
+  bool has_centres() const { return format.family == Family::offset || format.has_zeros; }
 
   const std::byte* blob;
   const int32_t* column_map;  // null if every column is its own input
@@ -64,7 +65,7 @@ struct Job {
   Levels levels;
   View x = {};
   Epilogue epilogue = {};
-  std::byte* blocks = nullptr;  // [token][block]; they count in sum_unit
+  std::byte* blocks = nullptr;  // [token][block], unless the kernel has an order of its own; they count in sum_unit
 };
 
 struct Range {
@@ -77,6 +78,9 @@ struct Range {
 // The tokens that are multiplied by a tile before the next is read.
 inline constexpr int max_batch_tokens = 64;
 
+// Every batch but the last is whole teams. One already hides the time of reading the weights once more.
+inline constexpr int team_tokens = 16;
+
 struct Kernel {
   const char* name;
   bool has_integers;
@@ -84,6 +88,7 @@ struct Kernel {
   void (*multiply)(const Job& job, Range tokens, Range tiles);
   // One row of y, from those of `results` whose places are not negative.
   void (*combine)(const View& results, std::span<const int32_t> places, const float* weights, const Epilogue& epilogue);
+  int64_t batch_bytes = 512 << 10;  // what a batch's blocks may take of L2
 };
 
 }  // namespace nybble::impl::cpu

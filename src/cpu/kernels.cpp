@@ -23,6 +23,7 @@ std::vector<Kernel> find_kernels() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (cpuid(1, 0)[2] & bit_F16C) != 0) {
     if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512vl")) {
+      if (system_has_amx()) kernels.push_back(amx_kernel);
       kernels.push_back(avx512_kernel);
     }
     if ((cpuid(7, 1)[0] & bit_AVXVNNI) != 0) kernels.push_back(avxvnni_kernel);

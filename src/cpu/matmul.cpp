@@ -9,10 +9,6 @@ namespace {
 // More rows of x than this many bytes of blocks are taken in turns.
 constexpr int64_t max_blocks_bytes = 8 << 20;
 
-// What a batch's blocks may take of L2, and the tokens that hide the time of reading the weights once more.
-constexpr int64_t batch_bytes = 512 << 10;
-constexpr int64_t min_batch_tokens = 16;
-
 // A task must be worth waking a thread for. Several to a thread even out those that are slow or late.
 constexpr int64_t min_task_products = 1 << 19;
 constexpr int64_t tasks_per_worker = 8;
@@ -20,7 +16,7 @@ constexpr int64_t tasks_per_worker = 8;
 Levels levels_of(const Format& format) {
   Levels levels;
   if (format.family != Family::table) {
-    for (int code = 0; code < 16; ++code) levels.floats[code] = static_cast<float>(code - 8);
+    for (int code = 0; code < 16; ++code) levels.floats[code] = levels.bytes[code] = static_cast<int8_t>(code - 8);
     return levels;
   }
   float largest = 8 * std::numeric_limits<float>::min();
@@ -41,7 +37,7 @@ class BorrowedMemory {
  public:
   explicit BorrowedMemory(size_t bytes) {
     if (!thread_is_ending) bytes_ = std::move(kept.bytes);
-    if (bytes_.size() < bytes) bytes_ = HostBytes(bytes);
+    if (bytes_.size() < bytes + alignment) bytes_ = HostBytes(bytes + alignment);
   }
   BorrowedMemory(const BorrowedMemory&) = delete;
   BorrowedMemory& operator=(const BorrowedMemory&) = delete;
@@ -49,9 +45,13 @@ class BorrowedMemory {
     if (!thread_is_ending) kept.bytes = std::move(bytes_);
   }
 
-  std::byte* data() { return reinterpret_cast<std::byte*>(bytes_.data()); }
+  std::byte* data() {
+    return reinterpret_cast<std::byte*>(round_up(reinterpret_cast<uintptr_t>(bytes_.data()), alignment));
+  }
 
  private:
+  static constexpr uintptr_t alignment = 64;
+
   // A caller's own destructors, or its atexit handlers, may multiply after this one has run.
   struct Kept {
     ~Kept() { thread_is_ending = true; }
@@ -77,8 +77,8 @@ void prepare(const Kernel& kernel, const Job& job, const Threads& threads) {
 void multiply(const Kernel& kernel, const Job& job, const Threads& threads) {
   const int64_t tokens = job.x.rows;
   const int64_t tiles = job.layout.tiles;
-  const int64_t batch = std::clamp<int64_t>(batch_bytes / job.token_bytes() / min_batch_tokens * min_batch_tokens,
-                                            min_batch_tokens, max_batch_tokens);
+  const int64_t batch = std::clamp<int64_t>(kernel.batch_bytes / job.token_bytes() / team_tokens * team_tokens,
+                                            team_tokens, max_batch_tokens);
   const int64_t batches = ceil_div(tokens, batch);
   const int64_t least_tiles = ceil_div(min_task_products, std::min(tokens, batch) * tile_rows * job.format.k);
   const int64_t most_bands = threads.workers() == 1 ? 1 : ceil_div(threads.workers() * tasks_per_worker, batches);

@@ -21,7 +21,7 @@ double error_with(Activations activations, const HostArray& x, const QuantizedMa
   return relative_error(multiply(x, packed, DType::f32, {.activations = activations}), exact_product(x, w));
 }
 
-// Fifteen tokens take a pass of every size.
+// Thirty-one tokens take a pass of every size.
 TEST_P(Cpu, EachChoiceOfActivationsHasItsError) {
   std::vector<MatrixFormat> formats{{.n = 70, .k = 1100, .zero_points = true},
                                     {.n = 64, .k = 600, .group_size = 48, .act_order = true}};
@@ -29,7 +29,7 @@ TEST_P(Cpu, EachChoiceOfActivationsHasItsError) {
   for (const MatrixFormat& format : formats) {
     const QuantizedMatrix matrix = random_matrix(format, 1);
     const PackedMatrix packed = target().pack(matrix);
-    const HostArray x = gaussian(DType::f32, 15, format.k, 1);
+    const HostArray x = gaussian(DType::f32, 31, format.k, 1);
     EXPECT_LE(error_with(Activations::f32, x, matrix, packed), 5e-7) << describe(format);
     EXPECT_LE(error_with(Activations::int16, x, matrix, packed), 3e-5) << describe(format);
     EXPECT_LE(error_with(Activations::int8, x, matrix, packed), 7e-3) << describe(format);
@@ -57,8 +57,8 @@ TEST_P(Cpu, NoSumSaturates) {
     for (const float level : {127.0F, -127.0F}) {
       std::ranges::fill(data.table, level);
       const QuantizedMatrix matrix = data.matrix();
-      HostArray x(DType::f32, 2, matrix.k());
-      for (int64_t i = 0; i < 2 * matrix.k(); ++i) x.set(i % 2, i / 2, i % 2 == 0 ? 0.7 : -0.7);
+      HostArray x(DType::f32, 18, matrix.k());
+      for (int64_t i = 0; i < x.rows() * matrix.k(); ++i) x.set(i % x.rows(), i / x.rows(), i % 2 == 0 ? 0.7 : -0.7);
       for (const Activations activations : all_activations) {
         EXPECT_LE(error_with(activations, x, matrix, target().pack(matrix)), 1e-6) << level;
       }
@@ -113,6 +113,40 @@ TEST_P(Cpu, RowsStayApartWithAnyActivations) {
     }
   }
 }
+
+// With AMX, the first 32 rows go through other instructions than a row alone.
+TEST_P(Cpu, NoFormatsBitsDependOnTheBatch) {
+  for (const NamedFormat& named : named_formats) {
+    const PackedMatrix packed = target().pack(random_matrix(named.of_shape(40, 600), 4));
+    const HostArray x = gaussian(DType::f32, 33, packed.k(), 4);
+    for (const Activations activations : all_activations) {
+      const HostArray y = multiply(x, packed, DType::f32, {.activations = activations});
+      const std::array<int64_t, 4> rows{0, 15, 20, 32};
+      EXPECT_TRUE(same_bits(multiply(x.select_rows(rows), packed, DType::f32, {.activations = activations}),
+                            y.select_rows(rows)))
+          << named.name;
+    }
+  }
+}
+
+#ifdef __x86_64__
+TEST(Amx, LeavesTheCallersShapesOfRegisters) {
+  if (unstable::kernels(Device("cpu")).front() != "amx") GTEST_SKIP() << "this processor has no AMX";
+  using Shapes = std::array<uint8_t, 64>;
+  const Shapes none{};
+  Shapes one_register{1};
+  one_register[16] = 12;  // bytes in a row
+  one_register[48] = 5;   // rows
+  const PackedMatrix packed = pack(random_matrix({.n = 32, .k = 64}, 4), Device("cpu"));
+  for (const Shapes& before : {one_register, none}) {
+    asm volatile("ldtilecfg %0" : : "m"(before) : "memory");
+    multiply(gaussian(DType::f32, 16, 64, 4), packed, DType::f32, {.threads = {1}});
+    Shapes after{};
+    asm volatile("sttilecfg %0" : "=m"(after) : : "memory");
+    EXPECT_EQ(after, before);
+  }
+}
+#endif
 
 // A pool that steals work may have the waiting thread begin another product.
 TEST_P(Cpu, AProductMayBeginInsideAnother) {

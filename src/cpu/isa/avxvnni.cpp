@@ -5,7 +5,7 @@
 
 NYBBLE_BEGIN_TARGET("avx2,fma,f16c,avxvnni")
 #include "cpu/isa/avx2.hpp"
-#include "cpu/kernel/tile_loop.hpp"
+#include "cpu/kernel/vector_kernel.hpp"
 
 namespace nybble::impl::cpu {
 

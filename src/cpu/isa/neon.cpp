@@ -1,7 +1,7 @@
 // Every 64-bit Arm.
 #include "cpu/isa/neon.hpp"
 
-#include "cpu/kernel/tile_loop.hpp"
+#include "cpu/kernel/vector_kernel.hpp"
 #include "cpu/kernels.hpp"
 
 namespace nybble::impl::cpu {

@@ -5,7 +5,7 @@
 
 NYBBLE_BEGIN_TARGET("arch=armv8.2-a+dotprod")
 #include "cpu/isa/neon.hpp"
-#include "cpu/kernel/tile_loop.hpp"
+#include "cpu/kernel/vector_kernel.hpp"
 
 namespace nybble::impl::cpu {
 

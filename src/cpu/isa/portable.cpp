@@ -1,5 +1,5 @@
 // Any processor, in the compiler's own vectors. It multiplies only floats.
-#include "cpu/kernel/tile_loop.hpp"
+#include "cpu/kernel/vector_kernel.hpp"
 #include "cpu/kernels.hpp"
 
 namespace nybble::impl::cpu {

@@ -16,6 +16,13 @@ class Preparer {
     }
   }
 
+  template <class Block>
+  [[gnu::always_inline]] static void make(const Job& job, int64_t token, int64_t index, Block& block) {
+    alignas(64) Values values;
+    read(job, job.x.row(token), index * job.layout.block_columns, values);
+    fill(job, values, block);
+  }
+
  private:
   static constexpr int width = max_block_columns;
   using Values = float[width];
@@ -23,11 +30,7 @@ class Preparer {
   template <class Block>
   static void prepare_as(const Job& job, int64_t token, Range blocks) {
     auto* out = reinterpret_cast<Block*>(job.blocks + token * job.token_bytes());
-    for (int64_t block = blocks.first; block < blocks.end; ++block) {
-      alignas(64) Values values;
-      read(job, job.x.row(token), block * job.layout.block_columns, values);
-      fill(job, values, out[block]);
-    }
+    for (int64_t block = blocks.first; block < blocks.end; ++block) make(job, token, block, out[block]);
   }
 
   // Columns that the block does not have read as 0.

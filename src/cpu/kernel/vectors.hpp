@@ -28,9 +28,12 @@ namespace nybble::impl::cpu {
 
 inline constexpr int cache_line = 64;
 
+enum class Cache { l2 = 2, l1 = 3 };
+
 // The address may lie past the blob, where a pointer could not.
+template <Cache Into = Cache::l1>
 [[gnu::always_inline]] inline void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address));
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, static_cast<int>(Into));
 }
 
 template <int Lanes>
