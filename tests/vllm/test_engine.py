@@ -10,6 +10,7 @@ from model_files import tiny_model, write_quantized
 from safetensors.torch import save_file
 from support import error
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.linear import LinearBase
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 0, reason="PyPI's vLLM has no attention for the CPU")
 
@@ -36,6 +37,11 @@ def generation_error(llm, reference, **options):
     return error(got, torch.cat(wanted))
 
 
+def kernels_of_a_layer(model):
+    linears = [module for module in model.model.layers[0].modules() if isinstance(module, LinearBase)]
+    return [type(getattr(linear, "scheme", linear.quant_method).kernel).__name__ for linear in linears]
+
+
 @torch.no_grad()
 def add_lora(model, folder):
     tensors = {}
@@ -55,12 +61,11 @@ def add_lora(model, folder):
     [(GPTQ, {}), (AWQ, {"enforce_eager": True}), (COMPRESSED, {"enforce_eager": True, "enable_lora": True})],
     ids=["gptq-compiled-in-graphs", "awq", "compressed-tensors-with-lora"],
 )
-def test_generates(layout, options, tmp_path, capfd):
+def test_generates(layout, options, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")  # to send a function to the engine's process
     folder, reference = write_quantized(tiny_model("llama", **SIZES), layout, tmp_path, layout.config())
     llm = engine(folder, **options)
     lora = add_lora(reference, tmp_path) if options.get("enable_lora") else None
     assert generation_error(llm, reference, lora_request=lora) < 2e-3
+    assert llm.apply_model(kernels_of_a_layer) == [["NybbleLinearKernel"] * 4]
     llm.llm_engine.engine_core.shutdown()
-    log = "".join(capfd.readouterr())
-    for layer in ("self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"):
-        assert f"nybble takes model.layers.*.{layer}" in log
