@@ -5,6 +5,8 @@
 #   make test    install what is missing, build, and run the tests: test-cpp and test-python
 #   make test-install      install the Python package in each way, and use it
 #   make test-producers    compare the readers with the Python packages that write the formats; installs gigabytes
+#   make test-llama LLAMA=FOLDER    test the backend with the llama.cpp that is built in FOLDER/build
+#   make test-vllm         test the plug-in with vLLM's own classes; installs gigabytes
 #   make test-arm          cross-compile for 64-bit Arm, and run the conformance suite under qemu-user
 #   make test-races        run the tests that use threads under ThreadSanitizer
 #   make test-oclgrind     run the OpenCL kernels in a simulator that finds races and bad accesses
@@ -17,7 +19,7 @@ CTEST_OPTIONS =
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all demo test test-cpp test-python test-install test-producers test-arm test-races test-oclgrind clean
+.PHONY: all demo test test-cpp test-python test-install test-producers test-llama test-vllm test-arm test-races test-oclgrind clean
 
 all:
 	@scripts/configure $(BUILD) $(CMAKE_OPTIONS)
@@ -53,6 +55,21 @@ test-producers: all
 	$(BUILD)/producers/bin/pip install --quiet -r tests/producers/requirements.txt
 	NYBBLE_BUILD=$(BUILD) $(BUILD)/producers/bin/pytest tests/producers -rs
 
+test-llama:
+	@scripts/install-packages build test
+	@scripts/configure $(BUILD)-llama -DNYBBLE_CUDA=OFF -DNYBBLE_OPENCL=OFF -DNYBBLE_CLI=OFF -DNYBBLE_TESTS=ON \
+		-DNYBBLE_GGML_SOURCE=$(abspath $(or $(LLAMA),$(error Set LLAMA to the folder of llama.cpp))) \
+		-DNYBBLE_LLAMA_PROGRAMS=$(abspath $(LLAMA))/build/bin $(CMAKE_OPTIONS)
+	cmake --build $(BUILD)-llama --parallel $(JOBS) --target llama_test
+	ctest --test-dir $(BUILD)-llama/tests/llama --output-on-failure --no-tests=error $(CTEST_OPTIONS)
+
+# The package is installed, since vLLM finds it by its entry point.
+test-vllm:
+	@scripts/install-packages build python
+	python3 -m venv $(BUILD)/vllm
+	$(BUILD)/vllm/bin/pip install --quiet -r tests/vllm/requirements.txt .
+	$(BUILD)/vllm/bin/pytest tests/vllm -q -rsf
+
 # The first processor has NEON's dot products, and the second has not.
 test-arm:
 	@scripts/install-packages build arm
@@ -82,4 +99,4 @@ test-oclgrind:
 	diff /dev/null $(BUILD)/oclgrind.log
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-arm $(BUILD)-races
+	rm -rf $(BUILD) $(BUILD)-llama $(BUILD)-arm $(BUILD)-races
