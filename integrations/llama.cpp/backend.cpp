@@ -17,7 +17,7 @@ namespace nybble::ggml {
 namespace {
 
 constexpr const char* name = "nybble";
-constexpr const char* description = "4-bit products on the CPU";
+constexpr const char* description = "4-bit products on the CPU; always used, and not for --device";
 
 // ggml takes both weights and results from a device's one type of buffer. Results that lay among packed weights would
 // be copied out after every product, so a running backend names a twin of the device, whose buffers are the CPU's.

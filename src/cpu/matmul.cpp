@@ -9,8 +9,10 @@ namespace {
 // More rows of x than this many bytes of blocks are taken in turns.
 constexpr int64_t max_blocks_bytes = 8 << 20;
 
-// A task must be worth waking a thread for. Several to a thread even out those that are slow or late.
-constexpr int64_t min_task_products = 1 << 19;
+// A task must be worth handing to a thread. Several to a thread even out those that are slow or late, but each begins
+// with nothing prefetched, so these must be larger.
+constexpr int64_t min_task_products = 1 << 16;
+constexpr int64_t min_extra_task_products = 1 << 19;
 constexpr int64_t tasks_per_worker = 8;
 
 Levels levels_of(const Format& format) {
@@ -80,10 +82,15 @@ void multiply(const Kernel& kernel, const Job& job, const Threads& threads) {
   const int64_t batch = std::clamp<int64_t>(kernel.batch_bytes / job.token_bytes() / team_tokens * team_tokens,
                                             team_tokens, max_batch_tokens);
   const int64_t batches = ceil_div(tokens, batch);
-  const int64_t least_tiles = ceil_div(min_task_products, std::min(tokens, batch) * tile_rows * job.format.k);
-  const int64_t most_bands = threads.workers() == 1 ? 1 : ceil_div(threads.workers() * tasks_per_worker, batches);
-  const int64_t bands = std::clamp<int64_t>(tiles / least_tiles, 1, most_bands);
-  threads.for_each(batches * bands, ceil_div(tiles, bands) * tile_rows * job.format.k * batch, [&](int64_t task) {
+  const auto bands_for = [&](int64_t tasks, int64_t least_products) {
+    const int64_t least_tiles = ceil_div(least_products, std::min(tokens, batch) * tile_rows * job.format.k);
+    return std::clamp<int64_t>(tiles / least_tiles, 1, ceil_div(tasks, batches));
+  };
+  const int64_t workers = threads.workers();
+  const int64_t bands = workers == 1 ? 1
+                                     : std::max(bands_for(workers, min_task_products),
+                                                bands_for(workers * tasks_per_worker, min_extra_task_products));
+  threads.for_each(batches * bands, [&](int64_t task) {
     const int64_t first = task / bands * batch;
     const int64_t band = task % bands;
     kernel.multiply(job, {first, std::min(first + batch, tokens)}, {band * tiles / bands, (band + 1) * tiles / bands});

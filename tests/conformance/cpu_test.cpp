@@ -192,10 +192,19 @@ TEST_P(Cpu, MultipliesInAForkedChild) {
   EXPECT_EQ(status, 0);
 }
 
-TEST_P(Cpu, ASmallProductStaysOnOneThread) {
-  const PackedMatrix packed = target().pack(random_matrix({.n = 512, .k = 512}, 7));
-  const nybble_parallel_for refuse = [](void*, int64_t, nybble_task, void*) { FAIL() << "threads were asked for"; };
-  multiply(gaussian(DType::f32, 1, 512, 7), packed, DType::f32, {.threads = {8, refuse}});
+TEST_P(Cpu, OnlyATinyProductStaysOnOneThread) {
+  const auto workers_for = [](int64_t size) {
+    int64_t workers = 1;
+    const nybble_parallel_for count = [](void* context, int64_t tasks, nybble_task task, void* argument) {
+      *static_cast<int64_t*>(context) = tasks;
+      for (int64_t i = 0; i < tasks; ++i) task(argument, i);
+    };
+    const PackedMatrix packed = target().pack(random_matrix({.n = size, .k = size}, 7));
+    multiply(gaussian(DType::f32, 1, size, 7), packed, DType::f32, {.threads = {4, count, &workers}});
+    return workers;
+  };
+  EXPECT_EQ(workers_for(256), 1);
+  EXPECT_EQ(workers_for(576), 4);  // a layer of a model of 135M parameters
 }
 
 TEST_P(Cpu, SaysWhichActivationsItTakes) {
