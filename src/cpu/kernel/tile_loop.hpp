@@ -52,9 +52,9 @@ void multiply_tiles(const Job& job, Range tokens, Range tiles) {
   Passes passes(job, tokens);
   Stretch stretch;
   alignas(64) Totals totals;
+  // A quarter of the prefetching goes with the scales. Of narrow blocks, every other then asks for a pair.
   const int block_pairs = layout.block_bytes() / cache_line / 2;
-  const int scale_pairs =
-      block_pairs / 4;  // a quarter goes with the scales: of narrow blocks, every other asks for one
+  const int scale_pairs = block_pairs / 4;
   stretch.pass_pairs = ceil_div(block_pairs - scale_pairs, passes.count());
 
   for (int64_t tile = tiles.first; tile < tiles.end; ++tile) {
