@@ -14,10 +14,10 @@ void add_outputs(const View& view, int64_t token, int64_t output, float factor, 
 
 // A tile's outputs lie a row apart, which is further than the processor looks ahead.
 [[gnu::always_inline]] inline void prefetch_outputs(const Epilogue& epilogue, Range tokens, int64_t row) {
-  const int64_t row_bytes = epilogue.gate.exists() ? size_of(epilogue.y.dtype) / 2 : size_of(epilogue.y.dtype);
+  const int64_t bytes_per_sum = size_of(epilogue.y.dtype) / (epilogue.gate.exists() ? 2 : 1);
   for (int64_t token = tokens.first; token < tokens.end; ++token) {
-    const uintptr_t first = reinterpret_cast<uintptr_t>(epilogue.y.row(token)) + row * row_bytes;
-    for (int64_t at = 0; at <= tile_rows * row_bytes; at += cache_line) prefetch<Cache::l2>(first + at);
+    const uintptr_t first = reinterpret_cast<uintptr_t>(epilogue.y.row(token)) + row * bytes_per_sum;
+    for (int64_t at = 0; at <= tile_rows * bytes_per_sum; at += cache_line) prefetch<Cache::l2>(first + at);
   }
 }
 
