@@ -17,6 +17,7 @@ target_sources(nybble_internal PRIVATE
   model.cpp
   modelopt.cpp
   modules.cpp
+  names.cpp
   other_packings.cpp
   packing.cpp
   safetensors.cpp
