@@ -1,5 +1,6 @@
 // AWQ's "gemm" layout: w[n, k] = scales[k / g, n] * (qweight[k, n] - qzeros[k / g, n]). Codes and zeros are packed
 // along N, eight to a word, with the even outputs in its low half.
+#include "formats/group_size.hpp"
 #include "formats/packing.hpp"
 #include "formats/transpose.hpp"
 

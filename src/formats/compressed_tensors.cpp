@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "formats/fp4.hpp"
+#include "formats/group_size.hpp"
 
 namespace nybble::impl::formats {
 namespace {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "formats/group_size.hpp"
 #include "formats/packing.hpp"
 #include "formats/transpose.hpp"
 
@@ -89,9 +90,8 @@ Zeros read_zeros(const Tensor& qzeros, const ZeroLabel& label) {
   if (label.version == unknown) {
     fail(NYBBLE_BAD_FILE,
          "its zero points differ by one between GPTQ v1 and v2, and no config of GPTQ's says which it is; put the "
-         "model's config "
-         "beside it or, if that names another quant_method, a quantize_config.json whose quant_method is \"gptq\" and "
-         "whose checkpoint_format is \"gptq\" or \"gptq_v2\"");
+         "model's config beside it or, if that names another quant_method, a quantize_config.json whose quant_method "
+         "is \"gptq\" and whose checkpoint_format is \"gptq\" or \"gptq_v2\"");
   }
   if (label.version == v1) undo_v1(zeros, label);
   if (all_are(eights)) zeros.words.clear();

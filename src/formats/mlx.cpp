@@ -1,5 +1,6 @@
 // MLX: weight U32 [N, K / 8]. Its affine mode has w = scales * code + biases, and its others are MXFP4 and NVFP4.
 #include "formats/fp4.hpp"
+#include "formats/group_size.hpp"
 
 namespace nybble::impl::formats {
 namespace {

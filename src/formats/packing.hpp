@@ -6,7 +6,6 @@
 
 #include "core/matrix.hpp"
 #include "formats/config.hpp"
-#include "formats/group_size.hpp"
 #include "formats/modules.hpp"
 
 namespace nybble::impl::formats {
