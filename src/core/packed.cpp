@@ -88,7 +88,7 @@ QuantizedMatrix read_blob(const std::byte* blob, const Descriptor& descriptor, c
 }
 
 BlobWriter writer_for(const PackedMatrix& packed, void* stream) {
-  if (packed.device->info().backend == NYBBLE_CPU) return BlobWriter(packed.blob.data());
+  if (packed.device->is_host()) return BlobWriter(packed.blob.data());
   return BlobWriter([&packed, stream](size_t offset, std::span<const uint8_t> bytes) {
     packed.device->write({packed.blob.base, packed.blob.offset + offset, bytes.size()}, bytes.data(), stream);
   });
@@ -164,7 +164,7 @@ PackedMatrix force(PackedMatrix packed, const std::string& plan) {
 }
 
 QuantizedMatrix unpack(const PackedMatrix& packed, void* stream, const Threads& threads) {
-  HostBytes copy(packed.device->info().backend == NYBBLE_CPU ? 0 : packed.blob.bytes);
+  HostBytes copy(packed.device->is_host() ? 0 : packed.blob.bytes);
   if (!copy.empty()) packed.device->read(packed.blob, copy.data(), stream);
   const auto* blob = copy.empty() ? packed.data() : reinterpret_cast<const std::byte*>(copy.data());
   QuantizedMatrix matrix = read_blob(blob, packed.descriptor, *packed.device, threads);
