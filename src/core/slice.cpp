@@ -91,45 +91,6 @@ QuantizedMatrix slice_n(const QuantizedMatrix& matrix, int64_t begin, int64_t en
   return slice;
 }
 
-QuantizedMatrix transpose_rows(const QuantizedMatrix& matrix, int64_t width, const Threads& threads) {
-  QuantizedMatrix result(matrix.format);
-  const int64_t height = matrix.format.n / width;
-  threads.for_each(matrix.format.n, matrix.format.k / 16,
-                   [&](int64_t row) { copy_row(matrix, row, result, row % width * height + row / width); });
-  result.group_index = matrix.group_index;
-  return result;
-}
-
-Format stacked_format(std::span<const QuantizedMatrix* const> experts) {
-  Format common = experts[0]->format;
-  const bool mapped = needs_column_map(experts);
-  for (size_t i = 1; i < experts.size(); ++i) {
-    const Format& format = experts[i]->format;
-    require(format.n == common.n && format.k == common.k,
-            "expert {} is {} x {} and expert 0 is {} x {}; a stack has one shape", i, format.n, format.k, common.n,
-            common.k);
-    require(format.family == common.family, "expert {} has {} and expert 0 has {}; a stack is of one kind", i,
-            name_of(format.family), name_of(common.family));
-    require(format.table == common.table, "experts 0 and {} have different tables; a stack has one", i);
-    require(mapped || format.group_size == common.group_size,
-            "expert {} has groups of {} and expert 0 of {}; a stack has one size", i, format.group_width(),
-            common.group_width());
-    common.groups = std::max(common.groups, format.groups);
-    widen_to_hold(common, format);
-  }
-  return common;
-}
-
-std::optional<QuantizedMatrix> widen(const QuantizedMatrix& matrix, Format format, const Threads& threads) {
-  format.group_size = matrix.format.group_size;
-  format.groups = matrix.format.groups;
-  if (format == matrix.format) return std::nullopt;
-  QuantizedMatrix result(format);
-  threads.for_each(format.n, format.k / 16, [&](int64_t row) { copy_row(matrix, row, result, row); });
-  result.group_index = matrix.group_index;
-  return result;
-}
-
 // Any slice can be told by a group index. Normalizing then drops the groups outside it, and the index if it can.
 QuantizedMatrix slice_k(const QuantizedMatrix& matrix, int64_t begin, int64_t end) {
   require_range("K", begin, end, matrix.format.k);
@@ -164,6 +125,45 @@ QuantizedMatrix join(std::span<const QuantizedMatrix* const> parts) {
   joined.group_index = parts[0]->group_index;
   joined.normalize();
   return joined;
+}
+
+Format stacked_format(std::span<const QuantizedMatrix* const> experts) {
+  Format common = experts[0]->format;
+  const bool mapped = needs_column_map(experts);
+  for (size_t i = 1; i < experts.size(); ++i) {
+    const Format& format = experts[i]->format;
+    require(format.n == common.n && format.k == common.k,
+            "expert {} is {} x {} and expert 0 is {} x {}; a stack has one shape", i, format.n, format.k, common.n,
+            common.k);
+    require(format.family == common.family, "expert {} has {} and expert 0 has {}; a stack is of one kind", i,
+            name_of(format.family), name_of(common.family));
+    require(format.table == common.table, "experts 0 and {} have different tables; a stack has one", i);
+    require(mapped || format.group_size == common.group_size,
+            "expert {} has groups of {} and expert 0 of {}; a stack has one size", i, format.group_width(),
+            common.group_width());
+    common.groups = std::max(common.groups, format.groups);
+    widen_to_hold(common, format);
+  }
+  return common;
+}
+
+std::optional<QuantizedMatrix> widen(const QuantizedMatrix& matrix, Format format, const Threads& threads) {
+  format.group_size = matrix.format.group_size;
+  format.groups = matrix.format.groups;
+  if (format == matrix.format) return std::nullopt;
+  QuantizedMatrix result(format);
+  threads.for_each(format.n, format.k / 16, [&](int64_t row) { copy_row(matrix, row, result, row); });
+  result.group_index = matrix.group_index;
+  return result;
+}
+
+QuantizedMatrix transpose_rows(const QuantizedMatrix& matrix, int64_t width, const Threads& threads) {
+  QuantizedMatrix result(matrix.format);
+  const int64_t height = matrix.format.n / width;
+  threads.for_each(matrix.format.n, matrix.format.k / 16,
+                   [&](int64_t row) { copy_row(matrix, row, result, row % width * height + row / width); });
+  result.group_index = matrix.group_index;
+  return result;
 }
 
 }  // namespace nybble::impl

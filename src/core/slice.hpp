@@ -1,4 +1,4 @@
-// Cutting matrices into shards, and joining them into fused layers. No weight changes.
+// New matrices from the same weights: shards, fused layers, and experts brought to one format and order of rows.
 #pragma once
 
 #include <optional>
