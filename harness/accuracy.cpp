@@ -45,13 +45,13 @@ Accuracy measure_accuracy(const HostArray& y, const HostArray& exact, const Call
   return {relative_error(y, exact), rounding, promised_error(kind, rounded_table, rounding)};
 }
 
-Accuracy sample_accuracy(const HostArray& x, const QuantizedMatrix& w, const HostArray& y, bool batch_invariant) {
+Accuracy sample_accuracy(const HostArray& x, const QuantizedMatrix& w, const HostArray& y) {
   constexpr int64_t min_rows = 8;
   const int64_t count = std::min(x.rows(), std::max(min_rows, min_accuracy_outputs / w.n() + 1));
   std::vector<int64_t> rows(count);
   for (int64_t i = 1; i < count; ++i) rows[i] = i * (x.rows() - 1) / (count - 1);
-  return measure_accuracy(y.select_rows(rows), exact_product(x.select_rows(rows), w),
-                          {x.rows(), x.dtype(), y.dtype(), batch_invariant}, may_round_table(w, x.dtype()));
+  return measure_accuracy(y.select_rows(rows), exact_product(x.select_rows(rows), w), {x.rows(), x.dtype(), y.dtype()},
+                          may_round_table(w, x.dtype()));
 }
 
 }  // namespace nybble::harness

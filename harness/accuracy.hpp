@@ -51,7 +51,6 @@ HostArray exact_product(const HostArray& x, const QuantizedMatrix& w);
 Accuracy measure_accuracy(const HostArray& y, const HostArray& exact, const CallKind& kind, bool rounded_table = false);
 
 // For one call's y = x * w^T, on as few rows as suffice, spread from the first to the last. Quick at any M.
-Accuracy sample_accuracy(const HostArray& x, const QuantizedMatrix& w, const HostArray& y,
-                         bool batch_invariant = false);
+Accuracy sample_accuracy(const HostArray& x, const QuantizedMatrix& w, const HostArray& y);
 
 }  // namespace nybble::harness

@@ -46,14 +46,14 @@ std::vector<std::byte> DeviceArray::read_buffer(void* stream) const {
   return image;
 }
 
-void DeviceArray::write(const HostArray& values, void* stream) {
+void DeviceArray::write(const HostArray& values) {
   if (values.dtype() != view_.dtype || values.rows() != view_.rows || values.columns() != view_.columns) {
     throw std::invalid_argument("the values must have the device array's type and shape");
   }
   std::vector image(buffer_.bytes(), poison);
   // Last to first, so that where rows coincide the first one stands.
   for (int64_t row = view_.rows - 1; row >= 0; --row) std::ranges::copy(values.row(row), &image[row_offset(row)]);
-  buffer_.write(image.data(), image.size(), 0, stream);
+  buffer_.write(image.data(), image.size());
 }
 
 HostArray DeviceArray::read(void* stream) const {
@@ -65,8 +65,8 @@ HostArray DeviceArray::read(void* stream) const {
   return values;
 }
 
-int64_t DeviceArray::damaged_bytes_around(void* stream) const {
-  std::vector<std::byte> image = read_buffer(stream);
+int64_t DeviceArray::damaged_bytes_around() const {
+  std::vector<std::byte> image = read_buffer(nullptr);
   for (int64_t row = 0; row < view_.rows; ++row) std::fill_n(&image[row_offset(row)], row_bytes(), poison);
   return std::ssize(image) - std::ranges::count(image, poison);
 }

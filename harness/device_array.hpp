@@ -25,10 +25,10 @@ class DeviceArray {
 
   const View& view() const { return view_; }
 
-  // Copies follow the work on `stream`, and wait.
-  void write(const HostArray& values, void* stream = nullptr);
+  // Copies follow the work on the null stream, or on the one given, and wait.
+  void write(const HostArray& values);
   HostArray read(void* stream = nullptr) const;
-  int64_t damaged_bytes_around(void* stream = nullptr) const;
+  int64_t damaged_bytes_around() const;
 
  private:
   size_t row_bytes() const { return view_.columns * size_of(view_.dtype); }

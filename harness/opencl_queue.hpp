@@ -4,7 +4,6 @@
 #include <nybble/packed.hpp>
 
 #include <functional>
-#include <string>
 #include <vector>
 
 #include "src/opencl/driver.hpp"
