@@ -1,6 +1,5 @@
 #include <nybble/nybble.hpp>
 
-#include <algorithm>
 #include <cmath>
 #include <filesystem>
 #include <optional>
@@ -24,10 +23,6 @@ std::vector<double> row_values(const View& dense, int64_t row) {
   return HostArray(DType::f64, {dense.data, dense.dtype, 1, dense.columns, NYBBLE_DENSE, offset}).values();
 }
 
-bool all_finite(const std::vector<double>& values) {
-  return std::ranges::all_of(values, [](double value) { return std::isfinite(value); });
-}
-
 // Rounds the input to the type of the computation, in which each finite value must stay finite.
 HostArray to_activations(const View& input, DType dtype, const std::string& path) {
   HostArray x(dtype, input);
@@ -46,7 +41,7 @@ HostArray to_activations(const View& input, DType dtype, const std::string& path
 
 void warn_of_overflow(const HostArray& x, const HostArray& y) {
   for (int64_t row = 0; row < y.rows(); ++row) {
-    if (all_finite(row_values(y.view(), row)) || !all_finite(row_values(x.view(), row))) continue;
+    if (y.count_not_finite(row) == 0 || x.count_not_finite(row) != 0) continue;
     print_warning(fmt::format("row {} of the input is finite, but its result is not finite in {}{}", row,
                               harness::name_of(y.dtype()), y.dtype() == DType::f16 ? "; try --dtype f32" : ""));
     return;

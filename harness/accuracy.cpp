@@ -45,11 +45,16 @@ Accuracy measure_accuracy(const HostArray& y, const HostArray& exact, const Call
   return {relative_error(y, exact), rounding, promised_error(kind, rounded_table, rounding)};
 }
 
+std::vector<int64_t> evenly_spaced(int64_t count, int64_t last) {
+  std::vector<int64_t> positions(count);
+  for (int64_t i = 1; i < count; ++i) positions[i] = i * last / (count - 1);
+  return positions;
+}
+
 Accuracy sample_accuracy(const HostArray& x, const QuantizedMatrix& w, const HostArray& y) {
   constexpr int64_t min_rows = 8;
   const int64_t count = std::min(x.rows(), std::max(min_rows, min_accuracy_outputs / w.n() + 1));
-  std::vector<int64_t> rows(count);
-  for (int64_t i = 1; i < count; ++i) rows[i] = i * (x.rows() - 1) / (count - 1);
+  const std::vector<int64_t> rows = evenly_spaced(count, x.rows() - 1);
   return measure_accuracy(y.select_rows(rows), exact_product(x.select_rows(rows), w), {x.rows(), x.dtype(), y.dtype()},
                           may_round_table(w, x.dtype()));
 }

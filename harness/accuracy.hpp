@@ -3,6 +3,8 @@
 
 #include <nybble/matmul.hpp>
 
+#include <vector>
+
 #include "harness/host_array.hpp"
 
 namespace nybble::harness {
@@ -49,6 +51,9 @@ HostArray exact_product(const HostArray& x, const QuantizedMatrix& w);
 
 // `y` and `exact` hold any rows that came from calls of this kind.
 Accuracy measure_accuracy(const HostArray& y, const HostArray& exact, const CallKind& kind, bool rounded_table = false);
+
+// `count` positions, the first 0 and, if there are several, the last `last`.
+std::vector<int64_t> evenly_spaced(int64_t count, int64_t last);
 
 // For one call's y = x * w^T, on as few rows as suffice, spread from the first to the last. Quick at any M.
 Accuracy sample_accuracy(const HostArray& x, const QuantizedMatrix& w, const HostArray& y);

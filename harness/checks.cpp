@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstring>
 #include <limits>
 #include <tuple>
@@ -22,12 +21,6 @@ HostArray activations(const PackedMatrix& packed, const CallKind& kind, uint64_t
 
 HostArray multiply_as(const CallKind& kind, const HostArray& x, const PackedMatrix& packed) {
   return multiply(x, packed, kind.y_type, {.batch_invariant = kind.batch_invariant});
-}
-
-HostArray row_of(const HostArray& array, int64_t row) { return array.select_rows(std::array{row}); }
-
-int64_t count_finite(const HostArray& array) {
-  return std::ranges::count_if(array.values(), [](double value) { return std::isfinite(value); });
 }
 
 Verdict none_wrong(const char* name, int64_t wrong, std::string detail) {
@@ -117,7 +110,7 @@ Verdict check_rows_independent(const PackedMatrix& packed, const CallKind& kind)
 
   HostArray alone(kind.y_type, distinct, packed.n());
   for (int64_t i = 0; i < distinct; ++i) {
-    const HostArray y = multiply_as(kind, row_of(rows, i), packed);
+    const HostArray y = multiply_as(kind, rows.select_rows(std::array{i}), packed);
     std::ranges::copy(y.bytes(), alone.row(i).data());
   }
   const int64_t wrong = count_differences(multiply_as(kind, rows.select_rows(order), packed), alone.select_rows(order));
@@ -134,7 +127,7 @@ Verdict check_stays_in_views(const PackedMatrix& packed, const CallKind& kind) {
   options.scratch = {scratch.data(), scratch.bytes()};
   matmul(x.view(), packed, y.view(), options);
 
-  const int64_t poisoned = kind.m * packed.n() - count_finite(y.read());
+  const int64_t poisoned = y.read().count_not_finite();
   const int64_t damaged = x.damaged_bytes_around() + y.damaged_bytes_around() + c.damaged_bytes_around();
   return none_wrong("stays in its views", poisoned + damaged,
                     fmt::format("{} outputs are NaN; {} bytes outside were written", poisoned, damaged));
@@ -152,7 +145,7 @@ Verdict check_nan_confined(const PackedMatrix& packed, const CallKind& kind) {
     HostArray x = clean_x;
     x.set(row, input, value);
     HostArray y = multiply_as(kind, x, packed);
-    hidden += count_finite(row_of(y, row));
+    hidden += y.columns() - y.count_not_finite(row);
     std::ranges::copy(clean_y.row(row), y.row(row).data());
     spread += count_differences(y, clean_y);
   }

@@ -1,6 +1,8 @@
 #include "harness/host_array.hpp"
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <cstring>
 #include <stdexcept>
 
@@ -42,6 +44,18 @@ HostArray HostArray::select_rows(std::span<const int64_t> indices) const {
   HostArray selection(dtype_, std::ssize(indices), columns_);
   for (int64_t i = 0; i < selection.rows(); ++i) std::ranges::copy(row(indices[i]), selection.row(i).begin());
   return selection;
+}
+
+int64_t HostArray::count_not_finite() const {
+  int64_t count = 0;
+#pragma omp parallel for reduction(+ : count) if (rows_ * columns_ > 1 << 16)
+  for (int64_t row = 0; row < rows_; ++row) count += count_not_finite(row);
+  return count;
+}
+
+int64_t HostArray::count_not_finite(int64_t row) const {
+  return std::ranges::count_if(select_rows(std::array{row}).values(),
+                               [](double value) { return !std::isfinite(value); });
 }
 
 int64_t count_differences(const HostArray& a, const HostArray& b) {

@@ -38,6 +38,10 @@ class HostArray {
   std::vector<double> values() const;
   HostArray select_rows(std::span<const int64_t> indices) const;
 
+  // How many elements are NaN or infinite.
+  int64_t count_not_finite() const;
+  int64_t count_not_finite(int64_t row) const;
+
   // The same type, shape and bits.
   bool operator==(const HostArray&) const = default;
 

@@ -6,7 +6,6 @@
 #include <limits>
 #include <numeric>
 
-#include "bench/output_check.hpp"
 #include "bench/rotation.hpp"
 #include "harness/device_array.hpp"
 #include "harness/experts.hpp"
@@ -135,8 +134,8 @@ class BlockBench {
     const std::array last{x.rows() - 1};
     const HostArray exact =
         harness::exact_block(x.select_rows(last), gate_up_.host, down_.host, routing.select_tokens(last), y.dtype());
-    return {.error = all_finite(y) ? harness::relative_error(y.select_rows(last), exact)
-                                   : std::numeric_limits<double>::quiet_NaN(),
+    return {.error = y.count_not_finite() == 0 ? harness::relative_error(y.select_rows(last), exact)
+                                               : std::numeric_limits<double>::quiet_NaN(),
             .bound = harness::promised_routed_error(x.dtype(), y.dtype(), settings_.activations)};
   }
 

@@ -1,8 +1,6 @@
 #include "bench/output_check.hpp"
 
 #include <algorithm>
-#include <array>
-#include <cmath>
 #include <limits>
 
 namespace nybble::cli {
@@ -13,13 +11,6 @@ using harness::HostArray;
 constexpr int64_t sampled_bands = 64;
 constexpr int64_t outputs_per_band = harness::min_accuracy_outputs / sampled_bands;
 constexpr int64_t sampled_rows = 32;
-
-// Evenly from 0 to `last`.
-std::vector<int64_t> spread(int64_t count, int64_t last) {
-  std::vector<int64_t> positions(count);
-  for (int64_t i = 1; i < count; ++i) positions[i] = i * last / (count - 1);
-  return positions;
-}
 
 bool needs_sampling(const QuantizedMatrix& w) { return w.n() > sampled_bands * outputs_per_band; }
 
@@ -35,23 +26,13 @@ double epsilon(DType dtype) { return dtype == DType::bf16 ? 0x1p-7 : dtype == DT
 
 }  // namespace
 
-bool all_finite(const HostArray& y) {
-  bool finite = true;
-#pragma omp parallel for reduction(&& : finite)
-  for (int64_t row = 0; row < y.rows(); ++row) {
-    const std::vector<double> values = y.select_rows(std::array{row}).values();
-    finite = finite && std::ranges::all_of(values, [](double value) { return std::isfinite(value); });
-  }
-  return finite;
-}
-
 OutputCheck::OutputCheck(const QuantizedMatrix& w)
-    : band_starts_(spread(needs_sampling(w) ? sampled_bands : 1, w.n() - outputs_per_band)),
+    : band_starts_(harness::evenly_spaced(needs_sampling(w) ? sampled_bands : 1, w.n() - outputs_per_band)),
       band_outputs_(needs_sampling(w) ? outputs_per_band : w.n()),
       bands_(join_bands(w, band_starts_, band_outputs_)) {}
 
 harness::Accuracy OutputCheck::measure(const HostArray& x, const HostArray& y, const MatmulOptions& options) const {
-  const std::vector<int64_t> rows = spread(std::min(sampled_rows, x.rows()), x.rows() - 1);
+  const std::vector<int64_t> rows = harness::evenly_spaced(std::min(sampled_rows, x.rows()), x.rows() - 1);
   const size_t size = size_of(y.dtype());
   HostArray sample(y.dtype(), std::ssize(rows), bands_.n());
   std::byte* next = sample.bytes().data();
@@ -68,7 +49,7 @@ harness::Accuracy OutputCheck::measure(const HostArray& x, const HostArray& y, c
     accuracy.bound =
         std::max(accuracy.bound, 2 * epsilon(y.dtype())) * (options.activations == Activations::int8 ? 4 : 1);
   }
-  if (!all_finite(y)) accuracy.error = std::numeric_limits<double>::quiet_NaN();
+  if (y.count_not_finite() != 0) accuracy.error = std::numeric_limits<double>::quiet_NaN();
   return accuracy;
 }
 

@@ -8,8 +8,6 @@
 
 namespace nybble::cli {
 
-bool all_finite(const harness::HostArray& y);
-
 // Compares products of one matrix with float64: all of a small one, and of a large one a sample that runs from its
 // first row and column to its last.
 class OutputCheck {

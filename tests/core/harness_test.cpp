@@ -72,5 +72,16 @@ TEST(Harness, NoticesAWriteBetweenRows) {
   EXPECT_EQ(array.damaged_bytes_around(), 3 * 4);
 }
 
+TEST(Harness, CountsWhatIsNotFinite) {
+  HostArray array(DType::f16, 300, 301);
+  EXPECT_EQ(array.count_not_finite(), 0);
+  array.set(0, 0, NAN);
+  array.set(299, 7, -INFINITY);
+  array.set(299, 300, 1e5);
+  EXPECT_EQ(array.count_not_finite(1), 0);
+  EXPECT_EQ(array.count_not_finite(299), 2);
+  EXPECT_EQ(array.count_not_finite(), 3);
+}
+
 }  // namespace
 }  // namespace nybble::harness
