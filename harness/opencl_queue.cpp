@@ -3,8 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <chrono>
 #include <stdexcept>
+
+#include "harness/timing.hpp"
 
 namespace nybble::harness {
 namespace {
@@ -79,20 +80,18 @@ std::vector<double> OpenClQueue::seconds_per_call(const std::vector<std::functio
   for (size_t run = 0; run < runs; ++run) {
     for (size_t i = 0; i < calls.size(); ++i) samples[i].push_back(time_run(calls[i], counts[i]));
   }
-  std::vector<double> medians;
-  for (std::vector<double>& own : samples) {
-    std::ranges::sort(own);
-    medians.push_back(own[runs / 2]);
-  }
+  std::vector<double> medians(samples.size());
+  std::ranges::transform(samples, medians.begin(), median);
   return medians;
 }
 
 double OpenClQueue::time_run(const std::function<void()>& call, int64_t count) const {
+  const auto run = [&] {
+    for (int64_t i = 0; i < count; ++i) call();
+    wait();
+  };
   wait();
-  const auto start = std::chrono::steady_clock::now();
-  for (int64_t i = 0; i < count; ++i) call();
-  wait();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / static_cast<double>(count);
+  return host_seconds(run) / static_cast<double>(count);
 }
 
 }  // namespace nybble::harness

@@ -6,6 +6,7 @@
 #include "bench/timer.hpp"
 #include "harness/device_array.hpp"
 #include "harness/plain_read.hpp"
+#include "harness/timing.hpp"
 
 namespace nybble::cli {
 namespace {
@@ -42,10 +43,10 @@ class CpuTimer final : public Timer {
     std::vector<double> samples;
     double elapsed = 0;
     while (samples.size() < min_calls || (elapsed < target_seconds && samples.size() < max_calls)) {
-      samples.push_back(host_seconds(work.call));
+      samples.push_back(harness::host_seconds(work.call));
       elapsed += samples.back();
     }
-    return {median(samples)};
+    return {harness::median(samples)};
   }
 };
 

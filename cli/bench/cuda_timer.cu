@@ -11,6 +11,7 @@
 #include "bench/cublas.hpp"
 #include "bench/timer.hpp"
 #include "harness/device_array.hpp"
+#include "harness/timing.hpp"
 
 namespace nybble::cli {
 namespace {
@@ -165,7 +166,7 @@ class CudaTimer final : public Timer {
     for (size_t work = 0; work < works.size(); ++work) {
       std::vector<double> own;
       for (size_t turn = work; turn < all.size(); turn += works.size()) own.push_back(all[turn]);
-      seconds.push_back(median(own) / static_cast<double>(calls[work]));
+      seconds.push_back(harness::median(own) / static_cast<double>(calls[work]));
     }
     return seconds;
   }

@@ -10,6 +10,7 @@
 #include "harness/device_array.hpp"
 #include "harness/matrix_bytes.hpp"
 #include "harness/random.hpp"
+#include "harness/timing.hpp"
 
 namespace nybble::cli {
 namespace {
@@ -39,19 +40,14 @@ class MatrixBench {
     const harness::DeviceArray x(device_, host_x);
     const harness::DeviceArray y(device_, settings_.dtype, batch, n);
     const Buffer scratch = harness::poisoned_buffer(device_, scratch_bytes(rotation_.next(), batch));
-    MatmulOptions options{.stream = timer_.stream(),
-                          .scratch = {scratch.data(), scratch.bytes()},
-                          .batch_invariant = settings_.batch_invariant,
-                          .activations = settings_.activations};
+    MatmulOptions options = options_of(settings_, timer_, scratch);
     const auto call = [&] { matmul(x.view(), rotation_.next(), y.view(), options); };
 
     Measurement result;
     result.workload = &workload_;
     result.batch = batch;
     result.rotated_bytes = rotation_.size() * bytes_;
-    result.first_call_seconds = host_seconds(call);
-    timer_.wait();
-    result.second_call_seconds = host_seconds(call);
+    result.time_first_calls(call, timer_);
 
     const double operations = 2 * static_cast<double>(batch) * static_cast<double>(n * k);
     const harness::DeviceArray dense_y(device_, settings_.dtype, dense_ ? batch : 1, n);
@@ -92,6 +88,19 @@ class MatrixBench {
 };
 
 }  // namespace
+
+void Measurement::time_first_calls(const std::function<void()>& call, Timer& timer) {
+  first_call_seconds = harness::host_seconds(call);
+  timer.wait();
+  second_call_seconds = harness::host_seconds(call);
+}
+
+MatmulOptions options_of(const BenchSettings& settings, const Timer& timer, const Buffer& scratch) {
+  return {.stream = timer.stream(),
+          .scratch = {scratch.data(), scratch.bytes()},
+          .batch_invariant = settings.batch_invariant,
+          .activations = settings.activations};
+}
 
 std::vector<Measurement> measure(const Workload& workload, const BenchSettings& settings, const Device& device,
                                  Timer& timer, Progress& progress) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,8 @@ struct Speed {
 };
 
 struct Measurement {
+  void time_first_calls(const std::function<void()>& call, Timer& timer);
+
   const Workload* workload = nullptr;
   int64_t batch = 0;
   Launch launch = Launch::chain;
@@ -33,6 +36,8 @@ struct Measurement {
   double first_call_seconds = 0;
   double second_call_seconds = 0;
 };
+
+MatmulOptions options_of(const BenchSettings& settings, const Timer& timer, const Buffer& scratch);
 
 // How many steps of progress `measure` makes.
 inline size_t measure_steps(const BenchSettings& settings) { return 1 + settings.batches.size(); }

@@ -81,10 +81,7 @@ class BlockBench {
     const harness::DeviceArray x(device_, host_x);
     const harness::DeviceArray y(device_, settings_.dtype, batch, model_.hidden);
     const Buffer scratch(device_, routed_scratch_bytes(next_layer(), batch, model_.choices));
-    MatmulOptions options{.stream = timer_.stream(),
-                          .scratch = {scratch.data(), scratch.bytes()},
-                          .batch_invariant = settings_.batch_invariant,
-                          .activations = settings_.activations};
+    MatmulOptions options = options_of(settings_, timer_, scratch);
     int64_t turn = 0;
     const auto call = [&] {
       expert_block(x.view(), next_layer(), device_routings[++turn % routings].get(), y.view(), options);
@@ -101,9 +98,7 @@ class BlockBench {
     result.workload = &workload_;
     result.batch = batch;
     result.routing = spread;
-    result.first_call_seconds = host_seconds(call);
-    timer_.wait();
-    result.second_call_seconds = host_seconds(call);
+    result.time_first_calls(call, timer_);
     result.speed.bytes =
         std::reduce(touched.begin(), touched.end()) * (gate_up_.expert_bytes + down_.expert_bytes) / routings;
     result.speed.operations = 6 * static_cast<double>(batch * model_.choices * model_.hidden * model_.intermediate);

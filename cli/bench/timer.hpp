@@ -1,10 +1,8 @@
-// All that benchmarking needs to know about a backend. Every figure that nybble reports is taken through it.
+// All that benchmarking needs to know about a backend. `nybble bench` takes every figure through it.
 #pragma once
 
 #include <nybble/packed.hpp>
 
-#include <algorithm>
-#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -61,16 +59,5 @@ inline Memory memory_of(const View& dense) {
 
 // Where memory is a pointer, as it is not on OpenCL.
 inline std::byte* address_of(const Memory& memory) { return static_cast<std::byte*>(memory.data) + memory.offset; }
-
-inline double host_seconds(const std::function<void()>& call) {
-  const auto start = std::chrono::steady_clock::now();
-  call();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
-inline double median(std::vector<double> samples) {
-  std::sort(samples.begin(), samples.end());
-  return (samples[(samples.size() - 1) / 2] + samples[samples.size() / 2]) / 2;
-}
 
 }  // namespace nybble::cli
