@@ -18,7 +18,7 @@ std::string printable(std::string_view text);
 void print_error(std::string_view message);
 void print_warning(std::string_view message);
 
-std::string describe(const Device& device);                     // "cpu (AMD EPYC, 2 threads)"
+std::string describe(const Device& device);                     // "cpu (AMD EPYC, avx2, 2 threads)"
 std::string format_bytes(uint64_t bytes);                       // "30.3 MB"
 std::string format_shape(std::span<const int64_t> shape);       // "4096x14336"
 std::string format_count(size_t count, std::string_view noun);  // "1 layer", "2 layers"

@@ -15,7 +15,7 @@ namespace nybble::cli {
 struct Speed {
   double seconds = 0;
   double read_seconds = 0;  // of a plain read of the same bytes, launched in the same way
-  size_t bytes = 0;         // of codes, scales and zero points, without any device's padding
+  size_t bytes = 0;         // of the matrix's arrays, without any device's padding
   double operations = 0;
   double cublas_seconds = 0;  // with weights of x's type; 0 if it was not timed
 };

@@ -15,13 +15,13 @@ struct Workload {
   Shape shape;
   std::function<QuantizedMatrix()> load;  // late, so that one matrix is in memory at a time
   const Model* model = nullptr;           // the one whose layer this is a part of
-  std::string layer = {};                 // in a checkpoint, as are the next two
-  std::string format = {};
-  size_t count = 1;                                            // of layers with this shape and format
+  std::string layer = {};                 // its name in a checkpoint
+  std::string format = {};                // of a checkpoint's layer, or of experts in a named format
+  size_t count = 1;                       // of the checkpoint's layers with this shape and format
   std::function<QuantizedMatrix(const Shape&)> generate = {};  // for experts, in place of `load`
 };
 
-// Gaussian weights, quantized.
+// Gaussian weights, quantized; or in a named format, random codes and scales.
 Workload generated_workload(const Shape& shape, const GeneratedFormat& format, const Model* model = nullptr);
 
 // gpt-oss has its own format, unless another is asked for.

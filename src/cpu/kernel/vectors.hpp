@@ -1,4 +1,4 @@
-// What the kernel asks of an instruction set, and conversions of 32 numbers at a time.
+// What the kernel asks of an instruction set, and conversions of short runs of numbers.
 //
 // An `Isa` derives from Vectors, whose types have the usual operators, and adds:
 //
