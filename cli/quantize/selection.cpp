@@ -48,7 +48,8 @@ void require_not_transposed(const std::vector<Entry>& entries) {
 
 void require_plain(const Entry& entry) {
   if (entry.kind == EntryKind::unsupported) fail("{}", entry.problem);
-  if (entry.kind == EntryKind::layer) {
+  // GGUF's Q8_0, Q6_K and the like are listed as dense, but safetensors has no such types to copy them as.
+  if (entry.kind == EntryKind::layer || entry.format.starts_with('Q')) {
     fail("{} is already quantized, as {}; give a model with F16, BF16 or F32 weights", entry.name, entry.format);
   }
 }

@@ -118,6 +118,16 @@ TEST_F(Quantize, RefusesAndLeavesNothing) {
   EXPECT_EQ(names_in("."), Names{"model"});
 }
 
+TEST_F(Quantize, RefusesGgufsWiderTypes) {
+  for (const auto& [type, bytes] :
+       {std::pair("Q5_0", 176), {"Q5_1", 192}, {"Q5_K", 176}, {"Q6_K", 210}, {"Q8_0", 272}}) {
+    folder().write("wide.gguf",
+                   gguf_file({matrix_tensor("a", up), {"b.weight", type, {1, 256}, std::string(bytes, 0)}}));
+    EXPECT_TRUE(failed_with(run("quantize wide.gguf --output out"), 1, fmt::format("already quantized, as {}", type)));
+  }
+  EXPECT_EQ(names_in("."), (Names{"model", "wide.gguf"}));
+}
+
 // The signal is sent once the partial output exists. The model is 8 GB of holes, far more than can be done by then.
 TEST_F(Quantize, LeavesNothingWhenInterrupted) {
   constexpr uint64_t layers = 4096;
