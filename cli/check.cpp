@@ -68,7 +68,7 @@ std::vector<Subject> checkpoint_subjects(const Checkpoint& checkpoint) {
   return subjects;
 }
 
-std::string describe(const Subject& subject, const CallKind& kind) {
+std::string describe_call(const Subject& subject, const CallKind& kind) {
   return fmt::format("{}; M = {}, {} to {}{}", subject.name, kind.m, harness::name_of(kind.x_type),
                      harness::name_of(kind.y_type), kind.batch_invariant ? ", batch-invariant" : "");
 }
@@ -128,10 +128,10 @@ void check_subject(const Subject& subject, const Device& device, Tally& tally) {
   for (const CallKind& kind : call_kinds) {
     Verdict accuracy = harness::check_accuracy(matrix, packed, kind);
     accuracy.name += fmt::format(" in {}", harness::name_of(kind.x_type));  // errors compare only within a type
-    tally.add(accuracy, describe(subject, kind));
+    tally.add(accuracy, describe_call(subject, kind));
   }
   for (const CallKind& kind : call_kinds) {
-    const std::string where = describe(subject, kind);
+    const std::string where = describe_call(subject, kind);
     tally.add(harness::check_repeatable(packed, kind, repeats), where);
     if (kind.m > 1 && (kind.m <= 8 || kind.batch_invariant)) {
       tally.add(harness::check_rows_independent(packed, kind), where);
@@ -156,7 +156,7 @@ Tally check_all(const std::vector<Subject>& subjects, const Device& device) {
 void run_check(const CheckArguments& arguments, const Device& device) {
   const std::vector<Subject> subjects =
       arguments.checkpoint ? checkpoint_subjects(Checkpoint(*arguments.checkpoint)) : generated_subjects();
-  fmt::print("Checking {} against float64, on {}:\n", cli::describe(device),
+  fmt::print("Checking {} against float64, on {}:\n", describe(device),
              arguments.checkpoint ? "one layer of each shape and format" : "generated matrices");
   for (const Subject& subject : subjects) fmt::print("  {}\n", printable(subject.name));
   fmt::print("\n");
