@@ -89,7 +89,7 @@ void compare(const ExpertModel& model, const std::vector<int64_t>& batches, int 
     const HostArray x = harness::gaussian(DType::f32, tokens, model.hidden, 2);
     const std::vector<HostArray> y(3, HostArray(DType::f32, tokens, model.hidden));
     const GgmlBlock block(stacks[0], stacks[1], x, routing, y[0], cpu.get());
-    const Buffer scratch(Device("cpu"), routed_scratch_bytes(layer, tokens, model.choices));
+    const Buffer scratch(Device("cpu"), expert_block_scratch_bytes(layer, tokens, model.choices));
     // Each call moves on to other experts, so that it finds none of them in a cache.
     int64_t turn = 0;
     const std::vector<int32_t> first_ids = routing.ids;

@@ -93,7 +93,7 @@ Json to_json(const std::string& path, const std::vector<Listed>& entries) {
     add_size(object, size_of(entry));
     if (entry.kind == EntryKind::layer) {
       object["group_size"] = entry.group_size;
-      object["bias"] = entry.has_bias;
+      object["has_bias"] = entry.has_bias;
     }
     if (entry.warning) object["warning"] = *entry.warning;
     if (entry.kind == EntryKind::unsupported) object["problem"] = entry.problem;

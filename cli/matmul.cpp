@@ -20,7 +20,7 @@ using harness::HostArray;
 
 std::vector<double> row_values(const View& dense, int64_t row) {
   const size_t offset = row * dense.columns * size_of(dense.dtype);
-  return HostArray(DType::f64, {dense.data, dense.dtype, 1, dense.columns, NYBBLE_DENSE, offset}).values();
+  return HostArray(DType::f64, {dense.data, dense.dtype, 1, dense.columns, contiguous, offset}).values();
 }
 
 // Rounds the input to the type of the computation, in which each finite value must stay finite.

@@ -19,7 +19,7 @@ endif()
 target_compile_features(nybble INTERFACE cxx_std_20)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/nybble)
 install(EXPORT nybble NAMESPACE nybble:: FILE nybbleTargets.cmake DESTINATION ${package_folder})
-write_basic_package_version_file(nybbleConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(nybbleConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES cmake/nybbleConfig.cmake ${PROJECT_BINARY_DIR}/nybbleConfigVersion.cmake DESTINATION ${package_folder})
 
 file(RELATIVE_PATH library_to_headers ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})

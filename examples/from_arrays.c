@@ -53,9 +53,9 @@ int main(void) {
   for (int i = 0; i < K; ++i) inputs[i] = 1;
   const nybble_view x = allocate_row(device, K);
   const nybble_view y = allocate_row(device, N);
-  check(nybble_memory_write(device, x.data, 0, inputs, sizeof inputs, NULL));
+  check(nybble_memory_write(device, x.data, inputs, sizeof inputs, 0, NULL));
   check(nybble_matmul(&x, w, &y, NULL));
-  check(nybble_memory_read(device, y.data, 0, outputs, sizeof outputs, NULL));
+  check(nybble_memory_read(device, y.data, outputs, sizeof outputs, 0, NULL));
 
   nybble_memory_free(device, x.data);
   nybble_memory_free(device, y.data);

@@ -8,7 +8,7 @@ namespace nybble::harness {
 namespace {
 
 int64_t stride_of(const Placement& placement, int64_t columns) {
-  return placement.row_stride == NYBBLE_DENSE ? columns : placement.row_stride;
+  return placement.row_stride == contiguous ? columns : placement.row_stride;
 }
 
 size_t buffer_bytes(DType dtype, int64_t rows, int64_t columns, const Placement& placement) {

@@ -11,9 +11,9 @@ inline constexpr std::byte poison{0xff};
 
 // Where an array lies in its buffer.
 struct Placement {
-  int64_t row_stride = NYBBLE_DENSE;  // in elements; may be negative, or 0 to repeat the first row
-  int64_t offset = 0;                 // in elements, from a well-aligned address
-  int64_t guard_bytes = 256;          // on either side; with none, a memory checker sees a read past the ends
+  int64_t row_stride = contiguous;  // in elements; may be negative, or 0 to repeat the first row
+  int64_t offset = 0;               // in elements, from a well-aligned address
+  int64_t guard_bytes = 256;        // on either side; with none, a memory checker sees a read past the ends
 };
 
 // A matrix in a buffer of its own on a device. All of the buffer that is not the matrix holds poison.

@@ -21,7 +21,7 @@ struct NamedFormat {
 };
 
 inline constexpr NamedFormat q4_k{
-    "q4_k", {.group_size = 32, .levels = Levels::offsets, .subscale_type = SubscaleType::i8, .scale_span = 8}};
+    "q4_k", {.group_size = 32, .levels = Levels::offsets, .subscale_type = SubscaleType::int8, .scale_span = 8}};
 inline constexpr NamedFormat mxfp4{"mxfp4",
                                    {.group_size = 32,
                                     .scale_type = DType::f32,
@@ -43,7 +43,7 @@ inline constexpr std::array named_formats{
     NamedFormat{"onnx", {.group_size = 128, .levels = Levels::float_zeros}},
     NamedFormat{"iq4_nl", {.group_size = 32, .levels = Levels::table}},
     NamedFormat{"iq4_xs",
-                {.group_size = 32, .levels = Levels::table, .subscale_type = SubscaleType::i8, .scale_span = 8}},
+                {.group_size = 32, .levels = Levels::table, .subscale_type = SubscaleType::int8, .scale_span = 8}},
     NamedFormat{"nf4", {.group_size = 64, .scale_type = DType::f32, .levels = Levels::f32_table}},
     mxfp4,
     nvfp4};

@@ -53,7 +53,7 @@ std::vector<float> make_table(const MatrixFormat& format) {
 std::vector<uint8_t> random_subscales(SubscaleType type, int64_t count, Random& random) {
   std::vector<uint8_t> bytes(type == SubscaleType::none ? 0 : count);
   for (uint8_t& byte : bytes) {
-    byte = type == SubscaleType::i8     ? random.between(-2, 3)
+    byte = type == SubscaleType::int8   ? random.between(-2, 3)
            : type == SubscaleType::e4m3 ? random.between(0x28, 0x43)
                                         : random.between(125, 128);
   }
@@ -84,7 +84,7 @@ std::vector<int32_t> shuffled_groups(int64_t k, int64_t width, Random& random) {
 
 std::string describe(const MatrixFormat& format) {
   constexpr std::array levels{"", ", float zeros", ", offsets", ", a table", ", an f32 table"};
-  constexpr std::array subscale_types{"", "i8", "e4m3", "e8m0"};
+  constexpr std::array subscale_types{"", "int8", "e4m3", "e8m0"};
   const std::string subscales =
       format.subscale_type == SubscaleType::none
           ? ""

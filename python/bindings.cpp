@@ -82,7 +82,7 @@ QuantizedMatrix make_matrix(const PyFormat& format, const PyAddresses& at) {
   const auto [n, k, group_size, groups, scale_type, signed_codes, subscale_type, scale_span, scales_divide] = format;
   return QuantizedMatrix({n, k, group_size, groups, static_cast<DType>(scale_type), signed_codes,
                           pointer<uint8_t>(at[0]), pointer(at[1]), pointer<uint8_t>(at[2]), pointer(at[3]),
-                          pointer(at[4]), pointer<float>(at[5]), pointer<int32_t>(at[6]), NYBBLE_DENSE,
+                          pointer(at[4]), pointer<float>(at[5]), pointer<int32_t>(at[6]), contiguous,
                           static_cast<SubscaleType>(subscale_type), pointer<uint8_t>(at[7]), pointer<uint8_t>(at[8]),
                           scale_span, scales_divide});
 }
@@ -162,17 +162,12 @@ void bind_packing(nb::module_& module) {
           "describe",
           [](const PackedMatrix& w) { return std::tuple(w.experts(), w.n(), w.k(), w.outputs(), w.has_group_index()); })
       .def("descriptor", [](const PackedMatrix& w) { return nb::bytes(w.descriptor().data(), w.descriptor().size()); })
+      .def("expert", &PackedMatrix::expert)
       .def(
-          "unpack",
-          [](const PackedMatrix& w, int64_t expert, uintptr_t stream) {
-            return w.expert(expert).unpack(pointer(stream));
-          },
-          WithoutGil())
+          "unpack", [](const PackedMatrix& w, uintptr_t stream) { return w.unpack(pointer(stream)); }, WithoutGil())
       .def(
           "dequantize",
-          [](const PackedMatrix& w, int64_t expert, const PyView& to, uintptr_t stream) {
-            w.expert(expert).dequantize(view_of(to), pointer(stream));
-          },
+          [](const PackedMatrix& w, const PyView& to, uintptr_t stream) { w.dequantize(view_of(to), pointer(stream)); },
           WithoutGil());
   module.def(
       "packed_bytes",
@@ -196,7 +191,7 @@ void bind_products(nb::module_& module) {
       WithoutGil());
   module.def("routed_scratch_bytes", [](const std::vector<PackedMatrix>& stages, int64_t tokens, int64_t choices) {
     return stages.size() == 1 ? routed_scratch_bytes(stages[0], tokens, choices)
-                              : routed_scratch_bytes({stages.at(0), stages.at(1)}, tokens, choices);
+                              : expert_block_scratch_bytes({stages.at(0), stages.at(1)}, tokens, choices);
   });
   module.def(
       "multiply_routed",

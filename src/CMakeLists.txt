@@ -22,7 +22,8 @@ target_compile_definitions(nybble_internal PUBLIC NYBBLE_VERSION="${PROJECT_VERS
 target_link_libraries(nybble_internal PUBLIC ${fmt_library} PRIVATE OpenMP::OpenMP_CXX)
 
 # A blob is attached only by a build that would have laid it out alike.
-file(GLOB layout_sources */layout*.?pp core/column_map.?pp core/format.?pp core/gate.?pp core/packed.?pp core/tiles.?pp)
+file(GLOB layout_sources */layout*.?pp core/column_map.?pp core/format.?pp core/gate.?pp core/packed.?pp
+  core/slice.?pp core/tiles.?pp)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${layout_sources})
 set(layouts_hash ${PROJECT_VERSION})
 foreach(source IN LISTS layout_sources)
@@ -32,6 +33,7 @@ endforeach()
 set_source_files_properties(core/packed.cpp PROPERTIES COMPILE_DEFINITIONS NYBBLE_LAYOUTS_HASH="${layouts_hash}")
 
 add_library(nybble SHARED
+  api/checkpoint.cpp
   api/device.cpp
   api/experts.cpp
   api/matmul.cpp

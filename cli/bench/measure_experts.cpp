@@ -80,7 +80,7 @@ class BlockBench {
     const HostArray host_x = harness::gaussian(settings_.dtype, batch, model_.hidden, 2);
     const harness::DeviceArray x(device_, host_x);
     const harness::DeviceArray y(device_, settings_.dtype, batch, model_.hidden);
-    const Buffer scratch(device_, routed_scratch_bytes(next_layer(), batch, model_.choices));
+    const Buffer scratch(device_, expert_block_scratch_bytes(next_layer(), batch, model_.choices));
     MatmulOptions options = options_of(settings_, timer_, scratch);
     int64_t turn = 0;
     const auto call = [&] {

@@ -62,5 +62,5 @@ NYBBLE_API nybble_status nybble_checkpoint_warning(const nybble_checkpoint* chec
 
 /* Writes a dense tensor that does not hold integers to a host view, which may be f64. Its columns are the tensor's last
  * dimension, and its rows all the others. */
-NYBBLE_API nybble_status nybble_checkpoint_tensor(const nybble_checkpoint* checkpoint, const char* name,
-                                                  const nybble_view* values, const nybble_threads* threads);
+NYBBLE_API nybble_status nybble_checkpoint_read_tensor(const nybble_checkpoint* checkpoint, const char* name,
+                                                       const nybble_view* values, const nybble_threads* threads);

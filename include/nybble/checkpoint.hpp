@@ -31,7 +31,7 @@ struct Entry {
   int64_t group_size = whole_row;
   uint64_t bytes = 0;
   bool has_bias = false;
-  const void* data = nullptr;
+  const void* data = nullptr;  // valid while the checkpoint lives
 };
 
 class Checkpoint {
@@ -80,7 +80,7 @@ class Checkpoint {
 
   void read_tensor(const std::string& name, const View& values, const Threads& threads = {}) const {
     using namespace detail;
-    check(nybble_checkpoint_tensor(handle(), name.c_str(), address(to_c(values)), address(to_c(threads))));
+    check(nybble_checkpoint_read_tensor(handle(), name.c_str(), address(to_c(values)), address(to_c(threads))));
   }
 
   const nybble_checkpoint* handle() const { return handle_.get(); }

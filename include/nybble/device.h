@@ -6,7 +6,7 @@
 typedef struct nybble_device nybble_device;
 
 typedef int32_t nybble_backend;
-enum { NYBBLE_CPU = 1, NYBBLE_CUDA = 2, NYBBLE_OPENCL = 3 };
+enum { NYBBLE_BACKEND_CPU = 1, NYBBLE_BACKEND_CUDA = 2, NYBBLE_BACKEND_OPENCL = 3 };
 
 /* The strings of a listed device live as long as the process; those of an open one, as long as it does. */
 typedef struct nybble_device_info {
@@ -22,13 +22,13 @@ typedef struct nybble_device_info {
 
 /* Every device, best first. A backend that has none is listed once, with the reason. */
 NYBBLE_API nybble_status nybble_device_count(size_t* count);
-NYBBLE_API nybble_status nybble_device_list(size_t position, nybble_device_info* info);
+NYBBLE_API nybble_status nybble_device_entry(size_t position, nybble_device_info* info);
 
 /* `name` is "auto" (the best usable device), "cpu", "cuda:i" or "opencl:i". Without an index it is 0. */
 NYBBLE_API nybble_status nybble_device_open(const char* name, nybble_device** device);
 
 /* The device of the caller's in-order cl_command_queue, in that queue's context. Both are retained. */
-NYBBLE_API nybble_status nybble_device_open_opencl(void* queue, nybble_device** device);
+NYBBLE_API nybble_status nybble_device_from_opencl(void* queue, nybble_device** device);
 
 /* Matrices packed for the device stay usable. */
 NYBBLE_API void nybble_device_free(nybble_device* device);
@@ -43,7 +43,7 @@ NYBBLE_API nybble_status nybble_memory_allocate(const nybble_device* device, siz
 NYBBLE_API void nybble_memory_free(const nybble_device* device, void* memory);
 
 /* Copies between the host and device memory at a byte offset, after the work already on `stream`, and waits. */
-NYBBLE_API nybble_status nybble_memory_write(const nybble_device* device, void* memory, size_t offset, const void* from,
-                                             size_t bytes, void* stream);
-NYBBLE_API nybble_status nybble_memory_read(const nybble_device* device, const void* memory, size_t offset, void* to,
-                                            size_t bytes, void* stream);
+NYBBLE_API nybble_status nybble_memory_write(const nybble_device* device, void* memory, const void* from, size_t bytes,
+                                             size_t offset, void* stream);
+NYBBLE_API nybble_status nybble_memory_read(const nybble_device* device, const void* memory, void* to, size_t bytes,
+                                            size_t offset, void* stream);

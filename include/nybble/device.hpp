@@ -9,7 +9,11 @@
 
 namespace nybble {
 
-enum class Backend : nybble_backend { cpu = NYBBLE_CPU, cuda = NYBBLE_CUDA, opencl = NYBBLE_OPENCL };
+enum class Backend : nybble_backend {
+  cpu = NYBBLE_BACKEND_CPU,
+  cuda = NYBBLE_BACKEND_CUDA,
+  opencl = NYBBLE_BACKEND_OPENCL
+};
 
 struct DeviceInfo {
   Backend backend = Backend::cpu;
@@ -33,7 +37,7 @@ inline std::vector<DeviceInfo> devices() {
   using namespace detail;
   std::vector<DeviceInfo> all(receive<size_t>(0, nybble_device_count));
   for (size_t i = 0; i < all.size(); ++i) {
-    all[i] = from_c(receive<nybble_device_info>(NYBBLE_DEVICE_INFO_INIT, nybble_device_list, i));
+    all[i] = from_c(receive<nybble_device_info>(NYBBLE_DEVICE_INFO_INIT, nybble_device_entry, i));
   }
   return all;
 }
@@ -46,7 +50,7 @@ class Device {
 
   // In the context of the caller's cl_command_queue.
   static Device from_opencl(void* queue) {
-    return Device(detail::make(nybble_device_free, nybble_device_open_opencl, queue));
+    return Device(detail::make(nybble_device_free, nybble_device_from_opencl, queue));
   }
 
   DeviceInfo info() const {
@@ -74,11 +78,11 @@ class Buffer {
 
   void write(const void* from, size_t bytes, size_t offset = 0, void* stream = nullptr) {
     check_range(offset, bytes);
-    detail::check(nybble_memory_write(device(), data(), offset, from, bytes, stream));
+    detail::check(nybble_memory_write(device(), data(), from, bytes, offset, stream));
   }
   void read(void* to, size_t bytes, size_t offset = 0, void* stream = nullptr) const {
     check_range(offset, bytes);
-    detail::check(nybble_memory_read(device(), data(), offset, to, bytes, stream));
+    detail::check(nybble_memory_read(device(), data(), to, bytes, offset, stream));
   }
 
  private:

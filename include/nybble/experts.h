@@ -7,14 +7,14 @@
 typedef struct nybble_routing {
   size_t struct_size;
   int64_t tokens;
-  int64_t choices; /* from 1 to 1024 */
-  void* ids;       /* int32; one outside the stack contributes nothing */
-  size_t ids_offset;
-  void* weights; /* f32. With them y has a row for each token, the sum of its pairs; without, one for each pair */
+  int64_t choices;     /* from 1 to 1024 */
+  const void* ids;     /* int32; one outside the stack contributes nothing */
+  const void* weights; /* f32. With them y has a row for each token, its pairs' sum; without, one for each pair */
+  size_t ids_offset;   /* in bytes */
   size_t weights_offset;
 } nybble_routing;
 #define NYBBLE_ROUTING_INIT \
-  { sizeof(nybble_routing), 0, 1, NULL, 0, NULL, 0 }
+  { sizeof(nybble_routing), 0, 1, NULL, NULL, 0, 0 }
 
 /* A pair's result is its row of x times its expert, plus that expert's row of the options' bias, [experts, n]. It is
  * rounded to y's type. Then y = alpha * (the results, or their weighted sum in the order of the choices) + beta * c.
@@ -39,6 +39,9 @@ NYBBLE_API nybble_status nybble_expert_block(const nybble_view* x, const nybble_
                                              const nybble_routing* routing, const nybble_view* y,
                                              const nybble_matmul_options* options);
 
-/* Enough scratch for any types and up to `max_tokens`: for a block, or with a null `down` for a routed matmul. */
-NYBBLE_API nybble_status nybble_routed_scratch_bytes(const nybble_packed* w, const nybble_packed* down,
-                                                     int64_t max_tokens, int64_t choices, size_t* bytes);
+/* The scratch for each of those calls with these options, any types and up to `max_tokens`. */
+NYBBLE_API nybble_status nybble_routed_scratch_bytes(const nybble_packed* w, int64_t max_tokens, int64_t choices,
+                                                     const nybble_matmul_options* options, size_t* bytes);
+NYBBLE_API nybble_status nybble_expert_block_scratch_bytes(const nybble_expert_layer* layer, int64_t max_tokens,
+                                                           int64_t choices, const nybble_matmul_options* options,
+                                                           size_t* bytes);

@@ -25,10 +25,26 @@ struct ExpertLayer {
 namespace detail {
 
 inline nybble_routing to_c(const Routing& routing) {
-  return {sizeof(nybble_routing),         routing.tokens,     routing.choices,
-          const_cast<void*>(routing.ids), routing.ids_offset, const_cast<void*>(routing.weights),
-          routing.weights_offset};
+  return {sizeof(nybble_routing), routing.tokens,     routing.choices,       routing.ids,
+          routing.weights,        routing.ids_offset, routing.weights_offset};
 }
+
+// The C layer with the views that it points to.
+struct CExpertLayer {
+  explicit CExpertLayer(const ExpertLayer& from)
+      : gate_up_bias(to_c(from.gate_up_bias)),
+        down_bias(to_c(from.down_bias)),
+        layer{sizeof(nybble_expert_layer), from.gate_up.handle(), from.down.handle(),
+              CMatmulOptions::if_given(gate_up_bias), CMatmulOptions::if_given(down_bias)} {}
+  CExpertLayer(const CExpertLayer&) = delete;
+  CExpertLayer& operator=(const CExpertLayer&) = delete;
+
+  const nybble_expert_layer* get() const { return &layer; }
+
+  nybble_view gate_up_bias;
+  nybble_view down_bias;
+  nybble_expert_layer layer;
+};
 
 }  // namespace detail
 
@@ -42,21 +58,22 @@ inline void routed_matmul(const View& x, const PackedMatrix& w, const Routing& r
 inline void expert_block(const View& x, const ExpertLayer& layer, const Routing& routing, const View& y,
                          const MatmulOptions& options) {
   using namespace detail;
-  const nybble_view gate_up_bias = to_c(layer.gate_up_bias);
-  const nybble_view down_bias = to_c(layer.down_bias);
-  const nybble_expert_layer c_layer{sizeof(nybble_expert_layer), layer.gate_up.handle(), layer.down.handle(),
-                                    CMatmulOptions::if_given(gate_up_bias), CMatmulOptions::if_given(down_bias)};
-  check(nybble_expert_block(address(to_c(x)), &c_layer, address(to_c(routing)), address(to_c(y)),
+  check(nybble_expert_block(address(to_c(x)), CExpertLayer(layer).get(), address(to_c(routing)), address(to_c(y)),
                             CMatmulOptions(options).get()));
 }
 
-inline size_t routed_scratch_bytes(const PackedMatrix& w, int64_t max_tokens, int64_t choices) {
-  return detail::receive<size_t>(0, nybble_routed_scratch_bytes, w.handle(), nullptr, max_tokens, choices);
+inline size_t routed_scratch_bytes(const PackedMatrix& w, int64_t max_tokens, int64_t choices,
+                                   const MatmulOptions& options = {}) {
+  using namespace detail;
+  return receive<size_t>(0, nybble_routed_scratch_bytes, w.handle(), max_tokens, choices,
+                         CMatmulOptions(options).get());
 }
 
-inline size_t routed_scratch_bytes(const ExpertLayer& layer, int64_t max_tokens, int64_t choices) {
-  return detail::receive<size_t>(0, nybble_routed_scratch_bytes, layer.gate_up.handle(), layer.down.handle(),
-                                 max_tokens, choices);
+inline size_t expert_block_scratch_bytes(const ExpertLayer& layer, int64_t max_tokens, int64_t choices,
+                                         const MatmulOptions& options = {}) {
+  using namespace detail;
+  return receive<size_t>(0, nybble_expert_block_scratch_bytes, CExpertLayer(layer).get(), max_tokens, choices,
+                         CMatmulOptions(options).get());
 }
 
 }  // namespace nybble

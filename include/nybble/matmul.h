@@ -3,8 +3,8 @@
 
 #include <nybble/packed.h>
 
-/* What the CPU turns x into. Whole numbers have a scale for each 16 or 32 inputs of a row. Other backends ignore this.
- */
+/* What the CPU turns x into. Whole numbers have a scale for each 16 or 32 inputs of a row. Other backends ignore
+ * this. */
 typedef int32_t nybble_activations;
 enum {
   NYBBLE_ACTIVATIONS_INT16 = 0, /* adds an error of about 2e-5 */
@@ -19,9 +19,9 @@ typedef struct nybble_matmul_options {
   const nybble_view* c;    /* [m, n]; may be y itself */
   const nybble_view* bias; /* [1, n] */
   void* stream;            /* a cudaStream_t or a cl_command_queue; the CPU ignores it */
-  void* scratch;           /* optional device memory; needs no zeroing, and serves one call at a time */
-  size_t scratch_offset;
+  void* scratch;           /* device memory that needs no zeroing, and serves one call at a time */
   size_t scratch_bytes;
+  size_t scratch_offset;
   /* A row's bits never depend on the other rows, nor on m up to 8. This extends that to every m. */
   bool batch_invariant;
   /* Lets the kernel fetch weights while its predecessor on the stream still runs. Switch it off for the first call
@@ -42,7 +42,8 @@ typedef struct nybble_matmul_options {
 NYBBLE_API nybble_status nybble_matmul(const nybble_view* x, const nybble_packed* w, const nybble_view* y,
                                        const nybble_matmul_options* options);
 
-/* The most scratch that a call with these options, any views and up to `max_m` rows can make use of. */
+/* The most scratch that a call with these options, any views and up to `max_m` rows can make use of. Less, or none,
+ * may be slower. */
 NYBBLE_API nybble_status nybble_scratch_bytes(const nybble_packed* w, int64_t max_m,
                                               const nybble_matmul_options* options, size_t* bytes);
 

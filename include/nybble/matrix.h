@@ -18,7 +18,7 @@ typedef struct nybble_matrix nybble_matrix;
 typedef int32_t nybble_subscale_type;
 enum {
   NYBBLE_SUBSCALE_NONE = 0,
-  NYBBLE_SUBSCALE_I8 = 1,
+  NYBBLE_SUBSCALE_INT8 = 1,
   NYBBLE_SUBSCALE_E4M3 = 2, /* the 8-bit float whose largest value is 448 */
   NYBBLE_SUBSCALE_E8M0 = 3  /* 2^(byte - 127) */
 };
@@ -29,7 +29,7 @@ typedef struct nybble_arrays {
   size_t struct_size;
   int64_t n;
   int64_t k;
-  int64_t group_size; /* a multiple of 16, at least k, or NYBBLE_WHOLE_ROW; the last group may be short */
+  int64_t group_size; /* a multiple of 16, any size from k up, or NYBBLE_WHOLE_ROW; the last may be short */
   int64_t groups;     /* 0: as many as k and group_size make */
   nybble_dtype scale_type;
   bool signed_codes;    /* codes and zeros are two's complement */
@@ -56,7 +56,7 @@ typedef struct nybble_arrays {
 #define NYBBLE_ARRAYS_INIT                                                                                         \
   {                                                                                                                \
     sizeof(nybble_arrays), 0, 0, NYBBLE_WHOLE_ROW, 0, NYBBLE_F16, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, \
-        NYBBLE_DENSE, NYBBLE_SUBSCALE_NONE, NULL, NULL, 1, false                                                   \
+        NYBBLE_CONTIGUOUS, NYBBLE_SUBSCALE_NONE, NULL, NULL, 1, false                                              \
   }
 
 /* Copies the arrays. Groups that `group_index` never names are dropped, and so is an index that says no more than

@@ -14,7 +14,7 @@ inline constexpr int64_t whole_row = NYBBLE_WHOLE_ROW;
 
 enum class SubscaleType : nybble_subscale_type {
   none = NYBBLE_SUBSCALE_NONE,
-  i8 = NYBBLE_SUBSCALE_I8,
+  int8 = NYBBLE_SUBSCALE_INT8,
   e4m3 = NYBBLE_SUBSCALE_E4M3,
   e8m0 = NYBBLE_SUBSCALE_E8M0
 };
@@ -34,7 +34,7 @@ struct Arrays {
   const void* offsets = nullptr;
   const float* table = nullptr;
   const int32_t* group_index = nullptr;
-  int64_t code_row_stride = NYBBLE_DENSE;
+  int64_t code_row_stride = contiguous;
   SubscaleType subscale_type = SubscaleType::none;
   const uint8_t* subscales = nullptr;
   const uint8_t* suboffsets = nullptr;
@@ -113,6 +113,17 @@ class QuantizedMatrix {
   std::shared_ptr<const nybble_matrix> handle_;
 };
 
+namespace detail {
+
+inline std::vector<const nybble_matrix*> handles_of(const std::vector<QuantizedMatrix>& matrices) {
+  std::vector<const nybble_matrix*> handles;
+  handles.reserve(matrices.size());
+  for (const QuantizedMatrix& matrix : matrices) handles.push_back(matrix.handle());
+  return handles;
+}
+
+}  // namespace detail
+
 inline QuantizedMatrix from_gguf(const char* type, std::span<const std::byte> blocks, int64_t n, int64_t k,
                                  const Threads& threads = {}) {
   using namespace detail;
@@ -121,10 +132,8 @@ inline QuantizedMatrix from_gguf(const char* type, std::span<const std::byte> bl
 }
 
 inline QuantizedMatrix join(const std::vector<QuantizedMatrix>& parts) {
-  std::vector<const nybble_matrix*> handles;
-  handles.reserve(parts.size());
-  for (const QuantizedMatrix& part : parts) handles.push_back(part.handle());
-  return QuantizedMatrix(detail::make(nybble_matrix_free, nybble_matrix_join, handles.data(), handles.size()));
+  using namespace detail;
+  return QuantizedMatrix(make(nybble_matrix_free, nybble_matrix_join, handles_of(parts).data(), parts.size()));
 }
 
 struct QuantizeOptions {

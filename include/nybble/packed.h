@@ -9,13 +9,6 @@ typedef struct nybble_packed nybble_packed;
 /* What the start of a blob must be a multiple of. */
 #define NYBBLE_BLOB_ALIGNMENT 16
 
-/* The size of the blob that nybble_pack would make. */
-NYBBLE_API nybble_status nybble_packed_bytes(const nybble_matrix* matrix, const nybble_device* device, size_t* bytes);
-
-/* The same for nybble_pack_experts. */
-NYBBLE_API nybble_status nybble_packed_experts_bytes(const nybble_matrix* const* experts, size_t count,
-                                                     const nybble_device* device, size_t* bytes);
-
 typedef int32_t nybble_gate_rows;
 enum {
   NYBBLE_GATE_HALVES = 1,     /* all the gate's rows and then all of up's, as joining the two gives */
@@ -24,11 +17,11 @@ enum {
 
 typedef int32_t nybble_gate_activation;
 enum {
-  NYBBLE_SILU = 1,
-  NYBBLE_GELU = 2,
-  NYBBLE_GELU_TANH = 3,
+  NYBBLE_GATE_SILU = 1,
+  NYBBLE_GATE_GELU = 2,
+  NYBBLE_GATE_GELU_TANH = 3,
   /* gpt-oss's: g * sigmoid(sharpness * g) * (u + 1), with g at most `limit` and u within +-limit */
-  NYBBLE_CLAMPED_SWIGLU = 4
+  NYBBLE_GATE_CLAMPED_SWIGLU = 4
 };
 
 /* A product with a gate has n / 2 outputs, activation(g) * u, from the fp32 sums after the bias. Alpha comes before
@@ -37,17 +30,17 @@ typedef struct nybble_gate {
   size_t struct_size;
   nybble_gate_rows rows;
   nybble_gate_activation activation;
-  float limit;
+  float limit; /* these two keep their defaults with any other activation */
   float sharpness;
 } nybble_gate;
 #define NYBBLE_GATE_INIT \
-  { sizeof(nybble_gate), NYBBLE_GATE_HALVES, NYBBLE_SILU, 7.0f, 1.702f }
+  { sizeof(nybble_gate), NYBBLE_GATE_HALVES, NYBBLE_GATE_SILU, 7.0f, 1.702f }
 
 typedef struct nybble_pack_options {
   size_t struct_size;
   void* blob;         /* the caller's device memory, which must outlive the matrix; null: the library allocates */
-  size_t blob_offset; /* bytes from there to where the blob is to start */
-  size_t blob_bytes;  /* how much room there is from that start */
+  size_t blob_bytes;  /* how much room there is from the blob's start */
+  size_t blob_offset; /* bytes from `blob` to that start */
   void* stream;       /* the blob is written after the work already on it */
   const nybble_threads* threads;
   const nybble_gate* gate; /* null: none */
@@ -66,7 +59,15 @@ NYBBLE_API nybble_status nybble_pack_experts(const nybble_matrix* const* experts
                                              const nybble_device* device, const nybble_pack_options* options,
                                              nybble_packed** packed);
 
-/* One matrix of a stack, over the same blob. Matmul, unpacking and dequantizing take no larger stack. */
+/* The size of the blob that each of those would make. */
+NYBBLE_API nybble_status nybble_packed_bytes(const nybble_matrix* matrix, const nybble_device* device,
+                                             const nybble_pack_options* options, size_t* bytes);
+NYBBLE_API nybble_status nybble_packed_experts_bytes(const nybble_matrix* const* experts, size_t count,
+                                                     const nybble_device* device, const nybble_pack_options* options,
+                                                     size_t* bytes);
+
+/* One matrix of a stack, which shares its blob and may outlive it. Matmul, unpacking and dequantizing take no larger
+ * stack. */
 NYBBLE_API nybble_status nybble_packed_expert(const nybble_packed* stack, int64_t expert, nybble_packed** packed);
 
 /* Freeing GPU memory waits for the device, and is not allowed while a graph is being captured. */
@@ -78,8 +79,8 @@ typedef struct nybble_packed_info {
   int64_t k;
   const nybble_device* device; /* borrowed */
   void* blob;
-  size_t blob_offset;
   size_t blob_bytes;
+  size_t blob_offset;
   const void* descriptor; /* opaque host bytes, valid while the matrix lives */
   size_t descriptor_bytes;
   int64_t outputs; /* n, or half of it with a gate */
@@ -94,7 +95,7 @@ NYBBLE_API nybble_status nybble_packed_describe(const nybble_packed* packed, nyb
 /* A matrix over a copy of a blob, on any device of the same backend. The blob stays the caller's and is not read here.
  * Layouts change between builds of the library, so neither blob nor descriptor is a format to store. */
 NYBBLE_API nybble_status nybble_attach(const nybble_device* device, const void* descriptor, size_t descriptor_bytes,
-                                       void* blob, size_t blob_offset, size_t blob_bytes, nybble_packed** packed);
+                                       void* blob, size_t blob_bytes, size_t blob_offset, nybble_packed** packed);
 
 /* The matrix that was packed, array for array. Reads the blob after the work already on `stream`, and waits. */
 NYBBLE_API nybble_status nybble_unpack(const nybble_packed* packed, void* stream, const nybble_threads* threads,

@@ -62,10 +62,10 @@ class PackedMatrix {
 enum class GateRows : nybble_gate_rows { halves = NYBBLE_GATE_HALVES, interleaved = NYBBLE_GATE_INTERLEAVED };
 
 enum class GateActivation : nybble_gate_activation {
-  silu = NYBBLE_SILU,
-  gelu = NYBBLE_GELU,
-  gelu_tanh = NYBBLE_GELU_TANH,
-  clamped_swiglu = NYBBLE_CLAMPED_SWIGLU
+  silu = NYBBLE_GATE_SILU,
+  gelu = NYBBLE_GATE_GELU,
+  gelu_tanh = NYBBLE_GATE_GELU_TANH,
+  clamped_swiglu = NYBBLE_GATE_CLAMPED_SWIGLU
 };
 
 // See nybble_gate.
@@ -85,49 +85,57 @@ struct PackOptions {
 
 namespace detail {
 
-inline std::vector<const nybble_matrix*> handles_of(std::span<const QuantizedMatrix> matrices) {
-  std::vector<const nybble_matrix*> handles;
-  handles.reserve(matrices.size());
-  for (const QuantizedMatrix& matrix : matrices) handles.push_back(matrix.handle());
-  return handles;
-}
+// The C options with the structs that they point to.
+struct CPackOptions {
+  explicit CPackOptions(const PackOptions& from)
+      : threads(to_c(from.threads)),
+        gate(gate_to_c(from.gate.value_or(Gate{}))),
+        options{sizeof(nybble_pack_options), from.blob.data, from.blob.bytes, from.blob.offset, from.stream, &threads,
+                from.gate ? &gate : nullptr} {}
+  CPackOptions(const CPackOptions&) = delete;
+  CPackOptions& operator=(const CPackOptions&) = delete;
+
+  static nybble_gate gate_to_c(const Gate& from) {
+    return {sizeof(nybble_gate), static_cast<nybble_gate_rows>(from.rows),
+            static_cast<nybble_gate_activation>(from.activation), from.limit, from.sharpness};
+  }
+  const nybble_pack_options* get() const { return &options; }
+
+  nybble_threads threads;
+  nybble_gate gate;
+  nybble_pack_options options;
+};
 
 }  // namespace detail
 
-inline size_t packed_bytes(const QuantizedMatrix& matrix, const Device& device) {
-  return detail::receive<size_t>(0, nybble_packed_bytes, matrix.handle(), device.handle());
-}
-
-inline size_t packed_experts_bytes(std::span<const QuantizedMatrix> experts, const Device& device) {
+inline PackedMatrix pack(const QuantizedMatrix& matrix, const Device& device, const PackOptions& options = {}) {
   using namespace detail;
-  return receive<size_t>(0, nybble_packed_experts_bytes, handles_of(experts).data(), experts.size(), device.handle());
+  return PackedMatrix(
+      make(nybble_packed_free, nybble_pack, matrix.handle(), device.handle(), CPackOptions(options).get()));
 }
 
-inline PackedMatrix pack_experts(std::span<const QuantizedMatrix> experts, const Device& device,
+inline PackedMatrix pack_experts(const std::vector<QuantizedMatrix>& experts, const Device& device,
                                  const PackOptions& options = {}) {
   using namespace detail;
-  const nybble_threads threads = to_c(options.threads);
-  const Gate gate = options.gate.value_or(Gate{});
-  const nybble_gate c_gate{sizeof(nybble_gate), static_cast<nybble_gate_rows>(gate.rows),
-                           static_cast<nybble_gate_activation>(gate.activation), gate.limit, gate.sharpness};
-  const nybble_pack_options c_options{sizeof(nybble_pack_options),
-                                      options.blob.data,
-                                      options.blob.offset,
-                                      options.blob.bytes,
-                                      options.stream,
-                                      &threads,
-                                      options.gate ? &c_gate : nullptr};
   return PackedMatrix(make(nybble_packed_free, nybble_pack_experts, handles_of(experts).data(), experts.size(),
-                           device.handle(), &c_options));
+                           device.handle(), CPackOptions(options).get()));
 }
 
-inline PackedMatrix pack(const QuantizedMatrix& matrix, const Device& device, const PackOptions& options = {}) {
-  return pack_experts({&matrix, 1}, device, options);
+inline size_t packed_bytes(const QuantizedMatrix& matrix, const Device& device, const PackOptions& options = {}) {
+  using namespace detail;
+  return receive<size_t>(0, nybble_packed_bytes, matrix.handle(), device.handle(), CPackOptions(options).get());
+}
+
+inline size_t packed_experts_bytes(const std::vector<QuantizedMatrix>& experts, const Device& device,
+                                   const PackOptions& options = {}) {
+  using namespace detail;
+  return receive<size_t>(0, nybble_packed_experts_bytes, handles_of(experts).data(), experts.size(), device.handle(),
+                         CPackOptions(options).get());
 }
 
 inline PackedMatrix attach(const Device& device, std::span<const std::byte> descriptor, const Memory& blob) {
   return PackedMatrix(detail::make(nybble_packed_free, nybble_attach, device.handle(), descriptor.data(),
-                                   descriptor.size(), blob.data, blob.offset, blob.bytes));
+                                   descriptor.size(), blob.data, blob.bytes, blob.offset));
 }
 
 }  // namespace nybble

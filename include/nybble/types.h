@@ -18,6 +18,11 @@
 #define NYBBLE_API extern
 #endif
 
+/* The version of these headers. */
+#define NYBBLE_VERSION_MAJOR 0
+#define NYBBLE_VERSION_MINOR 1
+#define NYBBLE_VERSION_PATCH 0
+
 /* The library's version, as "major.minor.patch". */
 NYBBLE_API const char* nybble_version(void);
 
@@ -46,20 +51,20 @@ enum {
 };
 
 /* As a row stride: each row follows the last with no gap. */
-#define NYBBLE_DENSE INT64_MIN
+#define NYBBLE_CONTIGUOUS INT64_MIN
 
 /* A matrix in someone else's memory. The elements of a row are adjacent, and aligned to their own size. */
 typedef struct nybble_view {
   size_t struct_size;
-  void* data;    /* a host or device pointer, or a cl_mem */
-  size_t offset; /* bytes from `data` to the first element */
+  void* data; /* a host or device pointer, or a cl_mem */
   nybble_dtype dtype;
   int64_t rows;
   int64_t columns;
   int64_t row_stride; /* in elements; may be negative, and in an input may be 0 */
+  size_t offset;      /* bytes from `data` to the first element */
 } nybble_view;
 #define NYBBLE_VIEW_INIT \
-  { sizeof(nybble_view), NULL, 0, NYBBLE_F32, 0, 0, NYBBLE_DENSE }
+  { sizeof(nybble_view), NULL, NYBBLE_F32, 0, 0, NYBBLE_CONTIGUOUS, 0 }
 
 /* Copies one host view to another of the same shape, rounding to nearest even. Either may be f64. */
 NYBBLE_API nybble_status nybble_convert(const nybble_view* from, const nybble_view* to);
@@ -73,9 +78,9 @@ typedef void (*nybble_parallel_for)(void* context, int64_t tasks, nybble_task ta
 /* Where work on the host runs. Results never depend on it. */
 typedef struct nybble_threads {
   size_t struct_size;
+  int64_t count;                    /* the most threads to use; 0: OpenMP's default, within the CPU quota */
   nybble_parallel_for parallel_for; /* null: OpenMP */
   void* context;                    /* handed to `parallel_for` */
-  int64_t count;                    /* the most threads to use; 0: OpenMP's default, within the CPU quota */
 } nybble_threads;
 #define NYBBLE_THREADS_INIT \
-  { sizeof(nybble_threads), NULL, NULL, 0 }
+  { sizeof(nybble_threads), 0, NULL, NULL }

@@ -20,14 +20,17 @@ enum class DType : nybble_dtype { f32 = NYBBLE_F32, f16 = NYBBLE_F16, bf16 = NYB
 
 constexpr size_t size_of(DType dtype) { return dtype == DType::f64 ? 8 : dtype == DType::f32 ? 4 : 2; }
 
+// As a row stride: each row follows the last with no gap.
+inline constexpr int64_t contiguous = NYBBLE_CONTIGUOUS;
+
 // A matrix in someone else's memory. Like a span, it is written through only where it is a call's output.
 struct View {
   const void* data = nullptr;
   DType dtype = DType::f32;
   int64_t rows = 0;
   int64_t columns = 0;
-  int64_t row_stride = NYBBLE_DENSE;  // in elements
-  size_t offset = 0;                  // in bytes
+  int64_t row_stride = contiguous;  // in elements
+  size_t offset = 0;                // in bytes
 };
 
 struct Threads {
@@ -56,14 +59,17 @@ std::shared_ptr<const Object> make(void (*free)(Object*), Function function, Arg
 }
 
 inline nybble_view to_c(const View& view) {
-  return {sizeof(nybble_view), const_cast<void*>(view.data),
-          view.offset,         static_cast<nybble_dtype>(view.dtype),
-          view.rows,           view.columns,
-          view.row_stride};
+  return {sizeof(nybble_view),
+          const_cast<void*>(view.data),
+          static_cast<nybble_dtype>(view.dtype),
+          view.rows,
+          view.columns,
+          view.row_stride,
+          view.offset};
 }
 
 inline nybble_threads to_c(const Threads& threads) {
-  return {sizeof(nybble_threads), threads.parallel_for, threads.context, threads.count};
+  return {sizeof(nybble_threads), threads.count, threads.parallel_for, threads.context};
 }
 
 // The address of a temporary, good until the end of the statement.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 import warnings
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -22,7 +23,7 @@ INTEGER_FORMATS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Entry:
     """A 4-bit layer with all its tensors, or one tensor that belongs to no layer."""
 
@@ -33,13 +34,22 @@ class Entry:
     group_size: int
     bytes: int
     has_bias: bool
-    problem: str  # why an unsupported entry cannot be read
+    problem: str | None  # why an unsupported entry cannot be read
 
 
 def _entry_of(fields: _core.Entry) -> Entry:
     kind, name, format, shape, group_size, size, has_bias, problem, _ = fields
     kinds: tuple[Literal["layer", "dense", "unsupported"], ...] = ("layer", "dense", "unsupported")
-    return Entry(kinds[kind - 1], name, format, tuple(shape), group_size, size, has_bias, problem)
+    return Entry(
+        kind=kinds[kind - 1],
+        name=name,
+        format=format,
+        shape=tuple(shape),
+        group_size=group_size,
+        bytes=size,
+        has_bias=has_bias,
+        problem=problem or None,
+    )
 
 
 class Checkpoint:
@@ -50,6 +60,7 @@ class Checkpoint:
             self._handle = _core.Checkpoint(os.fspath(path))
         except LookupError as error:
             raise FileNotFoundError(str(error)) from None
+        self._examined: set[str] = set()
 
     def entries(self) -> list[Entry]:
         return [_entry_of(fields) for fields in self._handle.entries()]
@@ -58,15 +69,14 @@ class Checkpoint:
         return _entry_of(self._handle.find(name))
 
     def layer(self, name: str) -> QuantizedMatrix:
-        """Warns of anything in it that is doubtful."""
+        """Warns, once, of anything in it that is doubtful."""
         matrix = QuantizedMatrix(self._handle.layer(name))
         self._warn(name)
         return matrix
 
     def expert(self, name: str, index: int) -> QuantizedMatrix:
         matrix = QuantizedMatrix(self._handle.expert(name, index))
-        if index == 0:
-            self._warn(name)
+        self._warn(name)
         return matrix
 
     def bias(self, name: str) -> NDArray[np.float32] | None:
@@ -75,16 +85,19 @@ class Checkpoint:
         return None if values is None else np.array(values, np.float32).reshape(self.find(name).shape[:-1])
 
     def read_tensor(self, name: str, dtype: Any = np.float32) -> Any:
-        """A dense entry: a tensor for one of torch's types, and otherwise a NumPy array. Integers stay as they are."""
+        """A dense entry: a tensor for one of torch's types, and otherwise a NumPy array. Integers keep their type."""
         fields = self._handle.find(name)
         entry = _entry_of(fields)
         if entry.kind == "dense" and entry.format in INTEGER_FORMATS:
-            return copy_from(fields[-1], entry.shape, INTEGER_FORMATS[entry.format])
+            integers = copy_from(fields[-1], entry.shape, INTEGER_FORMATS[entry.format])
+            torch = sys.modules.get("torch")
+            return torch.from_numpy(integers) if torch is not None and isinstance(dtype, torch.dtype) else integers
         shape = entry.shape if entry.kind == "dense" else ()
         values = new_array((math.prod(shape[:-1]), math.prod(shape[-1:])), dtype)
         self._handle.read_tensor(name, framework_of("the tensor", values).view("the tensor", values, CPU, None))
         return values.reshape(shape)
 
     def _warn(self, name: str) -> None:
-        if (text := self._handle.warning(name)) is not None:
+        if name not in self._examined and (text := self._handle.warning(name)) is not None:
             warnings.warn(text, stacklevel=3)
+        self._examined.add(name)

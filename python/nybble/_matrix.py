@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from nybble import _core
 from nybble._frameworks import CPU, DTYPES, Array, choose, dtype_name, framework_of, new_array
 
-SUBSCALE_TYPES = {"none": 0, "i8": 1, "e4m3": 2, "e8m0": 3}
+SUBSCALE_TYPES = {"none": 0, "int8": 1, "e4m3": 2, "e8m0": 3}
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Arrays:
     group_index: NDArray[np.int32] | None = None
     subscales: NDArray[np.uint8] | None = None
     suboffsets: NDArray[np.uint8] | None = None
-    subscale_type: Literal["none", "i8", "e4m3", "e8m0"] = "none"
+    subscale_type: Literal["none", "int8", "e4m3", "e8m0"] = "none"
     scale_span: int = 1
     scales_divide: bool = False
     signed_codes: bool = False
@@ -103,8 +103,20 @@ class QuantizedMatrix:
     """N outputs by K inputs, on the host and immutable. It comes from a `Checkpoint`, `quantize` or `Arrays`."""
 
     def __init__(self, source: Arrays | _core.Matrix) -> None:
+        if not isinstance(source, (Arrays, _core.Matrix)):
+            raise TypeError(
+                f"the source is a {type(source).__name__}; it must be Arrays. For dense weights, use quantize()"
+            )
         self._handle = _make(source) if isinstance(source, Arrays) else source
-        self.n, self.k = self._handle.arrays()[0][:2]
+        self._n, self._k = self._handle.arrays()[0][:2]
+
+    @property
+    def n(self) -> int:
+        return self._n
+
+    @property
+    def k(self) -> int:
+        return self._k
 
     def __repr__(self) -> str:
         return f"QuantizedMatrix(n={self.n}, k={self.k})"

@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     import torch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Gate:
     """Makes a product give activation(gate) * up, and so half as many outputs as the matrix has rows."""
 
     rows: Literal["halves", "interleaved"] = "halves"
     activation: Literal["silu", "gelu", "gelu_tanh", "clamped_swiglu"] = "silu"
-    limit: float = 7.0  # these two are for clamped_swiglu, which is gpt-oss's
+    limit: float = 7.0  # these two are only for clamped_swiglu, which is gpt-oss's
     sharpness: float = 1.702
 
 
@@ -35,10 +35,10 @@ def _gate_fields(gate: Gate) -> _core.Gate:
 
 def device_index(device: str | torch.device) -> int:
     kind, _, index = str(device).partition(":")
+    if kind not in ("cpu", "cuda") or not (index == "" or index.isdigit()):
+        raise ValueError(f"the device is {str(device)!r}; use 'cpu', 'cuda' or 'cuda:N'")
     if kind == "cpu":
         return CPU
-    if kind != "cuda" or not (index == "" or index.isdigit()):
-        raise ValueError(f"the device is {str(device)!r}; use 'cpu', 'cuda' or 'cuda:N'")
     if index:
         return int(index)
     import torch
@@ -52,13 +52,30 @@ def open_device(device: int) -> _core.Device:
 
 
 class PackedMatrix:
-    """A matrix, or a stack of experts, in the layout of one device. `pack` makes it."""
+    """A matrix, or a stack of experts, in the layout of one device. Only `pack` and `pack_experts` make one."""
 
     def __init__(self, handle: _core.Packed, device: int, blob: Any) -> None:
         self._handle = handle
         self._device = device
         self._blob = blob
-        self.experts, self.n, self.k, self.outputs, self._has_group_index = handle.describe()
+        self._experts, self._n, self._k, self._outputs, self._has_group_index = handle.describe()
+
+    @property
+    def n(self) -> int:
+        return self._n
+
+    @property
+    def k(self) -> int:
+        return self._k
+
+    @property
+    def outputs(self) -> int:
+        """n, or half of it with a gate."""
+        return self._outputs
+
+    @property
+    def experts(self) -> int:
+        return self._experts
 
     @property
     def device(self) -> str:
@@ -67,14 +84,18 @@ class PackedMatrix:
     def __repr__(self) -> str:
         return f"PackedMatrix(experts={self.experts}, n={self.n}, k={self.k}, device={self.device!r})"
 
-    def unpack(self, expert: int = 0) -> QuantizedMatrix:
-        return QuantizedMatrix(self._handle.unpack(expert, self._stream()))
+    def expert(self, index: int) -> PackedMatrix:
+        """One matrix of a stack, over the same memory. `matmul`, `unpack` and `dequantize` take no larger stack."""
+        return PackedMatrix(self._handle.expert(index), self._device, self._blob)
 
-    def dequantize(self, dtype: Any = np.float32, expert: int = 0) -> Any:
+    def unpack(self) -> QuantizedMatrix:
+        return QuantizedMatrix(self._handle.unpack(self._stream()))
+
+    def dequantize(self, dtype: Any = np.float32) -> Any:
         """The weights, [n, k], on the same device: a NumPy array only for one of its types on the CPU."""
         weights = new_array((self.n, self.k), dtype, self._device)
         view = framework_of("the weights", weights).view("the weights", weights, self._device, None)
-        self._handle.dequantize(expert, view, self._stream())
+        self._handle.dequantize(view, self._stream())
         return weights
 
     def _stream(self) -> int:
@@ -86,7 +107,7 @@ class PackedMatrix:
 
 
 def pack_experts(
-    experts: Iterable[QuantizedMatrix], device: str | torch.device = "cpu", *, gate: Gate | None = None
+    experts: Iterable[QuantizedMatrix], device: str | torch.device, *, gate: Gate | None = None
 ) -> PackedMatrix:
     """Matrices of one shape and format, as a stack. On a GPU the memory is torch's."""
     handles = handles_of(experts)
@@ -104,6 +125,6 @@ def pack_experts(
     return PackedMatrix(_core.pack(handles, open_device(index), memory, framework.stream(index), fields), index, blob)
 
 
-def pack(matrix: QuantizedMatrix, device: str | torch.device = "cpu", *, gate: Gate | None = None) -> PackedMatrix:
+def pack(matrix: QuantizedMatrix, device: str | torch.device, *, gate: Gate | None = None) -> PackedMatrix:
     """Lossless. On a GPU the memory is torch's."""
     return pack_experts([matrix], device, gate=gate)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias
 
 from nybble import _core
@@ -21,6 +21,7 @@ _NO_SCRATCH = (0, 0)
 class ExpertLayer:
     gate_up: PackedMatrix  # packed with a gate
     down: PackedMatrix
+    _: KW_ONLY
     gate_up_bias: Array | None = None  # [experts, n]
     down_bias: Array | None = None
 
@@ -38,8 +39,8 @@ def _scratch(framework: Framework, like: Any, size: int, alive: list[Any]) -> _c
 def matmul(
     x: SameArray,
     w: PackedMatrix,
-    bias: SameArray | None = None,
     *,
+    bias: SameArray | None = None,
     alpha: float = 1.0,
     beta: float = 0.0,
     c: SameArray | None = None,
@@ -54,7 +55,7 @@ def matmul(
     device = w._device
     alive: list[Any] = []
     x_view = framework.view("x", x, device, alive)
-    y: Any = framework.empty(x, (*x.shape[:-1], w.outputs), dtype) if out is None else out
+    y: Any = framework.empty(x, (*x.shape[:-1], w._outputs), dtype) if out is None else out
     address, x_type, rows, columns, row_stride = x_view
     # Allocating takes as long as launching, and only an x that the kernels cannot copy needs it.
     gathers = x_type == _F32 or w._has_group_index or (address | 2 * columns | 2 * row_stride) % 16 != 0

@@ -52,6 +52,7 @@ nybble_status create(Handle** result, const Make& make) noexcept {
 }
 
 // Each struct has had one size so far. When one grows, its older sizes are accepted here, and its new fields default.
+// They must start past the old size, since an older caller leaves its padding unset.
 template <class Struct>
 Struct& sized(const char* name, Struct* pointer) {
   const size_t size = not_null(name, pointer)->struct_size;

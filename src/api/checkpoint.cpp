@@ -72,8 +72,8 @@ nybble_status nybble_checkpoint_warning(const nybble_checkpoint* checkpoint, con
   });
 }
 
-nybble_status nybble_checkpoint_tensor(const nybble_checkpoint* checkpoint, const char* name, const nybble_view* values,
-                                       const nybble_threads* threads) {
+nybble_status nybble_checkpoint_read_tensor(const nybble_checkpoint* checkpoint, const char* name,
+                                            const nybble_view* values, const nybble_threads* threads) {
   return guarded([&] {
     checkpoint_of(checkpoint)
         .read_tensor(not_null("the name", name), read_view("the values' view", values, Types::with_f64),

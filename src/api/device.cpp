@@ -64,8 +64,8 @@ std::shared_ptr<const Device> open_device(std::string_view name) {
   const DeviceInfo& info = find_device(name);
   if (!info.problem.empty()) fail(NYBBLE_NO_DEVICE, "{} cannot be used: {}", info.name, info.problem);
   switch (info.backend) {
-    case NYBBLE_CUDA: return cuda::open_device(info);
-    case NYBBLE_OPENCL: return opencl::open_device(info);
+    case NYBBLE_BACKEND_CUDA: return cuda::open_device(info);
+    case NYBBLE_BACKEND_OPENCL: return opencl::open_device(info);
     default: return cpu::open_device(info);
   }
 }
@@ -88,7 +88,7 @@ nybble_status nybble_device_count(size_t* count) {
   return guarded([&] { *not_null("count", count) = all_devices().size(); });
 }
 
-nybble_status nybble_device_list(size_t position, nybble_device_info* info) {
+nybble_status nybble_device_entry(size_t position, nybble_device_info* info) {
   return guarded([&] {
     require(position < all_devices().size(), "position is {}; it must be below {}", position, all_devices().size());
     sized("info", info) = to_c(all_devices()[position]);
@@ -99,7 +99,7 @@ nybble_status nybble_device_open(const char* name, nybble_device** device) {
   return create(device, [&] { return open_device(not_null("the device's name", name)); });
 }
 
-nybble_status nybble_device_open_opencl(void* queue, nybble_device** device) {
+nybble_status nybble_device_from_opencl(void* queue, nybble_device** device) {
   return create(device, [&] { return opencl::open_queue(not_null("the queue", queue)); });
 }
 
@@ -124,15 +124,15 @@ void nybble_memory_free(const nybble_device* device, void* memory) {
   if (device != nullptr && memory != nullptr) device->device->free(memory);
 }
 
-nybble_status nybble_memory_write(const nybble_device* device, void* memory, size_t offset, const void* from,
-                                  size_t bytes, void* stream) {
+nybble_status nybble_memory_write(const nybble_device* device, void* memory, const void* from, size_t bytes,
+                                  size_t offset, void* stream) {
   return guarded([&] {
     if (bytes == 0) return;
     device_of(device)->write({not_null("the memory", memory), offset, bytes}, not_null("the source", from), stream);
   });
 }
 
-nybble_status nybble_memory_read(const nybble_device* device, const void* memory, size_t offset, void* to, size_t bytes,
+nybble_status nybble_memory_read(const nybble_device* device, const void* memory, void* to, size_t bytes, size_t offset,
                                  void* stream) {
   return guarded([&] {
     if (bytes == 0) return;

@@ -16,11 +16,12 @@ void require_routable(int64_t tokens, int64_t choices) {
 
 Routes read_routes(const nybble_routing& routing, Addressing addressing) {
   require_routable(routing.tokens, routing.choices);
-  const auto array = [&](const char* name, void* data, size_t offset) {
+  const auto array = [&](const char* name, const void* data, size_t offset) {
     const uintptr_t start = offset + (addressing == Addressing::pointers ? reinterpret_cast<uintptr_t>(data) : 0);
     require(start % 4 == 0, "{} starts at {:#x}; it must be aligned to 4 bytes", name, start);
     return make_view(name,
-                     {sizeof(nybble_view), data, offset, NYBBLE_F32, routing.tokens, routing.choices, NYBBLE_DENSE},
+                     {sizeof(nybble_view), const_cast<void*>(data), NYBBLE_F32, routing.tokens, routing.choices,
+                      NYBBLE_CONTIGUOUS, offset},
                      Types::kernel, addressing);
   };
   return {array("the array of ids", routing.ids, routing.ids_offset),
@@ -48,6 +49,21 @@ void require_matching(const PackedMatrix& first, const PackedMatrix& down) {
   require(first.descriptor.outputs() == down.descriptor.original.k,
           "gate_up has {} outputs and down has {} inputs; they must agree", first.descriptor.outputs(),
           down.descriptor.original.k);
+}
+
+std::array<Stage, 2> read_layer(const nybble_expert_layer* layer) {
+  const nybble_expert_layer& both = sized("the layer", layer);
+  const std::array stages{read_stage(both.gate_up, both.gate_up_bias), read_stage(both.down, both.down_bias)};
+  require_matching(*stages[0].w, *stages[1].w);
+  return stages;
+}
+
+// No option changes it, but they are checked like those of a call.
+size_t scratch_for(std::span<const Stage> stages, int64_t max_tokens, int64_t choices,
+                   const nybble_matmul_options* options) {
+  require_routable(max_tokens, choices);
+  read_options(options_or(options, NYBBLE_MATMUL_OPTIONS_INIT));
+  return routed_scratch_bytes(stages, max_tokens, choices, DType::f32, DType::f32);
 }
 
 void run(const nybble_view* x_view, std::span<Stage> stages, const nybble_routing* routing, const nybble_view* y_view,
@@ -97,22 +113,21 @@ nybble_status nybble_expert_block(const nybble_view* x, const nybble_expert_laye
   return guarded([&] {
     const auto given = options_or(options, NYBBLE_MATMUL_OPTIONS_INIT);
     require(given.bias == nullptr, "the options have a bias; a block takes its two in the layer");
-    const nybble_expert_layer& both = sized("the layer", layer);
-    std::array stages{read_stage(both.gate_up, both.gate_up_bias), read_stage(both.down, both.down_bias)};
-    require_matching(*stages[0].w, *stages[1].w);
+    std::array stages = read_layer(layer);
     run(x, stages, routing, y, given);
   });
 }
 
-nybble_status nybble_routed_scratch_bytes(const nybble_packed* w, const nybble_packed* down, int64_t max_tokens,
-                                          int64_t choices, size_t* bytes) {
+nybble_status nybble_routed_scratch_bytes(const nybble_packed* w, int64_t max_tokens, int64_t choices,
+                                          const nybble_matmul_options* options, size_t* bytes) {
   return guarded([&] {
-    require_routable(max_tokens, choices);
-    const std::array stages{read_stage(w, nullptr), down != nullptr ? read_stage(down, nullptr) : Stage{}};
-    if (down != nullptr) require_matching(*stages[0].w, *stages[1].w);
-    *not_null("bytes", bytes) = routed_scratch_bytes(std::span(stages).first(down != nullptr ? 2 : 1), max_tokens,
-                                                     choices, DType::f32, DType::f32);
+    *not_null("bytes", bytes) = scratch_for(std::array{read_stage(w, nullptr)}, max_tokens, choices, options);
   });
+}
+
+nybble_status nybble_expert_block_scratch_bytes(const nybble_expert_layer* layer, int64_t max_tokens, int64_t choices,
+                                                const nybble_matmul_options* options, size_t* bytes) {
+  return guarded([&] { *not_null("bytes", bytes) = scratch_for(read_layer(layer), max_tokens, choices, options); });
 }
 
 nybble_status nybble_unstable_routed_plan(const nybble_packed* w, int64_t tokens, int64_t choices, nybble_dtype dtype,
@@ -121,8 +136,9 @@ nybble_status nybble_unstable_routed_plan(const nybble_packed* w, int64_t tokens
     thread_local std::string text;
     require_routable(tokens, choices);
     const PackedMatrix& matrix = matrix_of(w);
-    View x = make_view("x", {sizeof(nybble_view), nullptr, 0, dtype, 0, matrix.descriptor.original.k, NYBBLE_DENSE},
-                       Types::kernel, Addressing::pointers);
+    View x =
+        make_view("x", {sizeof(nybble_view), nullptr, dtype, 0, matrix.descriptor.original.k, NYBBLE_CONTIGUOUS, 0},
+                  Types::kernel, Addressing::pointers);
     x.rows = turn_tokens(tokens, choices);
     const MatmulOptions given = read_options(options_or(options, NYBBLE_MATMUL_OPTIONS_INIT));
     text = x.empty() ? "none" : matrix.device->describe_routed_plan(x, choices, matrix, given);

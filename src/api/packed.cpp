@@ -13,16 +13,24 @@ std::vector<const QuantizedMatrix*> read_experts(const nybble_matrix* const* exp
   return matrices;
 }
 
+Gate read_gate(const nybble_pack_options& options) {
+  return options.gate != nullptr ? make_gate(sized("the gate", options.gate)) : Gate{};
+}
+
 }  // namespace
 
-nybble_status nybble_packed_bytes(const nybble_matrix* matrix, const nybble_device* device, size_t* bytes) {
-  return nybble_packed_experts_bytes(&matrix, 1, device, bytes);
+nybble_status nybble_packed_bytes(const nybble_matrix* matrix, const nybble_device* device,
+                                  const nybble_pack_options* options, size_t* bytes) {
+  return nybble_packed_experts_bytes(&matrix, 1, device, options, bytes);
 }
 
 nybble_status nybble_packed_experts_bytes(const nybble_matrix* const* experts, size_t count,
-                                          const nybble_device* device, size_t* bytes) {
-  return guarded(
-      [&] { *not_null("bytes", bytes) = describe(read_experts(experts, count), {}, *device_of(device)).blob_bytes(); });
+                                          const nybble_device* device, const nybble_pack_options* options,
+                                          size_t* bytes) {
+  return guarded([&] {
+    const Gate gate = read_gate(options_or(options, NYBBLE_PACK_OPTIONS_INIT));
+    *not_null("bytes", bytes) = describe(read_experts(experts, count), gate, *device_of(device)).blob_bytes();
+  });
 }
 
 nybble_status nybble_pack(const nybble_matrix* matrix, const nybble_device* device, const nybble_pack_options* options,
@@ -34,8 +42,7 @@ nybble_status nybble_pack_experts(const nybble_matrix* const* experts, size_t co
                                   const nybble_pack_options* options, nybble_packed** packed) {
   return create(packed, [&] {
     const auto given = options_or(options, NYBBLE_PACK_OPTIONS_INIT);
-    const Gate gate = given.gate != nullptr ? make_gate(sized("the gate", given.gate)) : Gate{};
-    return pack(read_experts(experts, count), gate, device_of(device),
+    return pack(read_experts(experts, count), read_gate(given), device_of(device),
                 {given.blob, given.blob_offset, given.blob_bytes}, given.stream, read_threads(given.threads));
   });
 }
@@ -54,8 +61,8 @@ nybble_status nybble_packed_describe(const nybble_packed* packed, nybble_packed_
                            .k = matrix.descriptor.original.k,
                            .device = &packed->device,
                            .blob = matrix.blob.base,
-                           .blob_offset = matrix.blob.offset,
                            .blob_bytes = matrix.blob.bytes,
+                           .blob_offset = matrix.blob.offset,
                            .descriptor = matrix.sealed.data(),
                            .descriptor_bytes = sizeof matrix.sealed,
                            .outputs = matrix.descriptor.outputs(),
@@ -65,7 +72,7 @@ nybble_status nybble_packed_describe(const nybble_packed* packed, nybble_packed_
 }
 
 nybble_status nybble_attach(const nybble_device* device, const void* descriptor, size_t descriptor_bytes, void* blob,
-                            size_t blob_offset, size_t blob_bytes, nybble_packed** packed) {
+                            size_t blob_bytes, size_t blob_offset, nybble_packed** packed) {
   return create(packed, [&] {
     return attach(device_of(device),
                   {static_cast<const std::byte*>(not_null("the descriptor", descriptor)), descriptor_bytes},

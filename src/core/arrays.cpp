@@ -52,9 +52,9 @@ const uint8_t* data_or_null(const HostBytes& bytes) { return bytes.empty() ? nul
 QuantizedMatrix matrix_from_arrays(const nybble_arrays& arrays) {
   QuantizedMatrix matrix(format_of(arrays));
   const int64_t row_bytes = matrix.format.code_row_bytes();
-  const int64_t stride = arrays.code_row_stride == NYBBLE_DENSE ? row_bytes : arrays.code_row_stride;
+  const int64_t stride = arrays.code_row_stride == NYBBLE_CONTIGUOUS ? row_bytes : arrays.code_row_stride;
   require(stride >= row_bytes && stride <= INT64_MAX / arrays.n,
-          "code_row_stride is {}; it must be NYBBLE_DENSE, or at least the {} bytes of a row", stride, row_bytes);
+          "code_row_stride is {}; it must be NYBBLE_CONTIGUOUS, or at least the {} bytes of a row", stride, row_bytes);
   for (int64_t row = 0; row < arrays.n; ++row) {
     std::memcpy(matrix.code_row(row), arrays.codes + row * stride, row_bytes);
   }
@@ -90,7 +90,7 @@ nybble_arrays arrays_of(const QuantizedMatrix& matrix) {
           .offsets = format.float_zeros ? nullptr : offsets,
           .table = format.family == Family::table ? format.table.data() : nullptr,
           .group_index = matrix.group_index.empty() ? nullptr : matrix.group_index.data(),
-          .code_row_stride = NYBBLE_DENSE,
+          .code_row_stride = NYBBLE_CONTIGUOUS,
           .subscale_type = static_cast<nybble_subscale_type>(format.subscale),
           .subscales = data_or_null(matrix.planes[subscale_plane]),
           .suboffsets = data_or_null(matrix.planes[suboffset_plane]),

@@ -32,8 +32,10 @@ class Device {
   virtual ~Device() = default;
 
   const DeviceInfo& info() const { return info_; }
-  Addressing addressing() const { return info_.backend == NYBBLE_OPENCL ? Addressing::buffers : Addressing::pointers; }
-  bool is_host() const { return info_.backend == NYBBLE_CPU; }  // so its memory needs no copies
+  Addressing addressing() const {
+    return info_.backend == NYBBLE_BACKEND_OPENCL ? Addressing::buffers : Addressing::pointers;
+  }
+  bool is_host() const { return info_.backend == NYBBLE_BACKEND_CPU; }  // so its memory needs no copies
   // What a null stream stands for.
   virtual void* default_stream() const { return nullptr; }
 

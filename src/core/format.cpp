@@ -25,7 +25,7 @@ void validate(const Format& format) {
   require(is_kernel_type(format.scale_type), "the scales have dtype {}; use NYBBLE_F16, NYBBLE_BF16 or NYBBLE_F32",
           static_cast<int>(format.scale_type));
   require(format.subscale >= Subscale::none && format.subscale <= Subscale::e8m0,
-          "the subscales have type {}; use NYBBLE_SUBSCALE_I8, NYBBLE_SUBSCALE_E4M3 or NYBBLE_SUBSCALE_E8M0",
+          "the subscales have type {}; use NYBBLE_SUBSCALE_INT8, NYBBLE_SUBSCALE_E4M3 or NYBBLE_SUBSCALE_E8M0",
           static_cast<int>(format.subscale));
   require(format.has_subscales() || (format.scale_span == 1 && !format.scales_divide),
           "there are no subscales; without them scale_span must be 1 and scales_divide false");

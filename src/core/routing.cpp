@@ -34,8 +34,8 @@ void multiply_routed(const RoutedCall& call, const MatmulOptions& options) {
   const int64_t tokens = routes.ids.rows;
   const int64_t choices = routes.ids.columns;
   const size_t needed = routed_scratch_bytes(call.stages, tokens, choices, call.x.dtype, call.epilogue.y.dtype);
-  require(options.scratch.bytes >= needed, "the scratch has {} bytes, and this call needs {}; see routed_scratch_bytes",
-          options.scratch.bytes, needed);
+  require(options.scratch.bytes >= needed, "the scratch has {} bytes, and this call needs {}; see {}_scratch_bytes",
+          options.scratch.bytes, needed, call.stages.size() == 1 ? "routed" : "expert_block");
 
   const Device& device = *call.stages[0].w->device;
   device.check_routed(call, options);

@@ -12,7 +12,7 @@ namespace nybble::impl {
 
 enum class Subscale : nybble_subscale_type {
   none = NYBBLE_SUBSCALE_NONE,
-  i8 = NYBBLE_SUBSCALE_I8,
+  int8 = NYBBLE_SUBSCALE_INT8,
   e4m3 = NYBBLE_SUBSCALE_E4M3,
   e8m0 = NYBBLE_SUBSCALE_E8M0
 };

@@ -40,7 +40,7 @@ View make_view(const char* name, const nybble_view& view, Types accepted, Addres
   require(view.rows >= 0 && view.columns >= 0, "{} is {} x {}; neither can be negative", name, view.rows, view.columns);
 
   // A single row has no stride, so whatever stands there must not matter later.
-  const int64_t stride = view.row_stride == NYBBLE_DENSE || view.rows <= 1 ? view.columns : view.row_stride;
+  const int64_t stride = view.row_stride == NYBBLE_CONTIGUOUS || view.rows <= 1 ? view.columns : view.row_stride;
   View result{nullptr, dtype, view.rows, view.columns, stride};
   if (result.empty()) return result;
 

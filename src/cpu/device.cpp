@@ -95,7 +95,7 @@ std::string processor_name() {
 }  // namespace
 
 DeviceInfo describe_device() {
-  return {NYBBLE_CPU, 0, "cpu",
+  return {NYBBLE_BACKEND_CPU, 0, "cpu",
           fmt::format("{}, {}, {} threads", processor_name(), usable_kernels().front().name, Threads{}.workers()), ""};
 }
 

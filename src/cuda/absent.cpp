@@ -5,7 +5,8 @@
 namespace nybble::impl::cuda {
 
 std::vector<DeviceInfo> list_devices() {
-  return {{NYBBLE_CUDA, 0, "cuda", "", "nybble was built without CUDA; install the CUDA toolkit and build it again"}};
+  return {{NYBBLE_BACKEND_CUDA, 0, "cuda", "",
+           "nybble was built without CUDA; install the CUDA toolkit and build it again"}};
 }
 
 std::shared_ptr<const Device> open_device(const DeviceInfo& info) { fail(NYBBLE_NO_DEVICE, "{}", info.problem); }

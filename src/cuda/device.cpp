@@ -240,7 +240,7 @@ bool kernels_load(int index) {
 }
 
 DeviceInfo describe_device(int index) {
-  DeviceInfo info{NYBBLE_CUDA, index, fmt::format("cuda:{}", index), "", ""};
+  DeviceInfo info{NYBBLE_BACKEND_CUDA, index, fmt::format("cuda:{}", index), "", ""};
   cudaDeviceProp properties{};
   if (const cudaError_t status = cudaGetDeviceProperties(&properties, index); status != cudaSuccess) {
     info.problem = cudaGetErrorString(status);
@@ -271,7 +271,7 @@ std::vector<DeviceInfo> list_devices() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status != cudaSuccess || count == 0) {
-    return {{NYBBLE_CUDA, 0, "cuda", "", why_no_devices(status == cudaSuccess ? cudaErrorNoDevice : status)}};
+    return {{NYBBLE_BACKEND_CUDA, 0, "cuda", "", why_no_devices(status == cudaSuccess ? cudaErrorNoDevice : status)}};
   }
   std::vector<DeviceInfo> devices(count);
   for (int index = 0; index < count; ++index) devices[index] = describe_device(index);

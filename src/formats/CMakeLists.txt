@@ -24,5 +24,3 @@ target_sources(nybble_internal PRIVATE
   tensor.cpp
   transpose.cpp)
 target_link_libraries(nybble_internal PUBLIC nlohmann_json::nlohmann_json)
-
-target_sources(nybble PRIVATE ../api/checkpoint.cpp)

@@ -119,11 +119,11 @@ constexpr std::array layer_types{
     LayerType::of<BlockQ4_0>("Q4_0", {.group_size = 32}),
     LayerType::of<BlockQ4_1>("Q4_1", {.group_size = 32, .family = Family::offset}),
     LayerType::of<BlockQ4_K>("Q4_K",
-                             {.group_size = 32, .family = Family::offset, .subscale = Subscale::i8, .scale_span = 8}),
+                             {.group_size = 32, .family = Family::offset, .subscale = Subscale::int8, .scale_span = 8}),
     LayerType::of<BlockQ4_0>("IQ4_NL", {.group_size = 32, .family = Family::table, .table = iq4_table}),
     LayerType::of<BlockIQ4_XS>(
         "IQ4_XS",
-        {.group_size = 32, .family = Family::table, .subscale = Subscale::i8, .scale_span = 8, .table = iq4_table}),
+        {.group_size = 32, .family = Family::table, .subscale = Subscale::int8, .scale_span = 8, .table = iq4_table}),
     LayerType::of<BlockMXFP4>("MXFP4", mxfp4),
     LayerType::of<BlockNVFP4>("NVFP4", nvfp4),
 };

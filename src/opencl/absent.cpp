@@ -6,7 +6,8 @@ namespace nybble::impl::opencl {
 
 const std::vector<DeviceInfo>& list_devices() {
   static const std::vector<DeviceInfo> none{
-      {NYBBLE_OPENCL, 0, "opencl", "", "nybble was built without OpenCL; install its headers and build it again"}};
+      {NYBBLE_BACKEND_OPENCL, 0, "opencl", "",
+       "nybble was built without OpenCL; install its headers and build it again"}};
   return none;
 }
 

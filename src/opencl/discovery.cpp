@@ -74,8 +74,9 @@ const std::vector<cl_device_id>& device_ids() {
 DeviceInfo describe_device(cl_device_id device) {
   const auto index = static_cast<int>(std::ranges::find(device_ids(), device) - device_ids().begin());
   const bool listed = index < std::ssize(device_ids());
-  DeviceInfo info{NYBBLE_OPENCL, listed ? index : -1, listed ? fmt::format("opencl:{}", index) : "opencl", "", "",
-                  is_gpu(device)};
+  DeviceInfo info{
+      NYBBLE_BACKEND_OPENCL, listed ? index : -1, listed ? fmt::format("opencl:{}", index) : "opencl", "", "",
+      is_gpu(device)};
   // One broken driver must not hide the other devices.
   try {
     info.description =
@@ -94,7 +95,7 @@ const std::vector<DeviceInfo>& list_devices() {
     std::vector<DeviceInfo> found(device_ids().size());
     std::ranges::transform(device_ids(), found.begin(), describe_device);
     if (!found.empty()) return found;
-    found.push_back({NYBBLE_OPENCL, 0, "opencl", "",
+    found.push_back({NYBBLE_BACKEND_OPENCL, 0, "opencl", "",
                      cl().loaded() ? "no OpenCL driver is installed, or none has a device"
                                    : fmt::format("no OpenCL 1.2 loader ({}) is installed", Driver::file)});
     return found;

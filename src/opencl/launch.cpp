@@ -10,7 +10,7 @@ namespace nybble::impl::opencl {
 namespace {
 
 static_assert(TYPE_F32 == int{NYBBLE_F32} && TYPE_F16 == int{NYBBLE_F16} && TYPE_BF16 == int{NYBBLE_BF16});
-static_assert(SUBSCALE_I8 == int{NYBBLE_SUBSCALE_I8} && SUBSCALE_E4M3 == int{NYBBLE_SUBSCALE_E4M3} &&
+static_assert(SUBSCALE_INT8 == int{NYBBLE_SUBSCALE_INT8} && SUBSCALE_E4M3 == int{NYBBLE_SUBSCALE_E4M3} &&
               SUBSCALE_E8M0 == int{NYBBLE_SUBSCALE_E8M0} && NYBBLE_SUBSCALE_NONE == 0);
 
 static_assert(GATE_HALVES == int{NYBBLE_GATE_HALVES} && MAX_GATE_SQUARE == Gate::max_square);

@@ -1,5 +1,7 @@
 #include "opencl/plan.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <bit>
 
@@ -43,14 +45,15 @@ int setting(const std::optional<ForcedPlan>& forced, const std::string& name) {
 }
 
 GemvShape choose_shape(const std::vector<GemvShape>& shapes, int64_t n, int forced_quads, const Traits& traits) {
-  std::string known;
+  std::vector<int> known;
   for (const GemvShape& shape : shapes) {
     // Nearly every compute unit must get a band.
     const bool fills_device = 8 * n >= int64_t{7} * traits.compute_units * shape.band_rows();
     if (forced_quads < 0 ? fills_device : shape.quads == forced_quads) return shape;
-    known += fmt::format("{}{}", known.empty() ? "" : ", ", shape.quads);
+    known.push_back(shape.quads);
   }
-  require(forced_quads < 0, "the plan has quads={}; for this matrix it must be one of {}", forced_quads, known);
+  require(forced_quads < 0, "the plan has quads={}; for this matrix it must be one of {}", forced_quads,
+          fmt::join(known, ", "));
   return shapes.back();
 }
 

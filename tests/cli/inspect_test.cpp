@@ -42,7 +42,7 @@ TEST_F(Inspect, PrintsJson) {
   const json& entries = document.at("entries");
   ASSERT_EQ(entries.size(), 4);
   EXPECT_EQ(entries[0], json::parse(R"({"name": "down", "kind": "layer", "format": "Q4_0", "shape": [16, 64],
-                                        "bytes": 576, "bits_per_weight": 4.5, "group_size": 32, "bias": false})"));
+                                        "bytes": 576, "bits_per_weight": 4.5, "group_size": 32, "has_bias": false})"));
   EXPECT_EQ(entries[1].at("kind"), "dense");
   EXPECT_EQ(entries[2].at("kind"), "unsupported");
   EXPECT_TRUE(contains(entries[2].at("problem").get<std::string>(), "31"));

@@ -205,7 +205,7 @@ void expect_experts_replay(const Target& target, int64_t hidden, std::initialize
     const DeviceArray x(target.device, input);
     const DeviceArray between(target.device, input);
     const DeviceArray y(target.device, input);
-    const Buffer scratch = poisoned_buffer(target.device, routed_scratch_bytes(layer, tokens, 2));
+    const Buffer scratch = poisoned_buffer(target.device, expert_block_scratch_bytes(layer, tokens, 2));
     const Graph graph = capture(stream, [&] {
       const MatmulOptions options{.stream = stream.get(), .scratch = {scratch.data(), scratch.bytes()}};
       expert_block(x.view(), layer, routes.get(), between.view(), options);

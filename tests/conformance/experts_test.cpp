@@ -193,7 +193,7 @@ TEST_P(Stacks, HoldExpertsThatAreStoredDifferently) {
 
 TEST_P(Stacks, RefuseExpertsThatDiffer) {
   const auto stacking = [&](const MatrixFormat& second) {
-    return [&, second] { pack_experts(std::array{random_matrix({8, 512}, 0), random_matrix(second, 1)}, device()); };
+    return [&, second] { pack_experts({random_matrix({8, 512}, 0), random_matrix(second, 1)}, device()); };
   };
   EXPECT_TRUE(refuses(stacking({9, 512}), "one shape"));
   EXPECT_TRUE(refuses(stacking({8, 512, 32}), "groups of 32"));
@@ -210,19 +210,19 @@ TEST_P(Stacks, RefuseBadCalls) {
   const DeviceArray x(device(), DType::f16, 4, 512);
   const DeviceArray y(device(), DType::f16, 4, 512);
   const DeviceRouting routes(device(), random_routing(4, 2, 3, Spread::uniform, 7));
-  const Buffer scratch(device(), routed_scratch_bytes(layer, 4, 2));
+  const Buffer scratch(device(), expert_block_scratch_bytes(layer, 4, 2));
   const MatmulOptions options{.scratch = {scratch.data(), scratch.bytes()}};
   const auto block = [&](const ExpertLayer& both, const Routing& routing, const MatmulOptions& with) {
     return [&, both, routing, with] { expert_block(x.view(), both, routing, y.view(), with); };
   };
   const Routing& routing = routes.get();
-  EXPECT_TRUE(refuses(block(layer, routing, {}), "routed_scratch_bytes"));
+  EXPECT_TRUE(refuses(block(layer, routing, {}), "expert_block_scratch_bytes"));
   EXPECT_TRUE(refuses(block({up.packed(), fewer.packed()}, routing, options), "3 experts and down has 2"));
   EXPECT_TRUE(refuses(block({down.packed(), up.packed()}, routing, options), "without a gate"));
   EXPECT_TRUE(refuses(block({up.packed(), up.packed()}, routing, options), "down was packed with a gate"));
   EXPECT_TRUE(refuses(
       [&] {
-        routed_scratch_bytes({up.packed(), Stack(target(), {{8, 512}, 3}).packed()}, 1, 1);
+        expert_block_scratch_bytes({up.packed(), Stack(target(), {{8, 512}, 3}).packed()}, 1, 1);
       },
       "32 outputs and down has 512 inputs"));
   EXPECT_TRUE(refuses(block({up.packed(), down.packed(), x.view()}, routing, options), "the bias"));

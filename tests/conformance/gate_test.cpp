@@ -26,14 +26,15 @@ TEST_P(Gates, RandomCases) {
       MatrixFormat format = form;
       format.n = 2 * random.pick<int64_t>({1, 7, 24, 64, 83});
       const DType x_type = random.pick(kernel_types);
-      EXPECT_TRUE(computes(
-          target(), format,
-          {.kind = {m, x_type, random.one_in(3) ? DType::f32 : x_type, random.one_in(5)},
-           .y_place = random.one_in(2) ? Placement{} : Placement{format.n / 2 + 3, 1},
-           .alpha = random.pick({1.0F, -1.5F}),
-           .bias_type = random.one_in(2) ? std::optional(random.pick(kernel_types)) : std::nullopt,
-           .gate = Gate{random.pick({GateRows::halves, GateRows::interleaved}), random.pick(activations), 1.25F},
-           .seed = random.bits()}));
+      Gate gate{random.pick({GateRows::halves, GateRows::interleaved}), random.pick(activations)};
+      if (gate.activation == GateActivation::clamped_swiglu) gate.limit = 1.25F;
+      EXPECT_TRUE(computes(target(), format,
+                           {.kind = {m, x_type, random.one_in(3) ? DType::f32 : x_type, random.one_in(5)},
+                            .y_place = random.one_in(2) ? Placement{} : Placement{format.n / 2 + 3, 1},
+                            .alpha = random.pick({1.0F, -1.5F}),
+                            .bias_type = random.one_in(2) ? std::optional(random.pick(kernel_types)) : std::nullopt,
+                            .gate = gate,
+                            .seed = random.bits()}));
     }
   }
 }
@@ -98,6 +99,8 @@ TEST_P(GatedPacking, RefusesWhatAGateCannotMean) {
   EXPECT_TRUE(refuses(packing({GateRows{}}), "the gate's rows are 0"));
   EXPECT_TRUE(refuses(packing({.activation = GateActivation{9}}), "the gate's activation is 9"));
   EXPECT_TRUE(refuses(packing({.activation = GateActivation::clamped_swiglu, .limit = 0}), "limit of 0"));
+  EXPECT_TRUE(refuses(packing({.limit = 10}), "only the clamped SwiGLU"));
+  EXPECT_TRUE(refuses([&] { packed_bytes(matrix.slice_n(0, 7), device(), {.gate = Gate{}}); }, "even number"));
 
   const PackedMatrix packed = target().pack(matrix, {.gate = Gate{}});
   const DeviceArray x(device(), DType::f16, 1, 512);

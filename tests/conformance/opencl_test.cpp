@@ -142,8 +142,8 @@ TEST_P(OpenClGuest, WorksInOneBufferOfTheCallersOnAnyOfItsQueues) {
   const auto arena = host.buffer(blob_at + blob_bytes);
   const PackedMatrix packed = pack(matrix, guest, {.blob = {arena.get(), blob_bytes, blob_at}, .stream = queue.get()});
 
-  const View x_view{arena.get(), DType::f16, 3, matrix.k(), NYBBLE_DENSE, 2};
-  const View y_view{arena.get(), DType::f32, 3, matrix.n(), NYBBLE_DENSE, 4100};
+  const View x_view{arena.get(), DType::f16, 3, matrix.k(), contiguous, 2};
+  const View y_view{arena.get(), DType::f32, 3, matrix.n(), contiguous, 4100};
   for (const Target& kernel : kernels_of(guest)) {
     const HostArray y(DType::f32, 3, matrix.n());
     cl().clEnqueueWriteBuffer(queue.get(), arena.get(), CL_FALSE, x_view.offset, x.bytes().size(), x.bytes().data(), 0,
@@ -167,8 +167,8 @@ TEST_P(OpenClGuest, TakesASubBufferAndSeesThroughIt) {
 
   const auto call = [&](size_t y_offset) {
     return [&, y_offset] {
-      matmul({part.get(), DType::f32, 1, 32, NYBBLE_DENSE, 2048}, packed,
-             {whole.get(), DType::f32, 1, 16, NYBBLE_DENSE, y_offset});
+      matmul({part.get(), DType::f32, 1, 32, contiguous, 2048}, packed,
+             {whole.get(), DType::f32, 1, 16, contiguous, y_offset});
     };
   };
   EXPECT_TRUE(refuses(call(origin - 4), "the packed matrix overlaps the result through a sub-buffer"));
@@ -219,7 +219,7 @@ TEST_P(OpenClGuest, RefusesBuffersAndQueuesThatItCannotUse) {
   const auto other = host.buffer(128);
   const auto call = [&](void* x, void* y, void* queue = nullptr, size_t y_offset = 0) {
     return [=, &packed] {
-      matmul({x, DType::f32, 1, 32}, packed, {y, DType::f32, 1, 16, NYBBLE_DENSE, y_offset}, {.stream = queue});
+      matmul({x, DType::f32, 1, 32}, packed, {y, DType::f32, 1, 16, contiguous, y_offset}, {.stream = queue});
     };
   };
   EXPECT_TRUE(

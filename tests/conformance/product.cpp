@@ -29,7 +29,7 @@ std::vector<double> row_norms(const HostArray& array) {
 
 std::string describe_place(const Placement& place) {
   return fmt::format("(stride {}, offset {}, guard {})",
-                     place.row_stride == NYBBLE_DENSE ? "dense" : std::to_string(place.row_stride), place.offset,
+                     place.row_stride == contiguous ? "dense" : std::to_string(place.row_stride), place.offset,
                      place.guard_bytes);
 }
 

@@ -57,7 +57,7 @@ HostArray run_routed(const HostArray& x, const Stack& w, const HostRouting& rout
 HostArray run_block(const HostArray& x, const Stack& gate_up, const Stack& down, const HostRouting& routing,
                     const RoutedCall& call) {
   const ExpertLayer layer{gate_up.packed(), down.packed(), gate_up.bias(), down.bias()};
-  return run_with(x, layer.down, routing, call, routed_scratch_bytes(layer, routing.tokens(), routing.choices),
+  return run_with(x, layer.down, routing, call, expert_block_scratch_bytes(layer, routing.tokens(), routing.choices),
                   [&](const View& input, const Routing& routes, const View& y, const MatmulOptions& options) {
                     expert_block(input, layer, routes, y, options);
                   });

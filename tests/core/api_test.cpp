@@ -1,5 +1,6 @@
 // The conventions of the C API, the names of devices, and running out of host memory.
 #include <gtest/gtest.h>
+#include <nybble/nybble.h>
 #include <nybble/unstable.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -39,14 +40,14 @@ TEST(CApi, NamesANullArgument) {
 
   EXPECT_TRUE(invalid(nybble_convert(&view, nullptr), "the destination is null"));
   EXPECT_TRUE(invalid(nybble_device_count(nullptr), "count is null"));
-  EXPECT_TRUE(invalid(nybble_device_list(0, nullptr), "info is null"));
+  EXPECT_TRUE(invalid(nybble_device_entry(0, nullptr), "info is null"));
   EXPECT_TRUE(invalid(nybble_device_open(nullptr, &new_device), "name is null"));
   EXPECT_TRUE(invalid(nybble_device_open("cpu", nullptr), "the result is null"));
-  EXPECT_TRUE(invalid(nybble_device_open_opencl(nullptr, &new_device), "the queue is null"));
+  EXPECT_TRUE(invalid(nybble_device_from_opencl(nullptr, &new_device), "the queue is null"));
   EXPECT_TRUE(invalid(nybble_device_default_stream(cpu.handle(), nullptr), "stream is null"));
   EXPECT_TRUE(invalid(nybble_memory_allocate(cpu.handle(), 1, nullptr), "the result is null"));
-  EXPECT_TRUE(invalid(nybble_memory_write(cpu.handle(), nullptr, 0, &size, 1, nullptr), "the memory is null"));
-  EXPECT_TRUE(invalid(nybble_memory_read(cpu.handle(), &size, 0, nullptr, 1, nullptr), "the destination is null"));
+  EXPECT_TRUE(invalid(nybble_memory_write(cpu.handle(), nullptr, &size, 1, 0, nullptr), "the memory is null"));
+  EXPECT_TRUE(invalid(nybble_memory_read(cpu.handle(), &size, nullptr, 1, 0, nullptr), "the destination is null"));
   EXPECT_TRUE(invalid(nybble_matrix_create(nullptr, &new_matrix), "arrays is null"));
   EXPECT_TRUE(invalid(nybble_matrix_arrays(matrix.handle(), nullptr), "arrays is null"));
   EXPECT_TRUE(invalid(nybble_matrix_dequantize(nullptr, &view, nullptr), "the matrix is null"));
@@ -55,7 +56,7 @@ TEST(CApi, NamesANullArgument) {
   EXPECT_TRUE(invalid(nybble_matrix_join(nullptr, 1, &new_matrix), "the list of parts is null"));
   EXPECT_TRUE(invalid(nybble_matrix_join(&no_part, 1, &new_matrix), "a part is null"));
   EXPECT_TRUE(invalid(nybble_quantize(nullptr, nullptr, &new_matrix), "view is null"));
-  EXPECT_TRUE(invalid(nybble_packed_bytes(matrix.handle(), nullptr, &size), "the device is null"));
+  EXPECT_TRUE(invalid(nybble_packed_bytes(matrix.handle(), nullptr, nullptr, &size), "the device is null"));
   EXPECT_TRUE(invalid(nybble_pack(nullptr, cpu.handle(), nullptr, &new_packed), "the matrix is null"));
   EXPECT_TRUE(invalid(nybble_packed_describe(packed.handle(), nullptr), "info is null"));
   EXPECT_TRUE(invalid(nybble_attach(cpu.handle(), nullptr, 0, nullptr, 0, 0, &new_packed), "the descriptor is null"));
@@ -107,6 +108,31 @@ TEST(CApi, RefusesAStructOfAnotherSize) {
   EXPECT_EQ(info.n, 0);
 }
 
+// Programs that were compiled against a release rely on these. A struct may only grow, and past its old size.
+TEST(CApi, StructsKeepTheirLayout) {
+  const auto expect = [](size_t size, size_t last_field, size_t released_size, size_t released_last_field) {
+    EXPECT_EQ(std::pair(size, last_field), std::pair(released_size, released_last_field));
+  };
+  expect(sizeof(nybble_view), offsetof(nybble_view, offset), 56, 48);
+  expect(sizeof(nybble_threads), offsetof(nybble_threads, context), 32, 24);
+  expect(sizeof(nybble_device_info), offsetof(nybble_device_info, problem), 40, 32);
+  expect(sizeof(nybble_arrays), offsetof(nybble_arrays, scales_divide), 152, 144);
+  expect(sizeof(nybble_quantize_options), offsetof(nybble_quantize_options, threads), 32, 24);
+  expect(sizeof(nybble_gate), offsetof(nybble_gate, sharpness), 24, 20);
+  expect(sizeof(nybble_pack_options), offsetof(nybble_pack_options, gate), 56, 48);
+  expect(sizeof(nybble_packed_info), offsetof(nybble_packed_info, has_group_index), 96, 88);
+  expect(sizeof(nybble_matmul_options), offsetof(nybble_matmul_options, activations), 88, 80);
+  expect(sizeof(nybble_routing), offsetof(nybble_routing, weights_offset), 56, 48);
+  expect(sizeof(nybble_expert_layer), offsetof(nybble_expert_layer, down_bias), 40, 32);
+  expect(sizeof(nybble_entry), offsetof(nybble_entry, data), 88, 80);
+}
+
+TEST(CApi, HeadersAndLibraryHaveOneVersion) {
+  using std::to_string;
+  EXPECT_EQ(version(), to_string(NYBBLE_VERSION_MAJOR) + "." + to_string(NYBBLE_VERSION_MINOR) + "." +
+                           to_string(NYBBLE_VERSION_PATCH));
+}
+
 TEST(CApi, KeepsEachThreadsLastError) {
   ASSERT_NE(nybble_device_count(nullptr), NYBBLE_OK);
   std::thread([] {
@@ -127,7 +153,7 @@ TEST(DeviceNames, AutoIsTheFirstUsableAndNeverOpenClOnAProcessor) {
   }
   EXPECT_EQ(Device().info().name, std::ranges::find(all, "", &DeviceInfo::problem)->name);
   nybble_device_info info = NYBBLE_DEVICE_INFO_INIT;
-  EXPECT_TRUE(invalid(nybble_device_list(all.size(), &info), "it must be below"));
+  EXPECT_TRUE(invalid(nybble_device_entry(all.size(), &info), "it must be below"));
 }
 
 TEST(DeviceNames, CudaIsItsFirstDeviceOrSaysWhyNot) {

@@ -26,7 +26,7 @@ HostArray block_of(const HostArray& weights, int64_t row, int64_t rows, int64_t 
 }
 
 float subscale_by_definition(SubscaleType type, int byte) {
-  if (type == SubscaleType::i8) return static_cast<float>(byte < 128 ? byte : byte - 256);
+  if (type == SubscaleType::int8) return static_cast<float>(byte < 128 ? byte : byte - 256);
   if (type == SubscaleType::e8m0) return std::ldexp(1.0F, byte - 127);
   const int exponent = byte / 8 % 16;
   const float magnitude =
@@ -81,7 +81,7 @@ MatrixFormat draw_format(Random& random, Levels levels) {
           .signed_codes = levels == Levels::integers && random.one_in(2),
           .act_order = random.one_in(3),
           .levels = levels,
-          .subscale_type = has_subscales ? random.pick({SubscaleType::i8, SubscaleType::e4m3, SubscaleType::e8m0})
+          .subscale_type = has_subscales ? random.pick({SubscaleType::int8, SubscaleType::e4m3, SubscaleType::e8m0})
                                          : SubscaleType::none,
           .scale_span = has_subscales ? random.pick<int64_t>({1, 2, 3, 8, whole_row}) : 1,
           .scales_divide = has_subscales && random.one_in(3)};
@@ -118,7 +118,7 @@ TEST(Matrix, DecodesEveryFormatAndSurvivesItsOwnArrays) {
 }
 
 TEST(Matrix, DecodesEverySubscale) {
-  for (const SubscaleType type : {SubscaleType::i8, SubscaleType::e4m3, SubscaleType::e8m0}) {
+  for (const SubscaleType type : {SubscaleType::int8, SubscaleType::e4m3, SubscaleType::e8m0}) {
     MatrixData data = random_matrix_data({.n = 256, .k = 1, .subscale_type = type}, 1);
     data.scales.fill(1);
     for (int byte = 0; byte < 256; ++byte) std::tie(data.codes[byte], data.subscales[byte]) = std::pair(9, byte);
@@ -227,7 +227,7 @@ TEST(Matrix, RefusesArraysThatDoNotGoTogether) {
   data.table[3] = INFINITY;
   EXPECT_TRUE(refuses([&] { data.matrix(); }, "the table holds inf"));
 
-  data = random_matrix_data({.n = 2, .k = 64, .levels = Levels::offsets, .subscale_type = SubscaleType::i8}, 6);
+  data = random_matrix_data({.n = 2, .k = 64, .levels = Levels::offsets, .subscale_type = SubscaleType::int8}, 6);
   EXPECT_TRUE(refuses(with(&Arrays::suboffsets, nullptr), "the suboffsets are null"));
   EXPECT_TRUE(refuses(with(&Arrays::subscale_type, SubscaleType{4}), "the subscales have type 4"));
   EXPECT_TRUE(refuses(with(&Arrays::scale_span, -1), "the scale span is -1"));
@@ -258,7 +258,7 @@ TEST(Slices, AtGroupBoundariesNeedNoIndex) {
 
 TEST(Slices, ShareScalesAsFarAsTheyCan) {
   const QuantizedMatrix matrix =
-      random_matrix({.n = 2, .k = 1024, .group_size = 32, .subscale_type = SubscaleType::i8, .scale_span = 8}, 8);
+      random_matrix({.n = 2, .k = 1024, .group_size = 32, .subscale_type = SubscaleType::int8, .scale_span = 8}, 8);
   EXPECT_EQ(matrix.slice_k(256, 900).arrays().scale_span, 8);
   EXPECT_EQ(matrix.slice_k(128, 900).arrays().scale_span, 4);
   EXPECT_EQ(matrix.slice_k(32, 900).arrays().scale_span, 1);

@@ -44,7 +44,7 @@ Problem random_problem(std::mt19937_64& random) {
   if (random() % 2 == 0) {
     format.has_zeros = false;
     format.family = random() % 2 == 0 ? Family::offset : Family::table;
-    format.subscale = random() % 2 == 0 ? Subscale::none : Subscale::i8;
+    format.subscale = random() % 2 == 0 ? Subscale::none : Subscale::int8;
   }
   const DType x_type = random() % 3 == 0 ? DType::f32 : DType::f16;
   const bool gathered = x_type == DType::f32 || random() % 4 == 0;

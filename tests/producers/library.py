@@ -9,7 +9,7 @@ import numpy as np
 
 BUILD = Path(os.environ.get("NYBBLE_BUILD", "build")).resolve()
 F32 = 1
-DENSE = -(2**63)
+CONTIGUOUS = -(2**63)
 
 _library = ctypes.CDLL(BUILD / "libnybble.so")
 _library.nybble_last_error.restype = c_char_p
@@ -23,9 +23,9 @@ class View(ctypes.Structure):
     _fields_ = [
         ("struct_size", c_size_t),
         ("data", c_void_p),
-        ("offset", c_size_t),
         ("dtype", c_int32),
         *_fields(c_int64, "rows columns row_stride"),
+        ("offset", c_size_t),
     ]
 
 
@@ -57,7 +57,7 @@ def _make(name, *arguments):
 
 def _receive(shape, name, *arguments):
     values = np.empty(shape, np.float32)
-    _call(name, *arguments, byref(View(ctypes.sizeof(View), values.ctypes.data, 0, F32, *shape, DENSE)), None)
+    _call(name, *arguments, byref(View(ctypes.sizeof(View), values.ctypes.data, F32, *shape, CONTIGUOUS, 0)), None)
     return values
 
 

@@ -19,7 +19,7 @@ import nybble
 def test_needs_only_numpy():
     program = (
         "import sys, numpy as np, nybble\n"
-        "w = nybble.pack(nybble.quantize(np.ones((3, 32), np.float32)))\n"
+        "w = nybble.pack(nybble.quantize(np.ones((3, 32), np.float32)), 'cpu')\n"
         "assert np.allclose(nybble.matmul(np.ones(32, np.float32), w), 32, rtol=1e-2)\n"
         "assert 'torch' not in sys.modules"
     )
@@ -55,7 +55,7 @@ def test_every_kind_multiplies_and_comes_back(kind, device):
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
 def test_any_layout_of_x_gives_the_same_bits(convert):
-    w = nybble.pack(matrix_of())
+    w = nybble.pack(matrix_of(), "cpu")
     wide = convert(np.random.default_rng(0).standard_normal((4, 6, 513), np.float32))
     for x in (wide[..., 1:257], wide[:, ::2, :256], wide[..., 1::2], wide[0, 0, :256], wide[:0, :, :256]):
         y = nybble.matmul(x, w)
@@ -69,7 +69,7 @@ def test_the_epilogue_writes_into_a_view(device):
     x, bias, wide = (torch.randn(shape, device=device) for shape in ((5, 256), (44,), (5, 50)))
     out, rest = wide[:, :44], wide[:, 44:].clone()
     wanted = 2 * x @ matrix.dequantize(torch.float32).to(device).T + 0.5 * out + bias
-    assert nybble.matmul(x, nybble.pack(matrix, device), bias, alpha=2, beta=0.5, c=out, out=out) is out
+    assert nybble.matmul(x, nybble.pack(matrix, device), bias=bias, alpha=2, beta=0.5, c=out, out=out) is out
     assert error(out, wanted) < 1e-4
     assert torch.equal(wide[:, 44:], rest)
 
@@ -95,7 +95,7 @@ def test_experts(where, device):
 
 def test_errors_name_their_cause():
     matrix = matrix_of()
-    w = nybble.pack(matrix)
+    w = nybble.pack(matrix, "cpu")
     x = np.zeros((2, 256), np.float32)
     for call, kind, words in [
         (lambda: nybble.matmul(x[:, :100], w), ValueError, "256 inputs"),
@@ -104,11 +104,15 @@ def test_errors_name_their_cause():
         (lambda: nybble.matmul([0.0] * 256, w), TypeError, "x is a list"),
         (lambda: nybble.matmul(x, matrix), TypeError, r"pack\(\)"),
         (lambda: nybble.matmul(torch.zeros(256, device="meta"), w), ValueError, "x is on meta"),
-        (lambda: nybble.matmul(x, w, torch.zeros(44)), TypeError, "the bias is a Tensor"),
+        (lambda: nybble.matmul(x, w, bias=torch.zeros(44)), TypeError, "the bias is a Tensor"),
         (lambda: nybble.matmul(x, w, out=np.zeros((44, 2), np.float32).T), ValueError, "contiguous"),
         (lambda: nybble.matmul(x, w, activations="int4"), ValueError, "int16, int8, f32"),
         (lambda: nybble.routed_matmul(x, w, np.zeros((3, 1), np.int32)), ValueError, "a row for each token"),
-        (lambda: nybble.pack(x), TypeError, r"quantize\(\)"),
+        (lambda: nybble.pack(x, "cpu"), TypeError, r"quantize\(\)"),
+        (lambda: nybble.QuantizedMatrix(x), TypeError, r"quantize\(\)"),
+        (lambda: nybble.pack_experts([matrix, matrix], "cpu").unpack(), ValueError, "a stack of 2"),
+        (lambda: nybble.pack(matrix, "cpu", gate=nybble.Gate(limit=3)), ValueError, "only the clamped"),
+        (lambda: nybble.pack(matrix, "cpu:first"), ValueError, "use 'cpu'"),
         (lambda: nybble.pack(matrix, "mps"), ValueError, "use 'cpu'"),
         (lambda: nybble.pack(matrix, "cuda:99"), RuntimeError, "cuda"),
         (lambda: nybble.quantize(x, group_size=20), ValueError, "multiple of 16"),
@@ -133,12 +137,13 @@ def test_checkpoints(tmp_path):
     assert checkpoint.bias("layer").tolist() == list(range(44))
     assert torch.equal(checkpoint.read_tensor("norm", torch.bfloat16), norm)
     assert checkpoint.read_tensor("counts").tolist() == counts.tolist()
+    assert torch.equal(checkpoint.read_tensor("counts", torch.bfloat16), counts)
     with pytest.raises(LookupError, match="other"):
         checkpoint.layer("other")
 
 
 def test_a_product_releases_the_gil():
-    w = nybble.pack(matrix_of(n=2048, k=2048))
+    w = nybble.pack(matrix_of(n=2048, k=2048), "cpu")
     x, out = np.ones((2048, 2048), np.float32), np.full((2048, 2048), np.nan, np.float32)
     worker = threading.Thread(target=nybble.matmul, args=(x, w), kwargs={"out": out})
     worker.start()
@@ -163,4 +168,4 @@ def test_cuda_memory_and_stream_are_torchs(cuda):
     with pytest.raises(ValueError, match="x is on cpu; it must be on cuda:0"):
         nybble.matmul(x.cpu(), w)
     with pytest.raises(ValueError, match="x is on cuda:0; it must be on cpu"):
-        nybble.matmul(x, nybble.pack(matrix_of(k=1024)))
+        nybble.matmul(x, nybble.pack(matrix_of(k=1024), "cpu"))

@@ -40,7 +40,7 @@ def dequantized(model, dense):
             twin = dense.get_submodule(name)
             for part, stack in module.named_children():
                 weights = torch.stack(
-                    [stack.packed().dequantize(torch.float32, i).cpu() for i in range(module.num_experts)]
+                    [stack.packed().expert(i).dequantize(torch.float32).cpu() for i in range(module.num_experts)]
                 )
                 getattr(twin, part).data = weights.mT.contiguous() if twin.is_transposed else weights
     return dense

@@ -103,7 +103,7 @@ class Filler:
             self.dequantized.append(entry.name)
             values = self.checkpoint.layer(entry.name).dequantize(dtype)
         else:
-            values = torch.as_tensor(self.checkpoint.read_tensor(entry.name, dtype), device="cpu")
+            values = self.checkpoint.read_tensor(entry.name, dtype)
         return torch.as_tensor(values, dtype=dtype if like.is_floating_point() else like.dtype, device=self.device)
 
     @staticmethod
@@ -144,7 +144,8 @@ class Filler:
                 f"{name} is a {type(module).__name__}, whose way from gate and up to down is none that nybble has"
             )
         gate_up, down = (self._stack(module, getattr(module, stack), rows) for stack, rows in entries.items())
-        self.model.set_submodule(name, Experts(gate_up, down, biases[0], biases[1], device=self.device, gate=gate))
+        experts = Experts(gate_up, down, gate_up_bias=biases[0], down_bias=biases[1], device=self.device, gate=gate)
+        self.model.set_submodule(name, experts)
 
     def _expert_entries(self, name: str, stack: str, experts: int) -> list[list[Entry]]:
         """One row that holds the whole stack, or a row of layers for each expert."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Callable
 
 import torch
@@ -32,7 +33,9 @@ def recognize_gate(function: Callable[[Tensor], Tensor], limit: float = 7.0, sha
     theirs = function(sums)
     for rows in ("halves", "interleaved"):
         for activation in ("silu", "gelu", "gelu_tanh", "clamped_swiglu"):
-            gate = Gate(rows, activation, limit, sharpness)
+            gate = Gate(rows=rows, activation=activation)
+            if activation == "clamped_swiglu":
+                gate = dataclasses.replace(gate, limit=limit, sharpness=sharpness)
             ours = _apply(gate, sums)
             if isinstance(theirs, Tensor) and theirs.shape == ours.shape and torch.allclose(theirs, ours, 1e-4, 1e-4):
                 return gate

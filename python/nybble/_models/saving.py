@@ -33,7 +33,7 @@ def _describe(model: torch.nn.Module) -> dict[str, Any]:
         if isinstance(module, (GatedMLP, Part)):
             raise NotImplementedError(f"{name} is fused, which no checkpoint can say; load with fuse=False to save")
         if isinstance(module, PackedModule):
-            matrix = module.packed().unpack()
+            matrix = module.packed().expert(0).unpack()
             saved = to_tensors(matrix)
             if not saved.keys() <= _STANDARD:
                 raise NotImplementedError(

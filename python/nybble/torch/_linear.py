@@ -43,7 +43,7 @@ class Linear(PackedModule, torch.nn.Linear):
         blob: Any = self._buffers["weight"]
         bias = self._parameters["bias"]
         if _is_plain(input, bias):
-            return matmul(input, attach(blob, self._descriptor), bias, batch_invariant=self.batch_invariant)
+            return matmul(input, attach(blob, self._descriptor), bias=bias, batch_invariant=self.batch_invariant)
         y: Tensor = torch.ops.nybble.linear(
             input, blob, self._descriptor, self.out_features, bias, self.batch_invariant
         )

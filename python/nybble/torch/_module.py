@@ -50,7 +50,7 @@ class PackedModule(torch.nn.Module):
 
     def _unpack(self) -> list[QuantizedMatrix]:
         packed = self.packed()
-        return [packed.unpack(expert) for expert in range(packed.experts)]
+        return [packed.expert(index).unpack() for index in range(packed.experts)]
 
     def _pack(self, matrices: Sequence[QuantizedMatrix], device: str | torch.device) -> None:
         packed = pack_experts(matrices, device, gate=self.gate)

@@ -40,7 +40,7 @@ def attach(blob: Tensor, descriptor: str) -> PackedMatrix:
 def _linear(
     x: Tensor, blob: Tensor, descriptor: str, outputs: int, bias: Tensor | None, batch_invariant: bool
 ) -> Tensor:
-    return matmul(x, attach(blob, descriptor), bias, batch_invariant=batch_invariant)
+    return matmul(x, attach(blob, descriptor), bias=bias, batch_invariant=batch_invariant)
 
 
 # The kernels sum along K, so the gradient takes one layer's weights dequantized for a moment.
@@ -64,7 +64,12 @@ def _expert_block(
     down_bias: Tensor | None,
     batch_invariant: bool,
 ) -> Tensor:
-    layer = ExpertLayer(attach(gate_up, gate_up_descriptor), attach(down, down_descriptor), gate_up_bias, down_bias)
+    layer = ExpertLayer(
+        attach(gate_up, gate_up_descriptor),
+        attach(down, down_descriptor),
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
+    )
     if layer.down.outputs != layer.gate_up.k:
         raise ValueError(f"the experts take {layer.gate_up.k} inputs and give {layer.down.outputs}; they must agree")
     return expert_block(x, layer, ids, weights, batch_invariant=batch_invariant)

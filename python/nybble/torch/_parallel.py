@@ -49,12 +49,15 @@ class ColumnParallelLinear(torch.nn.Module):
         *,
         group: dist.ProcessGroup | None = None,
         device: str | torch.device = "cpu",
+        batch_invariant: bool = False,
     ) -> None:
         super().__init__()
         self.group = group
         self.part = _own_part(matrix.n, "outputs", group)
         own_bias = None if bias is None else bias[self.part]
-        self.shard = Linear(matrix.slice_n(self.part.start, self.part.stop), own_bias, device=device)
+        self.shard = Linear(
+            matrix.slice_n(self.part.start, self.part.stop), own_bias, device=device, batch_invariant=batch_invariant
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.shard(_SumOverRanks.apply(x, self.group, True))
@@ -71,12 +74,15 @@ class RowParallelLinear(torch.nn.Module):
         *,
         group: dist.ProcessGroup | None = None,
         device: str | torch.device = "cpu",
+        batch_invariant: bool = False,
     ) -> None:
         super().__init__()
         self.group = group
         self.part = _own_part(matrix.k, "inputs", group)
         own_bias = bias if dist.get_rank(group) == 0 else None
-        self.shard = Linear(matrix.slice_k(self.part.start, self.part.stop), own_bias, device=device)
+        self.shard = Linear(
+            matrix.slice_k(self.part.start, self.part.stop), own_bias, device=device, batch_invariant=batch_invariant
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = _SumOverRanks.apply(self.shard(x), self.group, False)

@@ -97,7 +97,7 @@ class ScaleReader {
 
   [[gnu::always_inline]] void refine(Plane plane, const Values& shared, Values& out) const {
     const uint8_t* bytes = fetch(layout_.plane_offsets[plane] + group_ * tile_rows, tile_rows);
-    if (format_.subscale == Subscale::i8) {
+    if (format_.subscale == Subscale::int8) {
       NYBBLE_UNROLLED for (int v = 0; v < vectors; ++v) {
         out[v] = shared[v] * __builtin_convertvector(Isa::from_bytes(bytes + v * Isa::lanes), Floats);
       }

@@ -84,7 +84,7 @@ INLINE Group load_group(Matrix w, Origin origin, uint column) {
 INLINE uint4 bytes_of(uint word) { return (uint4)(word, word >> 8, word >> 16, word >> 24) & 0xff; }
 
 INLINE float4 subscale_values(uint word, int type) {
-  if (type == SUBSCALE_I8) return convert_float4(as_char4(word));
+  if (type == SUBSCALE_INT8) return convert_float4(as_char4(word));
   if (type == SUBSCALE_E8M0) return as_float4(max(bytes_of(word) << 23, (uint4)(1 << 22)));
   // The low seven bits line up with the top of an f16 whose exponent is 8 too small. All ones is NaN.
   const uint4 bytes = bytes_of(word);
