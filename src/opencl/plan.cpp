@@ -44,12 +44,19 @@ int setting(const std::optional<ForcedPlan>& forced, const std::string& name) {
   return forced && forced->settings.contains(name) ? forced->settings.at(name) : -1;
 }
 
+// A compute unit holds about two of the largest work-groups. Where there are more bands, smaller ones end more evenly.
+GemvShape with_room_for_all_bands(GemvShape shape, int64_t n, const Traits& traits) {
+  if (shape.threads == most_gemv_threads && n > int64_t{2} * traits.compute_units * shape.band_rows())
+    shape.threads /= 2;
+  return shape;
+}
+
 GemvShape choose_shape(const std::vector<GemvShape>& shapes, int64_t n, int forced_quads, const Traits& traits) {
   std::vector<int> known;
   for (const GemvShape& shape : shapes) {
     // Nearly every compute unit must get a band.
     const bool fills_device = 8 * n >= int64_t{7} * traits.compute_units * shape.band_rows();
-    if (forced_quads < 0 ? fills_device : shape.quads == forced_quads) return shape;
+    if (forced_quads < 0 ? fills_device : shape.quads == forced_quads) return with_room_for_all_bands(shape, n, traits);
     known.push_back(shape.quads);
   }
   require(forced_quads < 0, "the plan has quads={}; for this matrix it must be one of {}", forced_quads,

@@ -43,6 +43,7 @@ TEST(OpenClPlan, OffersWhatTheDeviceReportsWithTheBestFirst) {
 }
 
 TEST(OpenClPlan, SplitsKFurtherWhereNIsSmall) {
+  EXPECT_EQ(make_plan(format_of(10240, 8192), 0, h100).gemv.slices(), 16);
   EXPECT_EQ(make_plan(format_of(8192, 8192), 0, h100).gemv.slices(), 32);
   EXPECT_EQ(make_plan(format_of(2048, 8192), 0, h100).gemv.slices(), 64);
   EXPECT_EQ(make_plan(format_of(512, 8192), 0, h100).gemv.slices(), 128);
