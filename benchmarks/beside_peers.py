@@ -1,41 +1,44 @@
-"""Times a layer of Llama-3-8B on nybble and on each installed peer, checks the outputs, and draws a chart."""
+"""Times a layer of a model on nybble and on each installed peer, checks the outputs, and draws a chart."""
 
 import argparse
+import itertools
+import math
 import sys
 from functools import partial
 from pathlib import Path
 
 import torch
 from graphs import microseconds
-from peers import KERNELS, SHAPES, Product, Weights
+from peers import GROUP, KERNELS, MODELS, Product, Weights, layer_shapes
 from torch import Tensor
 
 # Enough copies of the layer that its 4-bit weights come from memory.
-LAYERS = 6
+ROTATED_WEIGHTS = 1200 * 10**6
 MAX_ERROR = 1e-2
 
 Times = dict[str, dict[int, float]]
 
 
-def build(names: list[str], weights: list[Weights]) -> dict[str, list[Product]]:
+def build(names: list[str], weights: list[Weights], layers: int) -> dict[str, list[Product]]:
     built = {}
     for name in names:
         try:
-            built[name] = [KERNELS[name](w) for _ in range(LAYERS) for w in weights]
+            built[name] = [KERNELS[name](w) for _ in range(layers) for w in weights]
         except (ImportError, RuntimeError) as problem:
             print(f"{name} is left out: {problem}", file=sys.stderr)
     return built
 
 
 def run_layers(products: list[Product], inputs: list[Tensor]) -> list[Tensor]:
-    return [product(x) for product, x in zip(products, inputs * LAYERS, strict=True)][: len(inputs)]
+    return [product(x) for product, x in zip(products, itertools.cycle(inputs))][: len(inputs)]
 
 
-def measure(names: list[str], batches: list[int]) -> Times:
-    weights = [Weights(n, k) for n, k in SHAPES]
-    kernels = build(names, weights)
+def measure(names: list[str], shapes: list[tuple[int, int]], batches: list[int]) -> Times:
+    weights = [Weights(n, k) for n, k in shapes]
+    layers = math.ceil(ROTATED_WEIGHTS / sum(n * k for n, k in shapes))
+    kernels = build(names, weights, layers)
     times: Times = {name: {} for name in kernels}
-    print(f"{torch.cuda.get_device_name()}: us for a layer, and the error against float32")
+    print(f"{torch.cuda.get_device_name()}: us for {shapes}, and the error against float32")
     print(f"{'M':>5}", *(f"{name:>17}" for name in kernels))
     for m in batches:
         inputs = [torch.randn(m, w.k, dtype=torch.bfloat16, device="cuda") for w in weights]
@@ -47,7 +50,7 @@ def measure(names: list[str], batches: list[int]) -> Times:
         for name, error, time in zip(kernels, errors, microseconds(calls, 2 if m <= 256 else 1), strict=True):
             if not error < MAX_ERROR:
                 sys.exit(f"{name} is wrong at M = {m}: its error is {error:.2e}")
-            times[name][m] = time / LAYERS
+            times[name][m] = time / layers
         print(
             f"{m:5}",
             *(f"{times[name][m]:9.1f} {error:7.1e}" for name, error in zip(kernels, errors, strict=True)),
@@ -78,15 +81,20 @@ def draw(times: Times, title: str, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=list(MODELS), default="llama-8b")
+    parser.add_argument("--shards", type=int, choices=[1, 2, 4, 8], default=1, help="of tensor parallelism")
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048])
     parser.add_argument("--without", nargs="+", default=[], choices=list(KERNELS)[2:])
     parser.add_argument("--chart", type=Path, help="an SVG file to draw")
     arguments = parser.parse_args()
+    shapes = layer_shapes(arguments.model, arguments.shards)
+    if any(k % GROUP != 0 for _, k in shapes):
+        parser.error(f"these shards cut through groups of {GROUP}, which the peers cannot take")
     torch.manual_seed(0)
     with torch.no_grad():
-        times = measure([name for name in KERNELS if name not in arguments.without], arguments.batch)
+        times = measure([name for name in KERNELS if name not in arguments.without], shapes, arguments.batch)
     if arguments.chart:
-        draw(times, f"One layer of Llama-3-8B on an {torch.cuda.get_device_name()}", arguments.chart)
+        draw(times, f"One layer of {arguments.model} on an {torch.cuda.get_device_name()}", arguments.chart)
 
 
 if __name__ == "__main__":

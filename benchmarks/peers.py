@@ -11,10 +11,23 @@ import nybble
 
 GROUP = 128
 
-# Of one layer of Llama-3-8B: q/k/v, the attention's output, gate/up and down.
-SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+# The widths of the hidden state, the queries, the keys and the intermediate values.
+MODELS = {
+    "llama-1b": (2048, 2048, 512, 8192),
+    "llama-3b": (3072, 3072, 1024, 8192),
+    "qwen-4b": (2560, 4096, 1024, 9728),
+    "llama-8b": (4096, 4096, 1024, 14336),
+    "llama-70b": (8192, 8192, 1024, 28672),
+}
 
 Product: TypeAlias = Callable[[Tensor], Tensor]
+
+
+def layer_shapes(model: str, shards: int = 1) -> list[tuple[int, int]]:
+    """(N, K) of one rank's q/k/v, attention's output, gate/up and down."""
+    hidden = MODELS[model][0]
+    queries, keys, intermediate = (width // shards for width in MODELS[model][1:])
+    return [(queries + 2 * keys, hidden), (hidden, queries), (2 * intermediate, hidden), (hidden, intermediate)]
 
 
 class Weights:
@@ -57,28 +70,33 @@ def with_tinygemm(w: Weights) -> Product:
     return lambda x: torch._weight_int4pack_mm(x, packed, GROUP, scales_and_offsets)
 
 
-def with_marlin(w: Weights) -> Product:
-    from gptqmodel.utils import marlin
-    from gptqmodel.utils.marlin_scalar_type import scalar_types
+def vllm_operators() -> tuple[Any, int]:
+    """And their code for unsigned 4-bit weights less 8. The rest of vLLM takes long to import, and is not needed."""
+    import vllm._C_stable_libtorch  # noqa: F401
+    from vllm.scalar_type import scalar_types
 
-    no_order = torch.empty(0, dtype=torch.int32, device="cuda")
-    packed = marlin.gptq_marlin_repack(w.gptq_words(), no_order, w.k, w.n, 4, dtype=torch.bfloat16)
-    scales = marlin.marlin_permute_scales(w.scales.T.contiguous(), w.k, w.n, GROUP)
-    locks = marlin.marlin_make_workspace_new(packed.device)
-    given = None, packed, None, scales, None, None, None, None, locks, scalar_types.uint4b8
-    multiply: Callable[..., Tensor] = marlin.gptq_marlin_gemm
-    return lambda x: multiply(x, *given, len(x), w.n, w.k, use_fp32_reduce=True)
+    return torch.ops._C, scalar_types.uint4b8.id
+
+
+def with_marlin(w: Weights) -> Product:
+    operators, kind = vllm_operators()
+    packed = operators.gptq_marlin_repack(w.gptq_words(), w.codes.new_empty(0, dtype=torch.int32), w.k, w.n, 4, False)
+    # Marlin wants the scales of each 64 outputs transposed, as an 8 x 8 matrix.
+    scales = w.scales.T.reshape(-1, 8, 8).mT.reshape(-1, w.n)
+    locks = packed.new_zeros(torch.cuda.get_device_properties().multi_processor_count)
+    given = None, packed, None, scales, None, None, None, None, None, locks, kind
+    multiply: Callable[..., Tensor] = operators.marlin_gemm
+    return lambda x: multiply(
+        x, *given, len(x), w.n, w.k, is_k_full=True, use_atomic_add=False, use_fp32_reduce=True, is_zp_float=False
+    )
 
 
 def with_machete(w: Weights) -> Product:
-    from gptqmodel.utils import machete
-    from gptqmodel.utils.marlin_scalar_type import scalar_types
-
-    kind = scalar_types.uint4b8
-    packed = machete.machete_prepack_B(w.pairs().view(torch.int32).T, torch.bfloat16, kind, torch.bfloat16)
+    operators, kind = vllm_operators()
+    packed = operators.machete_prepack_B(w.pairs().view(torch.int32).T, torch.bfloat16, kind, torch.bfloat16)
     scales = w.scales.T.contiguous()
-    multiply: Callable[..., Tensor] = machete.machete_mm
-    return lambda x: multiply(a=x, b_q=packed, b_type=kind, b_group_scales=scales, b_group_size=GROUP)
+    multiply: Callable[..., Tensor] = operators.machete_mm
+    return lambda x: multiply(x, packed, kind, None, scales, None, GROUP, None, None, None)
 
 
 def with_humming(w: Weights) -> Product:

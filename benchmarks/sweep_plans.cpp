@@ -31,7 +31,8 @@ struct Model {
 
 constexpr std::array models{Model{"llama-8b", 4096, 4096, 1024, 14336},    Model{"llama-70b", 8192, 8192, 1024, 28672},
                             Model{"qwen-7b", 3584, 3584, 512, 18944},      Model{"gemma-27b", 5376, 4096, 2048, 21504},
-                            Model{"mistral-24b", 5120, 4096, 1024, 32768}, Model{"gpt-oss", 2880, 4096, 512, 2880}};
+                            Model{"mistral-24b", 5120, 4096, 1024, 32768}, Model{"gpt-oss", 2880, 4096, 512, 2880},
+                            Model{"llama-1b", 2048, 2048, 512, 8192},      Model{"qwen-4b", 2560, 4096, 1024, 9728}};
 
 // Rising, so that the heat of large batches does not slow the small ones.
 constexpr std::array<int64_t, 12> batches{1, 8, 16, 17, 32, 48, 64, 96, 128, 192, 256, 512};

@@ -9,7 +9,7 @@ if(NOT NYBBLE_CUDA)
 endif()
 
 target_sources(nybble_internal PRIVATE
-  current_device.cpp decode.cu device.cpp driver.cpp gemm_launch.cpp plain.cu prepare.cu routing.cu)
+  current_device.cpp decode.cu device.cpp driver.cpp gemm_launch.cpp plain.cu prepare.cu routing.cu x_map.cpp)
 target_link_libraries(nybble_internal PRIVATE CUDA::cudart_static)
 
 # A file for each entry of gemm_shapes, so that they compile side by side.

@@ -20,14 +20,25 @@ struct alignas(8) SortedRow {
   int expert;  // negative after the last row
 };
 
+struct LoneToken {
+  constexpr bool exists(int id) const { return id >= 0 && id < experts; }
+
+  const int* ids = nullptr;
+  int experts = 0;
+};
+
 struct Batches {
   constexpr int64_t count(int64_t dense_rows, int tokens) const {
-    return table != nullptr ? capacity : ceil_div<int64_t>(dense_rows, tokens);
+    return capacity != 0 ? capacity : ceil_div<int64_t>(dense_rows, tokens);
   }
 
   const Batch* table = nullptr;     // null for a dense product
   int capacity = 0;                 // the most that any routing makes
   const SortedRow* rows = nullptr;  // for the plain kernel, if x is still the caller's
+
+  // For the decode kernel, in place of a table: each of a lone token's pairs is a batch.
+  LoneToken lone = {};
+  bool follows_router = false;  // the previous kernel may have written the ids
 };
 
 #ifdef __CUDACC__

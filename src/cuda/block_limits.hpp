@@ -20,6 +20,10 @@ constexpr int lookup_bytes(const Layout& layout) {
   return (layout.has_lookups() ? subscale_lookup_bytes : 0) + (layout.family == Family::table ? level_lookup_bytes : 0);
 }
 
+// A bulk copy of x is at most 256 elements wide, so its map takes several columns for one.
+inline constexpr int x_map_columns = 4;
+inline constexpr int max_box_bytes = 256 * x_map_columns * 2;
+
 // Tensor cores take activations eight rows at a time. An f32 token takes two such rows: see gather.cuh.
 inline constexpr int operand_rows = 8;
 constexpr int x_rows_per_token(DType x_type) { return x_type == DType::f32 ? 2 : 1; }

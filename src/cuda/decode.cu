@@ -13,6 +13,7 @@
 #include "cuda/decode_multiplier.cuh"
 #include "cuda/decode_reducer.cuh"
 #include "cuda/kernels.hpp"
+#include "cuda/x_map.hpp"
 
 namespace nybble::impl::cuda {
 namespace {
@@ -39,6 +40,7 @@ __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __gr
   // The main loop has no registers to spare for keeping the batch.
   const auto reducer = [&] { return Reducer<XTiles>(call, BlockWork(call, recall_batch(shared)), shared, lane); };
 
+  prefetch_first_stage(call, work, warp);
   start_ring(call, work, shared, warp, lane);
   if (threadIdx.x == blockDim.x - 1) {
     note_batch(work, shared);
@@ -63,6 +65,9 @@ __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __gr
   } else {
     if (warp == 0) {
       copy_weights(call, work, shared, lane);
+    } else if (ptx::has_hopper_features && call.plan.bulk_x) {
+      if (warp == 1 && ptx::elect_one()) copy_activations_in_bulk(call, work, ring_of(call, shared));
+      __syncwarp();
     } else if (!call.plan.gather_x) {
       copy_activations(call, work, ring_of(call, shared), (warp - 1) * warp_lanes + lane);
     } else if (std::is_same_v<Operand, BF16> && call.x.dtype == DType::f32) {
@@ -71,9 +76,9 @@ __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __gr
       gather_activations<uint16_t>(call, work, ring_of(call, shared), warp - 1, lane);
     }
     // As this kernel's last copies go out, so that the next one's first keep the memory busy while this one ends.
-    admit_next_kernel();
+    if (warp <= 1) admit_next_kernel();
   }
-  reducer().write_outputs(threadIdx.x / warp_lanes, Operand::unit);
+  reducer().write_outputs(threadIdx.x, Operand::unit);
   ptx::wait_for_copies();
 #endif
 }
@@ -110,13 +115,17 @@ void load_decode_kernels(int max_shared_bytes) {
 void launch_decode(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches, const Plan& plan,
                    bool overlap, cudaStream_t stream) {
   const DecodePlan& decode = plan.decode;
+  const DecodeGeometry geometry(w.layout, x.dtype, decode);
   const DecodeCall call{.w = w,
                         .plan = decode,
-                        .geometry = DecodeGeometry(w.layout, x.dtype, decode),
+                        .geometry = geometry,
                         .bulk_copies = has_clusters(plan.kernel),
                         .x = x,
                         .epilogue = epilogue,
-                        .batches = batches};
+                        .batches = batches,
+                        .x_map = decode.bulk_x
+                                     ? describe_x(x, geometry.x_pitch, geometry.x_rows, CU_TENSOR_MAP_SWIZZLE_NONE)
+                                     : CUtensorMap{}};
   launch(choose_kernel(call),
          {.grid = dim3(call.geometry.bands * decode.split, batches.count(x.rows, decode.tokens)),
           .cluster = dim3(decode.split),

@@ -1,6 +1,8 @@
 // What the warps in a block of the decode kernel share: the call, their part of it, and the ring.
 #pragma once
 
+#include <cuda.h>
+
 #include "core/operation.hpp"
 #include "cuda/batches.hpp"
 #include "cuda/decode_plan.hpp"
@@ -16,10 +18,17 @@ struct DecodeCall {
   View x;
   Epilogue epilogue;
   Batches batches;
+  CUtensorMap x_map;  // only for bulk copies of x
 };
 
 __device__ inline Batch batch_of_block(const DecodeCall& call) {
-  return batch_at(call.batches, blockIdx.y, call.plan.tokens, static_cast<int>(call.x.rows));
+  const Batches& batches = call.batches;
+  if (__builtin_expect(batches.lone.ids == nullptr, 1)) {
+    return batch_at(batches, blockIdx.y, call.plan.tokens, static_cast<int>(call.x.rows));
+  }
+  if (batches.follows_router) ptx::wait_for_previous_kernel();
+  const int id = __ldcg(batches.lone.ids + blockIdx.y);
+  return {id, static_cast<int>(blockIdx.y), batches.lone.exists(id) ? 1 : 0};
 }
 
 // The grid is (bands * split, passes).

@@ -16,6 +16,11 @@ __device__ inline Strips strips_of(const DecodeCall& call, const BlockWork& work
           work.first_strip, work.strips, work.first_chunk + first_chunk};
 }
 
+// The experts of a lone token may all share its row.
+__device__ inline int first_x_row(const DecodeCall& call, const BlockWork& work) {
+  return call.x.rows == 1 ? 0 : work.first_token * x_rows_per_token(call.x.dtype);
+}
+
 // Calls copy(std::true_type) in one lane if weights go by bulk copies, and copy(std::false_type) in all if not.
 template <class Copy>
 __device__ void with_copy_method(bool bulk_copies, const Copy& copy) {
@@ -25,6 +30,17 @@ __device__ void with_copy_method(bool bulk_copies, const Copy& copy) {
   } else {
     copy(std::false_type{});
   }
+}
+
+// Making barriers and issuing a stage's copies one by one takes about as long as the memory does to answer. So each
+// warp first asks L2 for one strip of the first stage.
+__device__ inline void prefetch_first_stage(const DecodeCall& call, const BlockWork& work, int warp) {
+  if (!call.bulk_copies || warp >= work.strips) return;
+  if (ptx::elect_one()) {
+    Strips(call.w, work.expert, call.geometry.strip_bytes, work.first_strip + warp, 1, work.first_chunk)
+        .prefetch_next(min(work.chunks, call.plan.stage_chunks) * call.w.layout.chunk_bytes);
+  }
+  __syncwarp();
 }
 
 // Makes the ring's barriers and starts the first window of weights, which cannot depend on the previous kernel.
@@ -37,7 +53,7 @@ __device__ inline void start_ring(const DecodeCall& call, const BlockWork& work,
       const Ring ring = ring_of(call, shared, stage);
       if (bulk || lane == 0) {
         ring.weights_landed().init(bulk ? 1 : warp_lanes);
-        ring.x_landed().init(call.plan.x_warps * warp_lanes);
+        ring.x_landed().init(call.plan.bulk_x ? 1 : call.plan.x_warps * warp_lanes);
         ring.emptied().init(work.strips * call.plan.phases * warp_lanes);
       }
       if constexpr (bulk) {
@@ -59,24 +75,43 @@ __device__ inline void start_ring(const DecodeCall& call, const BlockWork& work,
 __device__ inline void copy_weights(const DecodeCall& call, const BlockWork& work, ptx::SharedAddress shared,
                                     int lane) {
   const int started = call.plan.window * call.plan.stage_chunks;
+  const int after_first_lap = work.chunks - call.plan.stages * call.plan.stage_chunks;
   Strips strips = strips_of(call, work, started);
   Ring oldest_in_flight = ring_of(call, shared);
   Ring ring = ring_of(call, shared, call.plan.window - 1);
   with_copy_method(call.bulk_copies, [&](auto bulk) {
 #pragma unroll 1
     for (int left = work.chunks - started; left > 0; left -= call.plan.stage_chunks) {
+      const int bytes = min(left, call.plan.stage_chunks) * call.w.layout.chunk_bytes;
       ring.advance();
-      ring.wait_until_emptied();
       oldest_in_flight.weights_landed().wait(oldest_in_flight.parity());
       oldest_in_flight.advance();
-      strips.copy_next<bulk>(min(left, call.plan.stage_chunks) * call.w.layout.chunk_bytes, ring, 0,
-                             call.geometry.strip_pitch, lane);
+      // The ring has filled up before x has come, and the memory would rest.
+      if (bulk && left == after_first_lap && !ring.emptied().has_ended(0)) strips.prefetch_next(bytes);
+      ring.wait_until_emptied();
+      strips.copy_next<bulk>(bytes, ring, 0, call.geometry.strip_pitch, lane);
     }
   });
 }
 
-// Half a warp copies a chunk of one row. Columns past K arrive as zeros. An f32 x has been prepared, so each of its
-// rows is two bf16 ones.
+// For one thread. The box is as wide as a stage's rows with their padding, so it needs no swizzle. An f32 x has been
+// prepared, so each of its rows is two bf16 ones.
+__device__ inline void copy_activations_in_bulk(const DecodeCall& call, const BlockWork& work, Ring ring) {
+  constexpr int chunk_elements = chunk_columns / x_map_columns;
+  const int row = first_x_row(call, work);
+  int column = work.first_chunk * chunk_elements;
+  ptx::prefetch_tensor_map(&call.x_map);
+  ptx::wait_for_previous_kernel();
+#pragma unroll 1
+  for (int left = work.chunks; left > 0; left -= call.plan.stage_chunks, ring.advance()) {
+    ring.wait_until_emptied();
+    ring.x_landed().arrive_expecting(call.geometry.x_rows * call.geometry.x_pitch);
+    ptx::copy_tensor(ring.stage() + call.geometry.x_offset, &call.x_map, column, row, ring.x_landed());
+    column += call.plan.stage_chunks * chunk_elements;
+  }
+}
+
+// The same without the bulk engine. Half a warp copies a chunk of one row.
 __device__ inline void copy_activations(const DecodeCall& call, const BlockWork& work, Ring ring, int thread) {
   constexpr int chunk_bytes = DecodeGeometry::x_chunk_bytes;
   constexpr int row_threads = chunk_bytes / copy_bytes;
@@ -86,7 +121,7 @@ __device__ inline void copy_activations(const DecodeCall& call, const BlockWork&
   const int in_chunk = thread % row_threads * copy_bytes;
   const int64_t from_pitch = call.x.row_stride * 2;
   const int to_offset = call.geometry.x_offset + first_row * call.geometry.x_pitch + in_chunk;
-  const std::byte* from = call.x.data + (work.first_token * x_rows_per_token(call.x.dtype) + first_row) * from_pitch +
+  const std::byte* from = call.x.data + (first_x_row(call, work) + first_row) * from_pitch +
                           int64_t{work.first_chunk} * chunk_bytes + in_chunk;
   // The chunks from here to the end of K, for this thread's columns.
   int present = ceil_div(call.w.layout.columns - in_chunk / 2, chunk_columns) - work.first_chunk;

@@ -10,6 +10,12 @@
 
 namespace nybble::impl::cuda {
 
+#if __CUDA_ARCH__ == 900
+inline constexpr bool fits_long_offset_sums = true;
+#else
+inline constexpr bool fits_long_offset_sums = false;  // in its registers
+#endif
+
 // Every `phases`-th chunk of one strip, times XTiles x 8 rows of x.
 template <class Decoder, int XTiles>
 class Multiplier {
@@ -55,7 +61,7 @@ class Multiplier {
   // interval, of whether the sum began past K limits its view.
   static constexpr int checked_steps = [] {
     if (Decoder::family != Family::zero_point && XTiles == 1) return 4 * sum_steps;
-    if (has_offsets) return ptx::has_hopper_features ? sum_steps : std::min(sum_steps, 2);
+    if (has_offsets) return fits_long_offset_sums ? sum_steps : std::min(sum_steps, 2);
     if (Decoder::family == Family::table) return 2;
     return sum_steps == 1 ? 2 : XTiles > 1 && sum_steps < chunk_steps ? 4 : chunk_steps;
   }();

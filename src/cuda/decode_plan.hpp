@@ -39,6 +39,7 @@ struct DecodePlan {
   int x_warps = 0;
   int prepare_x = 0;               // 1: an x that cannot be copied is first gathered into scratch
   bool gather_x = false;           // or else in every block
+  bool bulk_x = false;             // a stage's x is one tensor copy
   bool admits_next_early = false;  // at its own start, and not near its end
   int shared_bytes = 0;            // may be more than is used, to hold the number of blocks on a multiprocessor
 };
@@ -60,6 +61,7 @@ struct DecodeGeometry {
         multiply_warps(plan.band_strips * plan.phases),
         warps(1 + plan.x_warps + multiply_warps),
         x_rows(plan.tokens * x_rows_per_token(x_type)),
+        pair_bits(static_cast<int>(std::bit_width(static_cast<unsigned>(x_rows - 1) / 2))),
         tile_sums_bytes(ceil_div(x_rows, 2) * pair_sums_bytes),
         source_bytes(ceil_div(plan.band_strips * strip_tiles, plan.split) * tile_sums_bytes),
         lookups_offset(barrier_bytes + plan.split * plan.phases * source_bytes),
@@ -78,7 +80,8 @@ struct DecodeGeometry {
   int multiply_warps;
   int warps;
   int x_rows;
-  int tile_sums_bytes;  // see decode_reducer.cuh
+  int pair_bits;  // these three are for decode_reducer.cuh
+  int tile_sums_bytes;
   int source_bytes;
   int lookups_offset;
   int ring_offset;

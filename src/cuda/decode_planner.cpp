@@ -23,7 +23,11 @@ int pass_tokens(const Problem& problem) {
                   2 * problem.m <= int64_t{problem.experts} * tile_tokens ? tile_tokens : 2 * tile_tokens);
 }
 
-void choose_x_warps(DecodePlan& plan, const Problem& problem) {
+void choose_x_copies(DecodePlan& plan, const Problem& problem, const Gpu& gpu) {
+  plan.bulk_x = !plan.gather_x && has_clusters(gpu.best_kernel) &&
+                DecodeGeometry(problem.layout, problem.x_type, plan).x_pitch <= max_box_bytes;
+  // A bulk copy takes only one of them, but the others help to write y, and shift the multipliers of a second block to
+  // other schedulers.
   const int spare_warps = max_block_warps - 1 - plan.band_strips * plan.phases;
   const int enough_to_copy = std::min(3, ceil_div(plan.tokens * x_rows_per_token(problem.x_type), 3));
   plan.x_warps = or_else(plan.x_warps, plan.gather_x ? spare_warps : std::min(spare_warps, enough_to_copy));
@@ -67,16 +71,18 @@ void choose_pacing(DecodePlan& plan, const Problem& problem, const Gpu& gpu) {
 
   // Over a long kernel, lone blocks drift so far apart that the first leave before the last admit the next kernel.
   // Its blocks then land two to a multiprocessor, which costs more than the gap that starting them early leaves.
+  // And a kernel with a table needs the time to fill it.
   constexpr int64_t long_kernel_clocks = 30000;
-  plan.admits_next_early = blocks_at_once <= gpu.multiprocessors && read_clocks > long_kernel_clocks;
+  plan.admits_next_early = (blocks_at_once <= gpu.multiprocessors && read_clocks > long_kernel_clocks) ||
+                           problem.layout.family == Family::table;
 }
 
 // Given how the work is divided, fills in whichever of the other settings are still 0.
 DecodePlan complete(DecodePlan plan, const Problem& problem, const Gpu& gpu) {
   plan.tokens = pass_tokens(problem);
   plan.gather_x = problem.x_access != XAccess::copied && plan.prepare_x == 0;
-  choose_x_warps(plan, problem);
   choose_ring(plan, problem, gpu);
+  choose_x_copies(plan, problem, gpu);
   choose_pacing(plan, problem, gpu);
   return plan;
 }

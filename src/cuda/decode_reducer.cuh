@@ -21,7 +21,7 @@ class Reducer {
         lane_(lane),
         pairs_((work.x_rows + 1) >> 1),
         own_tiles_((work.strips * strip_tiles - work.rank + call.plan.split - 1) >> call.geometry.split_bits),
-        lane_sums_(shared + barrier_bytes + (lane & 3) * pair_bytes + (lane >> 2) * 16) {}
+        sums_(shared + barrier_bytes) {}
 
   // For one thread. Sums from the block itself are counted by the thread, and sums from a cluster by the byte.
   __device__ void init_barrier() const {
@@ -34,8 +34,8 @@ class Reducer {
   __device__ void push(const WarpWork& part, const float (&totals)[strip_tiles][XTiles][4]) const {
     const DecodeGeometry& geometry = call_.geometry;
     const int split = call_.plan.split;
-    const ptx::SharedAddress source =
-        lane_sums_ + (work_.rank * call_.plan.phases + part.phase) * geometry.source_bytes;
+    const ptx::SharedAddress source = sums_ + (lane_ & 3) * pair_bytes + (lane_ >> 2) * 16 +
+                                      (work_.rank * call_.plan.phases + part.phase) * geometry.source_bytes;
     const auto for_each_quad = [&](const auto& put) {
 #pragma unroll
       for (int t = 0; t < strip_tiles; ++t) {
@@ -58,20 +58,22 @@ class Reducer {
     }
   }
 
-  // For every warp. The copiers are the first in line and idle by now, so they stand ready when the sums come.
-  __device__ void write_outputs(int warp, float unit) const {
+  // For every thread, each of which finishes four sums. The copiers are the first in line and idle by now, so they
+  // stand ready when the sums come.
+  __device__ void write_outputs(int thread, float unit) const {
     const DecodeGeometry& geometry = call_.geometry;
     const bool f32_x = call_.x.dtype == DType::f32;
 #pragma unroll 1
-    for (int piece = warp; piece < own_tiles_ * XTiles; piece += geometry.warps) {
-      const int own_tile = piece / XTiles;
-      const int pair = pair_of(piece % XTiles);
-      const int output = work_.first_strip * strip_rows + ((own_tile << geometry.split_bits) + work_.rank) * tile_rows +
-                         (lane_ >> 2) * 2;
+    for (unsigned place = thread; place < own_tiles_ * quads << geometry.pair_bits; place += blockDim.x) {
+      const int quad = place % quads;
+      const int pair = place / quads & ((1 << geometry.pair_bits) - 1);
+      const int own_tile = place / quads >> geometry.pair_bits;
+      const int output =
+          work_.first_strip * strip_rows + ((own_tile << geometry.split_bits) + work_.rank) * tile_rows + quad * 2;
       // A pair of x rows is two tokens, or the two parts of one f32 token.
       const ResultQuad results(call_.epilogue, work_.expert, work_.first_token + (f32_x ? pair : 2 * pair), output,
                                !f32_x && 2 * pair + 1 < work_.tokens, output + 1 < call_.w.layout.rows);
-      ptx::SharedAddress from = lane_sums_ + own_tile * geometry.tile_sums_bytes + piece % XTiles * x_tile_bytes;
+      ptx::SharedAddress from = sums_ + own_tile * geometry.tile_sums_bytes + pair * pair_bytes + quad * 16;
       int sources = call_.plan.split * call_.plan.phases;
       const bool exists = pair < pairs_ && output < call_.w.layout.rows;
       if (!exists) sources = 0;
@@ -104,6 +106,7 @@ class Reducer {
   }
 
  private:
+  static constexpr int quads = tile_rows / 2;
   static constexpr int pair_bytes = DecodeGeometry::pair_sums_bytes;
   static constexpr int x_tile_bytes = operand_rows / 2 * pair_bytes;
 
@@ -115,7 +118,7 @@ class Reducer {
   int lane_;
   int pairs_;
   int own_tiles_;
-  ptx::SharedAddress lane_sums_;
+  ptx::SharedAddress sums_;
 };
 
 }  // namespace nybble::impl::cuda

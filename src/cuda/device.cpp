@@ -24,6 +24,16 @@ Weights weights_of(const PackedMatrix& w) {
           static_cast<int64_t>(w.descriptor.expert_pitch())};
 }
 
+// Whether it is a lone token, whose rows the decode kernel can copy as they lie.
+bool needs_no_sort(const RoutedCall& call, std::span<const Plan> plans) {
+  if (call.routes.ids.rows != 1) return false;
+  for (size_t i = 0; i < call.stages.size(); ++i) {
+    const View& x = i == 0 ? call.x : call.stages[i - 1].epilogue.y;
+    if (plans[i].method != Method::decode || !is_copyable(x, weights_of(*call.stages[i].w))) return false;
+  }
+  return true;
+}
+
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(const DeviceInfo& info) : Device(info), index_(info.index) {
@@ -137,11 +147,18 @@ class CudaDevice final : public Device {
     }
 
     auto* stream = static_cast<cudaStream_t>(options.stream);
-    launch_sort(call, sorting, overlap, stream);
+    LoneToken lone;
+    if (needs_no_sort(call, plans)) {
+      lone = {reinterpret_cast<const int*>(call.routes.ids.data), sorting.experts};
+    } else {
+      launch_sort(call, sorting, overlap, stream);
+    }
     View x = call.x;
     for (int i = 0; i < std::ssize(call.stages); ++i) {
       const Weights weights = weights_of(*call.stages[i].w);
-      if (plans[i].method == Method::none) {
+      if (lone.ids != nullptr) {
+        batches[i] = {.capacity = pairs, .lone = lone, .follows_router = i == 0};
+      } else if (plans[i].method == Method::none) {
         batches[i].rows = i == 0 ? sorting.rows : nullptr;
       } else if (i == 0 || !is_copyable(x, weights)) {
         x = launch_place_rows(x, i > 0, weights, sorting, options.scratch.data() + Sorting::bytes(pairs), overlap,
@@ -150,7 +167,7 @@ class CudaDevice final : public Device {
       launch_product(x, weights, call.stages[i].epilogue, batches[i], plans[i], overlap, stream);
       x = call.stages[i].epilogue.y;
     }
-    launch_combine(call, sorting, overlap, stream);
+    launch_combine(call, sorting, lone, overlap, stream);
   }
 
   size_t routing_bytes(std::span<const Stage> stages, int64_t pairs, DType x_type) const override {

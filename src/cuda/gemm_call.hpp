@@ -10,15 +10,15 @@
 namespace nybble::impl::cuda {
 
 struct GemmCall {
-  CUtensorMap x_map;  // only for bulk copies of x
   Weights w;
   GemmPlan plan;
   GemmGeometry geometry;
   bool bulk_copies;
-  bool stores_pairs;  // see gemm_epilogue.cuh
+  bool stores_plainly;  // see gemm_epilogue.cuh
   View x;
   Epilogue epilogue;
   Batches batches;
+  CUtensorMap x_map;  // only for bulk copies of x
 };
 
 // A shape's kernels, by family and by whether x is f16. Null where there is none.

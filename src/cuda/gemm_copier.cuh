@@ -91,14 +91,14 @@ class GemmCopier {
     ptx::let_next_kernel_start();
   }
 
-  // Rows past M and columns past K arrive as zeros. Rows past the slab's tokens keep whatever was there.
+  // Rows past the slab's tokens keep whatever was there.
   __device__ void copy_x_in_bulk(const Patch<Form>& patch, int chunk, const Ring& ring) const {
     ring.x_landed().arrive_expecting(call_.geometry.slab_tokens * rows_per_token * 2 * GemmGeometry::x_pitch);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       ptx::copy_tensor(ring.stage() + half * Form::half_bytes, &call_.x_map,
-                       (2 * chunk + half) * GemmGeometry::half_columns, patch.first_token * rows_per_token,
-                       ring.x_landed());
+                       (2 * chunk + half) * (GemmGeometry::half_columns / x_map_columns),
+                       patch.first_token * rows_per_token, ring.x_landed());
     }
   }
 

@@ -25,8 +25,10 @@ class TileWriter {
   __device__ void write(Sums& sums) const {
     const Epilogue& epilogue = call_.epilogue;
     if (output_ >= call_.w.layout.rows) return;
-    if (Form::f32_x || !call_.stores_pairs) {
+    if (Form::f32_x || !call_.stores_plainly || (gate_spills && epilogue.gate.exists())) {
       write_elements(sums);
+    } else if (epilogue.gate.exists()) {
+      write_gated(sums);
     } else if (epilogue.c.data == nullptr && epilogue.bias.data == nullptr) {
       write_pairs<false>(sums);
     } else {
@@ -40,14 +42,18 @@ class TileWriter {
   static constexpr int lane_tokens = Form::f32_x ? 1 : 2;
   static constexpr int piece_tokens = 4 * lane_tokens;
 
+  // ptxas cannot fit write_gated into this one kernel.
+  static constexpr bool gate_spills = Form::slab_rows == 192 && Form::family == Family::table;
+
   // Walks down a view through the lane's tokens: 0, 1, 8, 9, 16 and so on.
-  class Words {
+  template <class Word>
+  class Walk {
    public:
-    __device__ Words(const View& view, int token, int output)
+    __device__ Walk(const View& view, int token, int output)
         : pitch_(view.row_stride * 2), at_(view.data + token * pitch_ + int64_t{output} * 2) {}
 
-    __device__ Pair* next(int turn) {
-      auto* word = reinterpret_cast<Pair*>(at_);
+    __device__ Word* next(int turn) {
+      auto* word = reinterpret_cast<Word*>(at_);
       __builtin_assume(__isGlobal(word));
       at_ += turn % 2 == 0 ? pitch_ : (piece_tokens - 1) * pitch_;
       asm("" : "+l"(at_));  // or the compiler multiplies each address out anew
@@ -87,8 +93,8 @@ class TileWriter {
   __device__ void write_pairs(const Sums& sums) const {
     constexpr int batch = std::min(Form::pieces, 4);  // pieces whose c is loaded before any store, as c may be y
     const Epilogue& epilogue = call_.epilogue;
-    Words y_words(epilogue.y, token_, output_);
-    Words c_words(epilogue.c, token_, output_);
+    Walk<Pair> y_words(epilogue.y, token_, output_);
+    Walk<Pair> c_words(epilogue.c, token_, output_);
     const bool has_c = Addends && epilogue.c.data != nullptr;
     const float2 bias = Addends ? load_biases(epilogue, expert_, output_, true) : float2{};
 #pragma unroll
@@ -113,6 +119,26 @@ class TileWriter {
         Pair* word = y_words.next(i);
         const Pair rounded = Operand::round(y.x, y.y);
         if (token_of(i) < tokens_left_) *word = rounded;
+      }
+    }
+  }
+
+  // The same with a gate, which makes one output of the two, and takes no c.
+  __device__ void write_gated(const Sums& sums) const {
+    constexpr int batch = 2;  // pieces whose activations overlap
+    const Epilogue& epilogue = call_.epilogue;
+    Walk<uint16_t> y_elements(epilogue.y, token_, output_ >> 1);
+    const float2 bias = load_biases(epilogue, expert_, output_, true);
+#pragma unroll
+    for (int first = 0; first < Form::pieces; first += batch) {
+      if (first * piece_tokens >= tokens_left_) break;
+#pragma unroll
+      for (int i = 0; i < 2 * batch; ++i) {
+        const float(&quad)[4] = sums[first + i / 2];
+        const float y = apply_gate(epilogue.gate, __fadd_rn(weigh(epilogue, quad[i % 2], units_.x), bias.x),
+                                   __fadd_rn(weigh(epilogue, quad[2 + i % 2], units_.y), bias.y));
+        uint16_t* element = y_elements.next(i);
+        if ((first + i / 2) * piece_tokens + i % 2 < tokens_left_) *element = to_16_bits(Operand::is_f16, y);
       }
     }
   }

@@ -2,10 +2,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/error.hpp"
-#include "cuda/driver.hpp"
 #include "cuda/gemm_call.hpp"
 #include "cuda/kernels.hpp"
+#include "cuda/x_map.hpp"
 
 namespace nybble::impl::cuda {
 namespace {
@@ -27,26 +26,14 @@ auto choose_kernel(const GemmCall& call) {
   return (fuses_scales ? all.bf16_without_zeros : all.zero_point[type])[is_one_group(layout) ? 0 : 1];
 }
 
-// A prepared f32 x is described as the bf16 rows that it is.
-CUtensorMap describe_x(const View& x, int slab_tokens) {
-  const cuuint64_t rows = x.rows * x_rows_per_token(x.dtype);
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(x.columns), rows};
-  const cuuint64_t pitch = (rows > 1 ? x.row_stride : x.columns) * 2;
-  const cuuint32_t box[] = {GemmGeometry::half_columns,
-                            static_cast<cuuint32_t>(slab_tokens * x_rows_per_token(x.dtype))};
-  const cuuint32_t steps[] = {1, 1};
-  CUtensorMap map;
-  const CUresult status = driver().encode_tensor_map(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, x.data, sizes, &pitch, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS)
-    fail(NYBBLE_DEVICE_ERROR, "CUDA failed while describing x: error {}", static_cast<int>(status));
-  return map;
-}
-
 bool holds_pairs(const View& view, DType x_type) {
   return view.dtype == x_type && view.columns % 2 == 0 && view.row_stride % 2 == 0 &&
          reinterpret_cast<uintptr_t>(view.data) % 4 == 0;
+}
+
+bool stores_plainly(const Epilogue& epilogue, DType x_type) {
+  if (epilogue.gate.exists()) return epilogue.y.dtype == x_type;
+  return holds_pairs(epilogue.y, x_type) && (epilogue.c.empty() || holds_pairs(epilogue.c, x_type));
 }
 
 }  // namespace
@@ -69,16 +56,18 @@ void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, cons
   const bool bulk_copies = has_clusters(plan.kernel);
   const GemmGeometry geometry(
       w.layout, batches.table != nullptr ? batches.capacity * gemm_shapes[gemm.shape].slab_tokens() : x.rows, gemm);
-  const GemmCall call{.x_map = bulk_copies && !gemm.gather_x ? describe_x(x, geometry.slab_tokens) : CUtensorMap{},
-                      .w = w,
+  const int slab_rows = geometry.slab_tokens * x_rows_per_token(x.dtype);
+  const GemmCall call{.w = w,
                       .plan = gemm,
                       .geometry = geometry,
                       .bulk_copies = bulk_copies,
-                      .stores_pairs = !epilogue.gate.exists() && holds_pairs(epilogue.y, x.dtype) &&
-                                      (epilogue.c.empty() || holds_pairs(epilogue.c, x.dtype)),
+                      .stores_plainly = stores_plainly(epilogue, x.dtype),
                       .x = x,
                       .epilogue = epilogue,
-                      .batches = batches};
+                      .batches = batches,
+                      .x_map = bulk_copies && !gemm.gather_x
+                                   ? describe_x(x, GemmGeometry::x_pitch, slab_rows, CU_TENSOR_MAP_SWIZZLE_128B)
+                                   : CUtensorMap{}};
   const int patches = call.geometry.patches;
   const int clusters = gemm.split > 1 ? patches : std::min(patches, gemm.residents * multiprocessors);
   launch(choose_kernel(call),

@@ -1,6 +1,6 @@
 // The time is that of the busiest multiprocessor, or of reading the weights from memory. The constants are in clocks,
-// and were fitted on an H100 to forced plans of 26 layer shapes at M = 20 to 2048. Those for f32 x and for gathering
-// are estimates.
+// and were fitted on an H100 to forced plans of 119 layer shapes at M = 17 to 512, and of fewer for small groups and
+// for mma.sync. Those for f32 x and for gathering are estimates.
 #include "cuda/gemm_model.hpp"
 
 #include <algorithm>
@@ -27,7 +27,7 @@ struct Loop {
   StepClocks alone;
 };
 
-constexpr Loop wgmma_loop{{0.5F, 21}, {0.05F, 75}};
+constexpr Loop wgmma_loop{{0.5F, 21}, {0.02F, 68}};
 constexpr Loop mma_loop{{0.85F, 22, 0.13F}, {0.33F, 59}};
 
 // What a step costs beyond that, where groups end inside chunks.
@@ -42,26 +42,25 @@ constexpr float odd_groups = 6;
 constexpr float fused_scale_saving = 4;        // for bf16 without zero points
 constexpr float warp_copies_slowdown = 1.12F;  // without bulk copies
 
-constexpr float read_efficiency = 0.8F;
-constexpr float routed_read_efficiency = 0.9F;  // the copier runs on from one expert into the next
-constexpr float copy_bytes_per_clock = 60;      // into one multiprocessor
-constexpr float copy_share = 0.11F;             // of their time that copies cost even where they are hidden
-constexpr float stage_latency = 1380;           // from emptying a stage until it is full again
+constexpr float read_efficiency = 0.9F;
+constexpr float copy_bytes_per_clock = 47;  // into one multiprocessor
+constexpr float copy_share = 0.11F;         // of their time that copies cost even where they are hidden
+constexpr float stage_latency = 1380;       // from emptying a stage until it is full again
 
 // For each wave of patches, and for each unit of results: 64 outputs of one x row.
-constexpr float wave_clocks = 2450;
-constexpr float store_clocks_per_unit = 1.4F;
-constexpr float exchange_clocks = 920;
-constexpr float exchange_clocks_per_rank = 270;
-constexpr float exchange_clocks_per_unit = 3.3F;
-constexpr float exchange_clocks_per_unit_and_rank = 1.6F;
+constexpr float wave_clocks = 1310;
+constexpr float store_clocks_per_unit = 1;
+constexpr float exchange_clocks = 540;
+constexpr float exchange_clocks_per_rank = 125;
+constexpr float exchange_clocks_per_unit = 5.9F;
+constexpr float exchange_clocks_per_unit_and_rank = 3;
 
-constexpr float launch_clocks = 700;
-constexpr float no_room_clocks = 700;  // where the next kernel cannot start beside this one
+constexpr float launch_clocks = 330;
+constexpr float no_room_clocks = 1660;  // where the next kernel cannot start beside this one
 
 // Where it can, two of its blocks may land on one multiprocessor. That is likelier with large clusters, and where the
 // next kernel is admitted late to a GPU that has no idle multiprocessor.
-constexpr float uneven_landing = 0.03F;
+constexpr float uneven_landing = 0.04F;
 constexpr float uneven_landing_of_clusters = 0.12F;
 constexpr float uneven_landing_when_full = 0.13F;
 
@@ -140,9 +139,8 @@ float estimate_clocks(const GemmPlan& plan, const Problem& problem, const Gpu& g
   const GemmGeometry geometry(layout, tokens, plan);
   const Load load(plan, geometry, gpu);
 
-  const float efficiency = problem.experts != 0 ? routed_read_efficiency : read_efficiency;
   const float memory =
-      real(problem.matrices_read()) * real(layout.bytes()) / (efficiency * real(gpu.memory_bytes_per_clock));
+      real(problem.matrices_read()) * real(layout.bytes()) / (read_efficiency * real(gpu.memory_bytes_per_clock));
   const float loop =
       real(geometry.rank_chunks.size(0)) * clocks_per_chunk(plan, load, problem, real(geometry.slab_tokens), gpu);
   const bool overlaps_next = has_clusters(gpu.best_kernel) && load.patches < plan.residents;

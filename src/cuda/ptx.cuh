@@ -187,24 +187,27 @@ struct Barrier {
     NYBBLE_HOPPER_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
 
-  // Whether the latest phase with this parity has ended. On sm_90 the hardware waits a while for it.
+  // Whether the latest phase with this parity has ended.
   __device__ bool has_ended(int parity) const {
     uint32_t ended;
-    if constexpr (has_hopper_features) {
-      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                   : "=r"(ended)
-                   : "r"(address), "r"(parity)
-                   : "memory");
-    } else {
-      asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                   : "=r"(ended)
-                   : "r"(address), "r"(parity)
-                   : "memory");
-    }
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(ended)
+                 : "r"(address), "r"(parity)
+                 : "memory");
+    return ended != 0;
+  }
+  // The same, but on sm_90 the hardware waits a while for it.
+  __device__ bool ends_soon(int parity) const {
+    if constexpr (!has_hopper_features) return has_ended(parity);
+    uint32_t ended = 0;
+    NYBBLE_HOPPER_ASM("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                      : "=r"(ended)
+                      : "r"(address), "r"(parity)
+                      : "memory");
     return ended != 0;
   }
   __device__ void wait(int parity) const {
-    while (!has_ended(parity)) {
+    while (!ends_soon(parity)) {
       if constexpr (!has_hopper_features) __nanosleep(20);
     }
   }
@@ -245,6 +248,16 @@ __device__ inline void copy_bulk(SharedAddress to, const void* from, int bytes, 
       "policy; }"
       :
       : "r"(to), "l"(from), "r"(bytes), "r"(done.address)
+      : "memory");
+}
+
+// sm_90: the same, but only as far as L2.
+__device__ inline void prefetch_bulk(const void* from, int bytes) {
+  NYBBLE_HOPPER_ASM(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+      "  cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, policy; }"
+      :
+      : "l"(from), "r"(bytes)
       : "memory");
 }
 

@@ -31,7 +31,7 @@ class Ring {
 
   __device__ void wait_until_landed() const {
     // Asking both at once hides the latency of one.
-    if (weights_landed().has_ended(parity_) & x_landed().has_ended(parity_)) return;
+    if (weights_landed().ends_soon(parity_) & x_landed().ends_soon(parity_)) return;
     weights_landed().wait(parity_);
     x_landed().wait(parity_);
   }
@@ -102,6 +102,12 @@ class Strips {
     } while (--left > 0);
     if constexpr (!Bulk) ring.weights_landed().arrive_after_copies();
     from_ += pitch;
+  }
+
+  // sm_90, for one thread: asks L2 for the next `bytes` of each.
+  __device__ void prefetch_next(int bytes) const {
+#pragma unroll 1
+    for (int i = 0; i < count_; ++i) ptx::prefetch_bulk(from_ + i * strip_bytes_, bytes);
   }
 
  private:

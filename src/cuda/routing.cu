@@ -4,6 +4,8 @@
 //
 // Each may start before the last has ended. Placing rows admits its successor only once the sort is over, so all that
 // follows can read the tables, and fetch its experts' weights, without waiting.
+//
+// A lone token needs neither of the first two. Its products read the ids themselves, and the first waits for them.
 #include <algorithm>
 
 #include "cuda/elements.cuh"
@@ -132,14 +134,17 @@ __global__ void __launch_bounds__(block_threads)
 
 // A thread takes four columns of a row of y. A batch of its pairs' loads is in flight at once.
 template <class Element>
-__global__ void __launch_bounds__(block_threads)
-    combine_kernel(View results, const int* places, const float* weights, int summed, Epilogue epilogue) {
+__global__ void __launch_bounds__(block_threads) combine_kernel(View results, const int* places, LoneToken lone,
+                                                                const float* weights, int summed, Epilogue epilogue) {
   constexpr int batch = 4;
   ptx::let_next_kernel_start();
   const int column = (blockIdx.x * block_threads + threadIdx.x) * 4;
   const int row = blockIdx.y;
   const int end = (row + 1) * summed;
-  const auto place_of = [&](int pair) { return pair < end && column < results.columns ? __ldcg(places + pair) : -1; };
+  const auto place_of = [&](int pair) {
+    if (pair >= end || column >= results.columns) return -1;
+    return lone.ids == nullptr ? __ldcg(places + pair) : lone.exists(__ldcg(lone.ids + pair)) ? pair : -1;
+  };
   int next_places[batch];
 #pragma unroll
   for (int i = 0; i < batch; ++i) next_places[i] = place_of(row * summed + i);
@@ -204,15 +209,17 @@ View launch_place_rows(const View& x, bool is_sorted, const Weights& w, const So
   return placed;
 }
 
-void launch_combine(const RoutedCall& call, const Sorting& sorting, bool overlap, cudaStream_t stream) {
+void launch_combine(const RoutedCall& call, const Sorting& sorting, const LoneToken& lone, bool overlap,
+                    cudaStream_t stream) {
   const View& results = call.stages.back().epilogue.y;
   launch(results.dtype == DType::f32 ? combine_kernel<float> : combine_kernel<uint16_t>,
          {.grid = dim3(ceil_div<int64_t>(results.columns, block_threads * 4), call.epilogue.y.rows),
           .threads = block_threads,
           .overlap = overlap,
           .stream = stream},
-         results, static_cast<const int*>(sorting.places), reinterpret_cast<const float*>(call.routes.weights.data),
-         static_cast<int>(call.routes.summed()), call.epilogue);
+         results, static_cast<const int*>(sorting.places), lone,
+         reinterpret_cast<const float*>(call.routes.weights.data), static_cast<int>(call.routes.summed()),
+         call.epilogue);
 }
 
 }  // namespace nybble::impl::cuda

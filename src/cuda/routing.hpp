@@ -51,6 +51,8 @@ void launch_sort(const RoutedCall& call, const Sorting& sorting, bool overlap, c
 View launch_place_rows(const View& x, bool is_sorted, const Weights& w, const Sorting& sorting, std::byte* scratch,
                        bool overlap, cudaStream_t stream);
 
-void launch_combine(const RoutedCall& call, const Sorting& sorting, bool overlap, cudaStream_t stream);
+// Of `sorting` and `lone`, the second counts if it has ids.
+void launch_combine(const RoutedCall& call, const Sorting& sorting, const LoneToken& lone, bool overlap,
+                    cudaStream_t stream);
 
 }  // namespace nybble::impl::cuda

@@ -225,7 +225,7 @@ void expect_experts_replay(const Target& target, int64_t hidden, std::initialize
   }
 }
 
-TEST_P(Cuda, ExpertsReplayWithNewRouting) { expect_experts_replay(target(), 256, {2, 70}); }
+TEST_P(Cuda, ExpertsReplayWithNewRouting) { expect_experts_replay(target(), 256, {1, 2, 70}); }
 TEST_P(CudaLarge, ExpertsReplayWithNewRouting) { expect_experts_replay(target(), 2048, {1, 16, 64, 900}); }
 
 TEST_P(CudaLarge, OneMatrixOnTwoStreams) {

@@ -41,6 +41,21 @@ TEST_P(Experts, EachPairMeetsItsExpert) {
   }
 }
 
+// CUDA sorts a lone token's pairs only if it cannot copy x as it lies.
+TEST_P(Experts, ALoneTokenHasTheSameBitsHoweverItLies) {
+  const Stack w(target(), {{166, 520}, 5, Gate{}, DType::bf16});
+  HostRouting routing = random_routing(1, 5, 5, Spread::uniform, 1);
+  routing.ids = {4, -1, 2, 5, 4};
+  for (const int64_t rows : {1, 5}) {
+    const HostArray x = gaussian(DType::bf16, rows, 520, 1);
+    for (const HostRouting& each : {routing, without_weights(routing)}) {
+      EXPECT_TRUE(computes_pairs(x, w, each, {DType::bf16}));
+      EXPECT_TRUE(same_bits(run_routed(x, w, each, {DType::bf16}),
+                            run_routed(x, w, each, {.y_type = DType::bf16, .x_place = {521, 1}})));
+    }
+  }
+}
+
 TEST_P(Experts, BlocksAgreeWithFloat64) {
   struct Form {
     MatrixFormat matrix;
@@ -74,7 +89,7 @@ TEST_P(Experts, AnyRoutingWorks) {
   const std::vector<std::vector<int32_t>> patterns{
       {0}, {experts - 1}, {3, 3, 5}, {-1}, {experts, 2, -1, Limits::max(), 6, Limits::min(), 1024}};
   for (const std::vector<int32_t>& pattern : patterns) {
-    for (const int64_t tokens : {2, 16, 140}) {
+    for (const int64_t tokens : {1, 2, 16, 140}) {
       HostRouting routing = random_routing(tokens, 2, experts, Spread::uniform, 3);
       for (size_t pair = 0; pair < routing.ids.size(); ++pair) {
         routing.ids[pair] = pattern[pair % pattern.size()];

@@ -68,7 +68,7 @@ def layer_weights(path, shape, name="layer", expert=0):
 
 
 def dense_weights(path, shape, name="layer"):
-    return _receive(shape, "checkpoint_tensor", _make("checkpoint_open", bytes(path)), name.encode())
+    return _receive(shape, "checkpoint_read_tensor", _make("checkpoint_open", bytes(path)), name.encode())
 
 
 def array_weights(shape, group_size, code_row_stride, **arrays):

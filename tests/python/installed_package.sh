@@ -24,7 +24,7 @@ import nybble
 
 assert all((importlib.resources.files("nybble") / name).is_file() for name in ("py.typed", "_core.pyi"))
 weights = np.arange(64, dtype=np.float32).reshape(2, 32)
-y = nybble.matmul(np.ones(32, np.float32), nybble.pack(nybble.quantize(weights)))
+y = nybble.matmul(np.ones(32, np.float32), nybble.pack(nybble.quantize(weights), "cpu"))
 assert np.allclose(y, weights.sum(1), rtol=0.05), y
 END
   echo "$package works"
