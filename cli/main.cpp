@@ -107,7 +107,7 @@ void add_bench(CLI::App& app) {
                     "A layer of llama-8b or llama-70b, or the experts of qwen3-30b-a3b, mixtral-8x7b or gpt-oss-20b")
                ->type_name("NAME"),
            add_list(command, "--shape", arguments->shapes, parse_shape, "N outputs by K inputs")->type_name("NxK"),
-           add_value(command, "--group", format.group_size, parse_group,
+           add_value(command, "--group-size", format.group_size, parse_group,
                      "Weights per scale: a multiple of 16, or row (default 128)")
                ->type_name("SIZE"),
            command.add_flag("--zero-points", format.zero_points, "Give each group a zero point"),
@@ -118,7 +118,7 @@ void add_bench(CLI::App& app) {
        }) {
     option->group("Generated weights")->excludes(checkpoint);
   }
-  command.get_option("--format")->excludes("--group", "--zero-points");
+  command.get_option("--format")->excludes("--group-size", "--zero-points");
   add_list(command, "--batch", settings.batches, parse_batch, "Rows of activations (default 1,8,16)")->type_name("M");
   add_value(command, "--dtype", settings.dtype, parse_dtype, "f32, f16 or bf16 (the default)")->type_name("TYPE");
   add_value(command, "--activations", settings.activations, parse_activations,
@@ -148,7 +148,7 @@ void add_quantize(CLI::App& app) {
   const auto arguments = std::make_shared<QuantizeArguments>();
   add_text(command, "MODEL", arguments->model, "A model folder or a .safetensors file")->type_name("")->required();
   add_text(command, "--output", arguments->output, "A new or empty folder")->type_name("FOLDER")->required();
-  add_value(command, "--group", arguments->group_size, parse_quantize_group,
+  add_value(command, "--group-size", arguments->group_size, parse_quantize_group,
             "Weights per scale: 32, 64 or 128 (the default)")
       ->type_name("SIZE");
   command.add_flag("--zero-points", arguments->zero_points, "Give each group a zero point");
@@ -156,7 +156,7 @@ void add_quantize(CLI::App& app) {
            "Leave layers whose names hold this text as they are")
       ->type_name("TEXT");
   command.callback([=] { run_quantize(*arguments); });
-  command.footer("Example:\n  nybble quantize Qwen3-8B --output Qwen3-8B-4bit --group 64 --zero-points");
+  command.footer("Example:\n  nybble quantize Qwen3-8B --output Qwen3-8B-4bit --group-size 64 --zero-points");
 }
 
 void run(int argc, char** argv) {

@@ -83,7 +83,7 @@ int64_t parse_expert(std::string_view text) {
 
 int64_t parse_quantize_group(std::string_view text) {
   const int64_t size = parse_size(text).value_or(0);
-  if (size != 32 && size != 64 && size != 128) fail<UsageError>("--group is '{}'; it must be 32, 64 or 128", text);
+  if (size != 32 && size != 64 && size != 128) fail<UsageError>("--group-size is '{}'; it must be 32, 64 or 128", text);
   return size;
 }
 
@@ -96,7 +96,7 @@ int64_t parse_batch(std::string_view text) {
 int64_t parse_group(std::string_view text) {
   if (text == "row") return whole_row;
   const std::optional<int64_t> size = parse_size(text);
-  if (!size || *size % 16 != 0) fail<UsageError>("--group is '{}'; it must be a multiple of 16, or row", text);
+  if (!size || *size % 16 != 0) fail<UsageError>("--group-size is '{}'; it must be a multiple of 16, or row", text);
   return *size;
 }
 

@@ -71,8 +71,8 @@ TEST_F(Bench, ReportsConsistentFiguresForEachShapeAndBatch) {
 
 TEST_F(Bench, CountsTheBytesOfEachFormat) {
   for (const auto& [options, bytes_per_row] :
-       {std::pair{"--group 32", 144 + 18}, std::pair{"--group row --act-order", 144 + 2},
-        std::pair{"--group 32 --zero-points --act-order", 144 + 18 + 5}}) {
+       {std::pair{"--group-size 32", 144 + 18}, std::pair{"--group-size row --act-order", 144 + 2},
+        std::pair{"--group-size 32 --zero-points --act-order", 144 + 18 + 5}}) {
     const json result = measure(std::string("--device cpu --shape 20x288 --batch 1 ") + options).at("results").at(0);
     EXPECT_EQ(result.at("bytes"), 20 * bytes_per_row) << options;
   }
@@ -88,7 +88,7 @@ TEST_F(Bench, ComputesInTheChosenType) {
 }
 
 TEST_F(Bench, SaysWhatItDidAndWhere) {
-  const std::string text = output_of("bench --device cpu --shape 32X64 --batch '1, 2' --group 32 --zero-points");
+  const std::string text = output_of("bench --device cpu --shape 32X64 --batch '1, 2' --group-size 32 --zero-points");
   EXPECT_TRUE(contains(text, "Device:   cpu ("));
   EXPECT_TRUE(contains(text, "one f16 scale per 32 weights, zero points"));
   EXPECT_EQ(words_of_line(text, "32x64 * ").at(2), "1");

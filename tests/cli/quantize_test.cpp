@@ -59,8 +59,8 @@ TEST_F(Quantize, WritesWhatTheLibraryQuantizesAndReportsItsError) {
   for (const int64_t group : {32, 64, 128}) {
     for (const bool zero_points : {false, true}) {
       const std::string output = fmt::format("{}-{}", group, zero_points);
-      const std::string report = output_of(
-          fmt::format("quantize model --output {} --group {} {}", output, group, zero_points ? "--zero-points" : ""));
+      const std::string report = output_of(fmt::format("quantize model --output {} --group-size {} {}", output, group,
+                                                       zero_points ? "--zero-points" : ""));
       const QuantizedMatrix written = Checkpoint(folder().path() / output).layer("layers.0.up");
       EXPECT_TRUE(harness::same_matrix(written, quantize(up.view(), {group, DType::bf16, zero_points}))) << output;
 
@@ -100,7 +100,7 @@ TEST_F(Quantize, IgnoresWhatItIsTold) {
 }
 
 TEST_F(Quantize, RefusesAndLeavesNothing) {
-  EXPECT_TRUE(failed_with(run("quantize model --output out --group 48"), 2, "48"));
+  EXPECT_TRUE(failed_with(run("quantize model --output out --group-size 48"), 2, "48"));
   EXPECT_TRUE(failed_with(run("quantize model --output out --ignore dwon"), 2, "dwon"));
   EXPECT_TRUE(failed_with(run("quantize model --output model"), 2, "within the model"));
   EXPECT_TRUE(failed_with(run("quantize model --output model/4bit"), 2, "within the model"));

@@ -51,7 +51,7 @@ TEST_F(Usage, AWrongCallExitsWith2) {
       {"bench --batch=,", "--batch"},
       {"bench --batch 1,many", "--batch has 'many'"},
       {"bench --batch 1000000 --device cpu", "up to 2^30 values"},
-      {"bench --group 24", "a multiple of 16, or row"},
+      {"bench --group-size 24", "a multiple of 16, or row"},
       {"bench --launch eager", "one of chain, spaced, serial"},
       {"bench --launch spaced --device cpu", "--launch is for CUDA"},
       {"bench --plan magic --device cpu", "no kernel called 'magic'"},

@@ -8,7 +8,9 @@ transformers = pytest.importorskip("transformers")
 pytest.importorskip("compressed_tensors")
 
 
-@pytest.mark.parametrize("options", ["--group 32", "--group 64 --zero-points", "--group 128 --ignore o_proj"])
+@pytest.mark.parametrize(
+    "options", ["--group-size 32", "--group-size 64 --zero-points", "--group-size 128 --ignore o_proj"]
+)
 def test_transformers_runs_the_output_with_the_same_weights(tmp_path, options):
     sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 2, "num_hidden_layers": 1}
     original = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, tie_word_embeddings=True, **sizes))

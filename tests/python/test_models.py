@@ -203,7 +203,7 @@ def test_a_real_model_writes_sense(tmp_path):
     except OSError as problem:
         pytest.skip(f"the model cannot be downloaded: {problem}")
     subprocess.run(
-        [sys.executable, "-m", "nybble", "quantize", original, "--output", tmp_path / "4bit", "--group", "32"],
+        [sys.executable, "-m", "nybble", "quantize", original, "--output", tmp_path / "4bit", "--group-size", "32"],
         check=True,
     )
     model = nybble.from_pretrained(tmp_path / "4bit", dtype=torch.float32)
