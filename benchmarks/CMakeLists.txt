@@ -8,7 +8,7 @@ if(NYBBLE_CUDA)
   target_link_libraries(sweep_plans PRIVATE nybble::nybble nybble_harness fmt::fmt CUDA::cudart_static)
 endif()
 
-# Where the user has installed one: see docs/speed-cpu.md.
+# Where the user has installed one: see docs/speed.md.
 find_package(ggml CONFIG QUIET)
 if(ggml_FOUND)
   find_package(CLI11 REQUIRED)

@@ -86,7 +86,8 @@ void print_contestants(const std::string& type, const std::string& kernel) {
   fmt::print("{}\n{}: nybble's {} kernel, and ggml {} built for {}, with its repack buffer\n",
              Device("cpu").info().description, type, kernel, ggml_version(), ggml_instruction_set());
   if (ggml_instruction_set() != kernel) {
-    fmt::print("These differ, so the comparison is not fair: build ggml with GGML_NATIVE=ON, or pass --kernel.\n");
+    fmt::print(
+        "These differ, so the comparison is not fair: build ggml with GGML_NATIVE=ON, or give beside_ggml --kernel.\n");
   }
 }
 

@@ -112,7 +112,9 @@ def with_humming(w: Weights) -> Product:
 
 def with_gemlite(w: Weights) -> Product:
     from gemlite import DType, GemLiteLinear
+    from gemlite.core import set_native_atomic_bfp16
 
+    set_native_atomic_bfp16(False)  # adding up in bf16 errs by more than the check allows
     layer = GemLiteLinear(4, GROUP, w.k, w.n, input_dtype=DType.BF16, output_dtype=DType.BF16)
     layer.pack(w.codes, w.scales.reshape(-1, 1), torch.full_like(w.scales, 8).reshape(-1, 1), None)
     product: Product = layer

@@ -15,14 +15,17 @@ constexpr int schedulers = 4;  // in a multiprocessor
 // The share of the peak bandwidth that a plain read gets, and that one block per multiprocessor gets: such blocks
 // drift apart, and the slowest finish alone.
 constexpr float read_efficiency = 0.945F;
-constexpr float lone_block_efficiency = 0.867F;
+constexpr float lone_block_efficiency = 0.875F;
 
 // Beside lone blocks with a table, the next kernel starts early and takes bandwidth.
-constexpr float lone_table_slowdown = 1.27F;
+constexpr float lone_table_slowdown = 1.3F;
 
-// What one multiprocessor takes in.
-constexpr float weight_bytes_per_clock = 19.5F;
-constexpr float x_bytes_per_clock = 27.2F;
+// What one multiprocessor takes in. With a single stage in flight its copies pause between stages, and copies of a
+// single chunk are slow to issue.
+constexpr float weight_bytes_per_clock = 27.5F;
+constexpr float x_bytes_per_clock = 18.3F;
+constexpr float single_stage_slowdown = 1.24F;
+constexpr float single_chunk_slowdown = 1.15F;
 
 // One warp and one chunk, with one and with two tiles of x.
 struct Decoder {
@@ -33,10 +36,10 @@ struct Decoder {
 };
 
 // By family.
-constexpr std::array decoders{Decoder{{289, 345}, {23, 32}, 1.2F, 1500}, Decoder{{305, 435}, {23, 43}, 2.7F, 2370},
-                              Decoder{{297, 411}, {22, 32}, 2.5F, 3490}};
+constexpr std::array decoders{Decoder{{255, 395}, {25, 34}, 1.1F, 500}, Decoder{{304, 433}, {23.5F, 49.5F}, 2.4F, 1470},
+                              Decoder{{312, 378}, {23, 37}, 2.43F, 2380}};
 
-constexpr float bulk_x_clocks = 130;     // one stage
+constexpr float bulk_x_clocks = 150;     // one stage
 constexpr float x_copy_clocks = 46;      // one warp, two rows of a chunk
 constexpr float shared_x_clocks = 1;     // for each row and band: all begin by asking L2 for the same lines
 constexpr float x_gather_clocks = 1500;  // one warp, four tokens of a chunk: a round trip to L2
@@ -45,26 +48,16 @@ constexpr float x_gather_clocks = 1500;  // one warp, four tokens of a chunk: a 
 constexpr float passes_slowdown = 1.17F;
 constexpr float passes_slowdown_without_overlap = 1.27F;
 
-// Starting and ending a block, and for each eight rows of x, adding up a warp's sums and doubling the split.
-constexpr float block_clocks = 2280;
-constexpr float source_clocks = 76;
-constexpr float split_clocks = 64;
-constexpr float cluster_clocks = 96;
-constexpr float finishing_clocks = 92;  // for each turn that the threads take at writing y
+// Starting and ending a block, adding up a warp's sums of eight rows of x, and doubling the split.
+constexpr float block_clocks = 3250;
+constexpr float source_clocks = 24;
+constexpr float split_clocks = 220;
 
 float x_clocks_per_chunk(const DecodePlan& plan, const DecodeGeometry& geometry, int blocks_at_once) {
   if (plan.bulk_x) return bulk_x_clocks / real(plan.stage_chunks);
   if (!plan.gather_x) return real(ceil_div(geometry.x_rows, 2 * plan.x_warps)) * x_copy_clocks;
   const int elements = blocks_at_once * plan.tokens * chunk_columns;  // at about one a clock
   return real(ceil_div(plan.tokens, 4)) * x_gather_clocks / real(plan.x_warps) + real(elements);
-}
-
-float ending_clocks(const DecodePlan& plan, const DecodeGeometry& geometry) {
-  const float adding_up = (real(geometry.multiply_warps) * source_clocks + real(geometry.split_bits) * split_clocks) *
-                          real(geometry.x_rows) / operand_rows;
-  const int quads = ceil_div(plan.band_strips * strip_tiles, plan.split) * (tile_rows / 2) << geometry.pair_bits;
-  return adding_up + (plan.split > 1 ? cluster_clocks : 0) +
-         real(ceil_div(quads, geometry.warps * warp_lanes)) * finishing_clocks;
 }
 
 }  // namespace
@@ -86,7 +79,8 @@ float estimate_clocks(const DecodePlan& plan, const Problem& problem, const Gpu&
   const float chunks = real(geometry.stretch_chunks);
   const float clocks_per_chunk = real(plan.band_strips * layout.chunk_bytes) / weight_bytes_per_clock +
                                  real(geometry.x_rows * DecodeGeometry::x_chunk_bytes) / x_bytes_per_clock;
-  const float copying = real(at_once) * chunks * clocks_per_chunk;
+  const float copying = real(at_once) * chunks * clocks_per_chunk * (plan.window == 1 ? single_stage_slowdown : 1) *
+                        (plan.stage_chunks == 1 ? single_chunk_slowdown : 1);
 
   const size_t kind = geometry.x_rows > operand_rows ? 1 : 0;
   const Decoder& decoder = decoders[static_cast<size_t>(layout.family)];
@@ -97,9 +91,11 @@ float estimate_clocks(const DecodePlan& plan, const Problem& problem, const Gpu&
       real(ceil_div(geometry.stretch_chunks, plan.phases)) * sharing *
       (decoder.chunk_clocks[kind] + real(chunk_steps / sum_steps(layout)) * decoder.clocks_per_sum[kind]);
 
+  const float adding_up = real(geometry.multiply_warps) * source_clocks * real(geometry.x_rows) / operand_rows +
+                          real(geometry.split_bits) * split_clocks;
   const float starting = blocks > 1 ? decoder.crowded_clocks : real(geometry.bands * geometry.x_rows) * shared_x_clocks;
   const float wave = overlapped(copying, multiplying, chunks * x_clocks_per_chunk(plan, geometry, at_once)) +
-                     block_clocks + starting + ending_clocks(plan, geometry);
+                     block_clocks + starting + adding_up;
   const float looping = passes == 1 || problem.experts != 0 ? 1
                         : has_clusters(gpu.best_kernel)     ? passes_slowdown
                                                             : passes_slowdown_without_overlap;

@@ -25,14 +25,17 @@ class TileWriter {
   __device__ void write(Sums& sums) const {
     const Epilogue& epilogue = call_.epilogue;
     if (output_ >= call_.w.layout.rows) return;
-    if (Form::f32_x || !call_.stores_plainly || (gate_spills && epilogue.gate.exists())) {
-      write_elements(sums);
-    } else if (epilogue.gate.exists()) {
-      write_gated(sums);
-    } else if (epilogue.c.data == nullptr && epilogue.bias.data == nullptr) {
+    const bool plain = !Form::f32_x && call_.stores_plainly;
+    const bool gated = epilogue.gate.exists();
+    // The usual case lies next to the main loop, where its instructions are fetched soonest.
+    if (__builtin_expect(plain && !gated && epilogue.c.data == nullptr && epilogue.bias.data == nullptr, 1)) {
       write_pairs<false>(sums);
-    } else {
+    } else if (plain && !gated) {
       write_pairs<true>(sums);
+    } else if (plain && !gate_spills) {
+      write_gated(sums);
+    } else {
+      write_elements(sums);
     }
   }
 

@@ -1,6 +1,6 @@
 // The time is that of the busiest multiprocessor, or of reading the weights from memory. The constants are in clocks,
-// and were fitted on an H100 to forced plans of 119 layer shapes at M = 17 to 512, and of fewer for small groups and
-// for mma.sync. Those for f32 x and for gathering are estimates.
+// and were fitted on an H100 to forced plans of 119 layer shapes at M = 17 to 512, some also between other kernels, and
+// of fewer for small groups and for mma.sync. Those for f32 x and for gathering are estimates.
 #include "cuda/gemm_model.hpp"
 
 #include <algorithm>
@@ -27,7 +27,7 @@ struct Loop {
   StepClocks alone;
 };
 
-constexpr Loop wgmma_loop{{0.5F, 21}, {0.02F, 68}};
+constexpr Loop wgmma_loop{{0.5F, 24}, {0.04F, 66.5F}};
 constexpr Loop mma_loop{{0.85F, 22, 0.13F}, {0.33F, 59}};
 
 // What a step costs beyond that, where groups end inside chunks.
@@ -44,25 +44,25 @@ constexpr float warp_copies_slowdown = 1.12F;  // without bulk copies
 
 constexpr float read_efficiency = 0.9F;
 constexpr float copy_bytes_per_clock = 47;  // into one multiprocessor
-constexpr float copy_share = 0.11F;         // of their time that copies cost even where they are hidden
-constexpr float stage_latency = 1380;       // from emptying a stage until it is full again
+constexpr float copy_share = 0.085F;        // of their time that copies cost even where they are hidden
+constexpr float stage_latency = 1300;       // from emptying a stage until it is full again
 
 // For each wave of patches, and for each unit of results: 64 outputs of one x row.
-constexpr float wave_clocks = 1310;
-constexpr float store_clocks_per_unit = 1;
-constexpr float exchange_clocks = 540;
-constexpr float exchange_clocks_per_rank = 125;
-constexpr float exchange_clocks_per_unit = 5.9F;
-constexpr float exchange_clocks_per_unit_and_rank = 3;
+constexpr float wave_clocks = 1410;
+constexpr float store_clocks_per_unit = 1.2F;
+constexpr float exchange_clocks = 690;
+constexpr float exchange_clocks_per_rank = 157;
+constexpr float exchange_clocks_per_unit = 3.9F;
+constexpr float exchange_clocks_per_unit_and_rank = 2.9F;
 
-constexpr float launch_clocks = 330;
-constexpr float no_room_clocks = 1660;  // where the next kernel cannot start beside this one
+constexpr float launch_clocks = 440;
+constexpr float no_room_clocks = 1220;  // where the next kernel cannot start beside this one
 
-// Where it can, two of its blocks may land on one multiprocessor. That is likelier with large clusters, and where the
-// next kernel is admitted late to a GPU that has no idle multiprocessor.
-constexpr float uneven_landing = 0.04F;
-constexpr float uneven_landing_of_clusters = 0.12F;
-constexpr float uneven_landing_when_full = 0.13F;
+// Where it can, two of its blocks may land on one multiprocessor. That is likelier after a product of another shape,
+// with large clusters, and where the next kernel is admitted late to a GPU that has no idle multiprocessor.
+constexpr float uneven_landing = 0.17F;
+constexpr float uneven_landing_of_clusters = 0.076F;
+constexpr float uneven_landing_when_full = 0.126F;
 
 // Blocks that share a multiprocessor fetch x twice, and a routed product's last patches fall on them unevenly.
 constexpr float routed_sharing_slowdown = 1.03F;
