@@ -10,10 +10,11 @@
 
 namespace nybble::impl::cuda {
 
+// For any other GPU, ptxas takes a few more registers for the same loop.
 #if __CUDA_ARCH__ == 900
-inline constexpr bool fits_long_offset_sums = true;
+inline constexpr bool is_sm_90 = true;
 #else
-inline constexpr bool fits_long_offset_sums = false;  // in its registers
+inline constexpr bool is_sm_90 = false;
 #endif
 
 // Every `phases`-th chunk of one strip, times XTiles x 8 rows of x.
@@ -61,8 +62,8 @@ class Multiplier {
   // interval, of whether the sum began past K limits its view.
   static constexpr int checked_steps = [] {
     if (Decoder::family != Family::zero_point && XTiles == 1) return 4 * sum_steps;
-    if (has_offsets) return fits_long_offset_sums ? sum_steps : std::min(sum_steps, 2);
-    if (Decoder::family == Family::table) return 2;
+    if (has_offsets) return is_sm_90 ? sum_steps : sum_steps == chunk_steps ? 6 : std::min(sum_steps, 2);
+    if (Decoder::family == Family::table || (!is_sm_90 && XTiles > 1 && sum_steps == 2)) return 2;
     return sum_steps == 1 ? 2 : XTiles > 1 && sum_steps < chunk_steps ? 4 : chunk_steps;
   }();
 
