@@ -27,7 +27,6 @@ class TileWriter {
     if (output_ >= call_.w.layout.rows) return;
     const bool plain = !Form::f32_x && call_.stores_plainly;
     const bool gated = epilogue.gate.exists();
-    // The usual case lies next to the main loop, where its instructions are fetched soonest.
     if (__builtin_expect(plain && !gated && epilogue.c.data == nullptr && epilogue.bias.data == nullptr, 1)) {
       write_pairs<false>(sums);
     } else if (plain && !gated) {
