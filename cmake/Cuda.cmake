@@ -28,3 +28,5 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 
 # Kernels share constexpr layout arithmetic with the host. A spill is a silent slowdown, so it is made a warning.
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
+# The kernels are most of the library, and much alike.
+add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
