@@ -27,7 +27,7 @@ class TileWriter {
     if (output_ >= call_.w.layout.rows) return;
     const bool plain = !Form::f32_x && call_.stores_plainly;
     const bool gated = epilogue.gate.exists();
-    if (__builtin_expect(plain && !gated && epilogue.c.data == nullptr && epilogue.bias.data == nullptr, 1)) {
+    if (plain && !gated && epilogue.c.data == nullptr && epilogue.bias.data == nullptr) {
       write_pairs<false>(sums);
     } else if (plain && !gated) {
       write_pairs<true>(sums);
