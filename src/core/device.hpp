@@ -51,6 +51,9 @@ class Device {
   virtual void lay_out(const QuantizedMatrix& stored, BlobWriter& blob, const Threads& threads) const = 0;
   virtual void read_layout(const std::byte* layout, QuantizedMatrix& stored, const Threads& threads) const = 0;
 
+  // Whether the scales of each row lie close enough for a faster kernel, where the backend has one.
+  virtual bool has_close_scales(const QuantizedMatrix& /*matrix*/) const { return false; }
+
   // Whatever calls need beside the blob, and must not wait for. The blob may not be written yet.
   virtual std::shared_ptr<const void> prepare(const PackedMatrix& /*w*/) const { return nullptr; }
 

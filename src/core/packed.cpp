@@ -22,7 +22,7 @@ void for_each_field(Descriptor& descriptor, const Visit& visit) {
     each(f->family, f->float_zeros, f->subscale, f->scale_span, f->scales_divide);
     std::apply(each, f->table);
   }
-  each(descriptor.mapped, descriptor.layout_bytes, descriptor.experts);
+  each(descriptor.mapped, descriptor.layout_bytes, descriptor.experts, descriptor.close_scales);
   each(descriptor.gate.rows, descriptor.gate.limit, descriptor.gate.up_offset);
   std::apply(each, descriptor.gate.slope);
 }
@@ -112,7 +112,8 @@ Descriptor describe(std::span<const QuantizedMatrix* const> experts, const Gate&
 PackedMatrix pack(std::span<const QuantizedMatrix* const> experts, const Gate& gate,
                   const std::shared_ptr<const Device>& device, const Memory& memory, void* stream,
                   const Threads& threads) {
-  const Descriptor descriptor = describe(experts, gate, *device);
+  Descriptor descriptor = describe(experts, gate, *device);
+  descriptor.close_scales = std::ranges::all_of(experts, [&](auto* one) { return device->has_close_scales(*one); });
   PackedMatrix packed{.device = device, .descriptor = descriptor, .sealed = seal(descriptor, *device), .blob = {}};
   if (memory.base == nullptr && memory.bytes == 0) {
     packed.owned_blob.reset(device->allocate(descriptor.blob_bytes()), [device](void* blob) { device->free(blob); });

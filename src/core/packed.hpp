@@ -22,6 +22,7 @@ struct Descriptor {
   size_t layout_bytes = 0;
   int64_t experts = 1;
   Gate gate = {};
+  bool close_scales = false;  // see Device::has_close_scales; known only once the matrix is packed
 
   int64_t outputs() const { return gate.outputs(original.n); }
 
@@ -33,7 +34,7 @@ struct Descriptor {
 };
 
 // A descriptor as callers hold it: its fields as words, and a checksum that also covers the backend and the layouts.
-using SealedDescriptor = std::array<int64_t, 69>;
+using SealedDescriptor = std::array<int64_t, 70>;
 
 struct PackedMatrix {
   const std::byte* data(int64_t expert = 0) const { return blob.data() + expert * descriptor.expert_pitch(); }

@@ -6,6 +6,7 @@
 #include "core/packed.hpp"
 #include "cuda/current_device.hpp"
 #include "cuda/kernels.hpp"
+#include "cuda/layout_tail.hpp"
 #include "cuda/plan_text.hpp"
 #include "cuda/routing.hpp"
 
@@ -20,8 +21,8 @@ void check(cudaError_t status, const char* doing) {
 namespace {
 
 Weights weights_of(const PackedMatrix& w) {
-  return {w.blob.data(), w.column_map(), Layout(w.descriptor.stored),
-          static_cast<int64_t>(w.descriptor.expert_pitch())};
+  return {w.blob.data(), w.column_map(), Layout(w.descriptor.stored), static_cast<int64_t>(w.descriptor.expert_pitch()),
+          w.descriptor.close_scales};
 }
 
 // Whether it is a lone token, whose rows the decode kernel can copy as they lie.
@@ -79,6 +80,7 @@ class CudaDevice final : public Device {
   void read_layout(const std::byte* layout, QuantizedMatrix& stored, const Threads& threads) const override {
     cuda::read_layout(layout, stored, threads);
   }
+  bool has_close_scales(const QuantizedMatrix& matrix) const override { return cuda::has_close_scales(matrix); }
 
   void dequantize(const PackedMatrix& w, const View& weights, void* stream, const Threads& /*threads*/) const override {
     const CurrentDevice current(index_);

@@ -27,7 +27,7 @@ struct GemmKernels {
   using BySize = std::array<Kernel, 2>;  // first where no group ends inside a chunk
 
   std::array<BySize, 2> zero_point = {};
-  BySize bf16_without_zeros = {};
+  std::array<BySize, 2> fused_scales = {};
   std::array<Kernel, 2> offset = {};
   std::array<Kernel, 2> table = {};
 };

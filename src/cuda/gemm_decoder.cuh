@@ -56,7 +56,7 @@ class RowFactors {
 
   __device__ static float factor_for(uint32_t bound_bits, bool exact) {
     const int exponent = static_cast<int>(bound_bits >> 23) - 127;
-    const int shift = min(max(exponent, Operand::least_scale_exponent), Operand::most_scale_exponent) - exponent;
+    const int shift = min(max(exponent, Operand::least_scale_exponent), Form::Group::most_scale_exponent) - exponent;
     const float mantissa = __uint_as_float(127 << 23 | (exact ? 0 : bound_bits & 0x7fffff));
     return __int_as_float((127 + min(shift, 125)) << 23) * ptx::reciprocal(mantissa);
   }

@@ -5,8 +5,6 @@
 // levels, and the scales are left to multiply the sums.
 #pragma once
 
-#include <concepts>
-
 #include "cuda/affine_reader.cuh"
 #include "cuda/integer_levels.cuh"
 
@@ -17,6 +15,7 @@ struct GroupKind {
   using Operand = OperandType;
   static constexpr Family family = OfFamily;
   static constexpr bool takes_zeros = TakesZeros;
+  static constexpr int most_scale_exponent = Operand::most_scale_exponent;
 };
 
 template <class Operand>
@@ -61,13 +60,15 @@ struct ScaledLevels : GroupKind<Operand, Family::zero_point, true> {
 };
 
 // The same weights for half the 16-bit arithmetic, whose time adds to the tensor cores'. Where the zero point is 8, its
-// product with the scale is exact, so the scale can join the magnifier. Only bf16 has the range for that.
-template <std::same_as<BF16> Operand>
+// product with the scale is exact, so the scale can join the magnifier. In f16 that product leaves room only for
+// scales below 2, and weights stay normal only from 1/32: the matrix must have close scales.
+template <class Operand>
 struct ScaledCodes : GroupKind<Operand, Family::zero_point> {
+  static constexpr int most_scale_exponent = Operand::is_f16 ? 0 : Operand::most_scale_exponent;
+
   __device__ static ScaledCodes make(const Affines<2>& rows, uint32_t /*zeros*/) {
     const typename Operand::Pair multipliers =
-        Operand::round(rows.scales[0] * __uint_as_float(Operand::magnifier << 16),
-                       rows.scales[1] * __uint_as_float(Operand::high_magnifier << 16));
+        Operand::round(rows.scales[0] * Operand::magnification, rows.scales[1] * (Operand::magnification / 16));
     constexpr uint32_t minus_eights = 0x8080'8008;  // in the high nibble and in the low one
     return {{}, multipliers, __hmul2(multipliers, as_pair<Operand>(minus_eights))};
   }

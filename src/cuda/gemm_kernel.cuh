@@ -131,10 +131,15 @@ GemmKernels instantiate_gemm() {
             .offset = {any_groups(ExactOffsets<BF16>{})},
             .table = {any_groups(ExactTable<BF16>{})}};
   } else {
-    return {.zero_point = {by_size(ScaledLevels<BF16>{}), by_size(ScaledLevels<F16>{})},
-            .bf16_without_zeros = by_size(ScaledCodes<BF16>{}),
-            .offset = {any_groups(ScaledOffsets<BF16>{}), any_groups(ScaledOffsets<F16>{})},
-            .table = {any_groups(ScaledTable<BF16>{}), any_groups(ScaledTable<F16>{})}};
+    GemmKernels kernels{.zero_point = {by_size(ScaledLevels<BF16>{}), by_size(ScaledLevels<F16>{})},
+                        .fused_scales = {by_size(ScaledCodes<BF16>{})},
+                        .offset = {any_groups(ScaledOffsets<BF16>{}), any_groups(ScaledOffsets<F16>{})},
+                        .table = {any_groups(ScaledTable<BF16>{}), any_groups(ScaledTable<F16>{})}};
+    // The bits are the same either way, so f16 has it only where decoding is a large share of the time.
+    if constexpr (gemm_shapes[Shape].wgmma && gemm_shapes[Shape].slab_rows <= 128) {
+      kernels.fused_scales[1] = by_size(ScaledCodes<F16>{});
+    }
+    return kernels;
   }
 }
 

@@ -22,8 +22,10 @@ auto choose_kernel(const GemmCall& call) {
   const Layout& layout = call.w.layout;
   const size_t type = call.x.dtype == DType::f16 ? 1 : 0;
   if (layout.family != Family::zero_point) return (layout.family == Family::offset ? all.offset : all.table)[type];
-  const bool fuses_scales = call.x.dtype == DType::bf16 && !layout.has_zeros;
-  return (fuses_scales ? all.bf16_without_zeros : all.zero_point[type])[is_one_group(layout) ? 0 : 1];
+  const size_t size = is_one_group(layout) ? 0 : 1;
+  const auto fused = all.fused_scales[type][size];
+  const bool may_fuse = call.x.dtype == DType::f16 ? call.w.close_scales : !layout.has_zeros;
+  return may_fuse && fused != nullptr ? fused : all.zero_point[type][size];
 }
 
 bool holds_pairs(const View& view, DType x_type) {
@@ -42,7 +44,8 @@ void load_gemm_kernels(int max_shared_bytes, bool with_wgmma) {
   for (int shape = 0; shape < std::ssize(gemm_shapes); ++shape) {
     if (gemm_shapes[shape].wgmma && !with_wgmma) continue;
     const GemmKernels& all = kernels_of(shape);
-    for (const auto& kernels : {all.zero_point[0], all.zero_point[1], all.bf16_without_zeros, all.offset, all.table}) {
+    for (const auto& kernels :
+         {all.zero_point[0], all.zero_point[1], all.fused_scales[0], all.fused_scales[1], all.offset, all.table}) {
       for (const auto kernel : kernels) {
         if (kernel != nullptr) allow_shared_bytes(kernel, max_shared_bytes);
       }

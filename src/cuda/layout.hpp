@@ -148,8 +148,9 @@ struct Weights {
   const std::byte* blob;
   const int32_t* column_map;  // null if every column is its own input
   Layout layout;
-  int64_t expert_pitch = 0;  // the lookups of a stack's experts are all alike
-  bool remainders = false;   // in place of a table's levels, what rounding takes from them
+  int64_t expert_pitch = 0;   // the lookups of a stack's experts are all alike
+  bool close_scales = false;  // see has_close_scales
+  bool remainders = false;    // in place of a table's levels, what rounding takes from them
 };
 
 void lay_out(const QuantizedMatrix& stored, BlobWriter& blob, const Threads& threads);

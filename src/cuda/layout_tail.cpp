@@ -113,4 +113,23 @@ void write_tail(const QuantizedMatrix& stored, const Layout& layout, BlobWriter&
   if (layout.has_lookups()) blob.append(std::as_bytes(std::span(&lookups, 1)));
 }
 
+bool has_close_scales(const QuantizedMatrix& matrix) {
+  const Format& format = matrix.format;
+  if (format.family != Family::zero_point || format.has_zeros || format.has_subscales()) return false;
+  if (format.scale_type != DType::f16) return false;
+  constexpr int16_t infinity = 0x7c00;
+  for (int64_t row = 0; row < format.n; ++row) {
+    const uint8_t* scales = matrix.plane_row(scale_plane, row);
+    int16_t largest = 0;
+    int16_t smallest = infinity;
+    for (int64_t group = 0; group < format.groups; ++group) {
+      const int16_t magnitude = load_unaligned<int16_t>(scales, group) & 0x7fff;
+      largest = std::max(largest, magnitude);
+      smallest = std::min(smallest, magnitude == 0 ? infinity : magnitude);
+    }
+    if (largest >= infinity || f16_to_float(largest) > 32 * f16_to_float(smallest)) return false;
+  }
+  return true;
+}
+
 }  // namespace nybble::impl::cuda

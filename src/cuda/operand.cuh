@@ -11,7 +11,7 @@
 
 namespace nybble::impl::cuda {
 
-// A level of 1 is decoded as 1 / unit, which is `magnifier` times the type's smallest number.
+// A level of 1 is decoded as 1 / unit, which is `magnification` times the type's smallest number.
 //
 // Where weights are rounded to the type, a row's largest scale is first brought within a window of exponents. For f16
 // that is the top of its range. For bf16 it is wide, because the sums must stay in range too.
@@ -19,7 +19,8 @@ struct F16 {
   using Pair = __half2;
   static constexpr bool is_f16 = true;
   static constexpr float unit = 0x1p9F;
-  static constexpr uint32_t magnifier = 0x7800;       // 2^15
+  static constexpr float magnification = 0x1p15F;
+  static constexpr uint32_t magnifier = 0x7800;       // its bits
   static constexpr uint32_t high_magnifier = 0x6800;  // a sixteenth of it, for the high nibble of a byte
   static constexpr uint32_t ones = 0x1800'1800;       // two levels of 1
   static constexpr uint32_t minus_eights = 0xa400'a400;
@@ -37,7 +38,8 @@ struct BF16 {
   static constexpr bool is_f16 = false;
   static constexpr float unit = sum_unit;
   static_assert(unit == 0x1p11F);
-  static constexpr uint32_t magnifier = 0x7c80;  // 2^122
+  static constexpr float magnification = 0x1p122F;
+  static constexpr uint32_t magnifier = 0x7c80;
   static constexpr uint32_t high_magnifier = 0x7a80;
   static constexpr uint32_t ones = 0x3a00'3a00;
   static constexpr uint32_t minus_eights = 0xbb80'bb80;

@@ -2,6 +2,8 @@
 #include <fmt/format.h>
 #include <nybble/unstable.hpp>
 
+#include <cmath>
+
 #include "conformance/routed.hpp"
 #include "harness/named_formats.hpp"
 
@@ -136,6 +138,32 @@ void expect_gemm_right(const Target& target, DType type) {
 TEST_P(CudaPlans, OfTheGemmAreRightForF16) { expect_gemm_right(target(), DType::f16); }
 TEST_P(CudaPlans, OfTheGemmAreRightForBf16) { expect_gemm_right(target(), DType::bf16); }
 TEST_P(CudaPlans, OfTheGemmAreRightForF32) { expect_gemm_right(target(), DType::f32); }
+
+// Some slabs decode close scales in one step, with little range. The large scales meet only zeros, to hide nothing.
+TEST_P(CudaPlans, OfTheGemmAgreeInF16WhateverTheSpreadOfScales) {
+  HostArray x = gaussian(DType::f16, 40, 512, 1);
+  for (int64_t i = 0; i < x.rows() * 128; ++i) x.set(i / 128, i % 128, 0);
+  for (const int64_t group_size : {32, 128}) {
+    for (const int spread : {0, 5, 6, 12}) {
+      MatrixData data = random_matrix_data({64, 512, group_size}, 1);
+      for (int row = 0; row < data.scales.rows(); ++row) {
+        const double largest = std::ldexp(row % 4 < 2 ? 0x1.004p0 : -0x1.ffcp0, row % 17 - 2);
+        for (int64_t group = 0; group < data.scales.columns(); ++group) {
+          data.scales.set(row, group, row == 9 ? 0 : std::ldexp(largest, group == 0 ? 0 : -spread));
+        }
+      }
+      const QuantizedMatrix matrix = data.matrix();
+      const PackedMatrix packed = pack(matrix, device());
+      const auto product = [&](const GemmShape& shape) {
+        return multiply(x, unstable::force(packed, gemm_plan(target(), shape, 1, 1)), DType::f32);
+      };
+      const std::vector<GemmShape> shapes = gemm_shapes(target(), DType::f16);
+      const HostArray y = product(shapes.back());
+      EXPECT_TRUE(Expected(x, matrix, {x.rows(), DType::f16, DType::f32}).matches(y)) << spread;
+      for (const GemmShape& shape : shapes) EXPECT_TRUE(same_bits(product(shape), y)) << shape.slab << ", " << spread;
+    }
+  }
+}
 
 // Every instantiation for offsets and for tables.
 TEST_P(CudaPlans, OfOtherFamiliesAreRight) {

@@ -7,6 +7,8 @@
 #include <cstring>
 #include <random>
 
+#include "cuda/layout_tail.hpp"
+
 namespace nybble::impl::cuda {
 namespace {
 
@@ -120,6 +122,22 @@ TEST(CudaLayout, NotesEachRowsLargestFiniteScale) {
   EXPECT_EQ(load_unaligned<float>(largest, 0), 5);
   EXPECT_EQ(load_unaligned<float>(largest, 1), 0);
   EXPECT_EQ(load_unaligned<float>(largest, 2), 0x1p-100F);
+}
+
+TEST(CudaLayout, CallsScalesCloseWithinAFactorOf32) {
+  const auto close = [](std::array<float, 3> last_row, bool has_zeros = false) {
+    QuantizedMatrix matrix(format_of(2, 48, 16, DType::f16, has_zeros));
+    for (int i = 0; i < 6; ++i) {
+      store_unaligned(matrix.planes[scale_plane].data(), i, float_to_f16(i < 3 ? 1000 : last_row[i - 3]));
+    }
+    return has_close_scales(matrix);
+  };
+  EXPECT_TRUE(close({-1, 0, 0x1p-5F}));
+  EXPECT_TRUE(close({0, 0, 0}));
+  EXPECT_FALSE(close({1, 1, -0x1.ffcp-6F}));
+  EXPECT_FALSE(close({1, NAN, 1}));
+  EXPECT_FALSE(close({HUGE_VALF, HUGE_VALF, HUGE_VALF}));
+  EXPECT_FALSE(close({1, 1, 1}, true));
 }
 
 TEST(CudaLayout, HasAsManySlotsAsAnyChunkNeeds) {
