@@ -51,11 +51,12 @@ add_subdirectory(cuda)
 add_subdirectory(formats)
 add_subdirectory(opencl)
 
-# In a unity build, the backends stay apart: each instruction set has its own target, and the models share names.
+# In a unity build, each folder is one file. Instruction sets have their own targets, and the planners share names.
 get_target_property(sources nybble_internal SOURCES)
-foreach(folder core formats)
+list(FILTER sources EXCLUDE REGEX "_(model|planner).cpp$")
+foreach(folder core cpu cuda formats opencl)
   set(group ${sources})
-  list(FILTER group INCLUDE REGEX "(^|/)${folder}/[^/]*$")
+  list(FILTER group INCLUDE REGEX "(^|/)${folder}/[^/]*.cpp$")
   set_source_files_properties(${group} PROPERTIES UNITY_GROUP ${folder})
 endforeach()
 set_target_properties(nybble_internal PROPERTIES UNITY_BUILD_MODE GROUP)

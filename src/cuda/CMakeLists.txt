@@ -12,11 +12,17 @@ target_sources(nybble_internal PRIVATE
   current_device.cpp decode.cu device.cpp driver.cpp gemm_launch.cpp plain.cu prepare.cu routing.cu x_map.cpp)
 target_link_libraries(nybble_internal PRIVATE CUDA::cudart_static)
 
-# A file for each entry of gemm_shapes, so that they compile side by side.
-foreach(shape RANGE 10)
-  file(CONFIGURE OUTPUT gemm_shape_${shape}.cu CONTENT [[
+# A file for each entry of gemm_shapes, so that they compile side by side; or two files, which read the headers less.
+set(parts 0 1 2 3 4 5 6 7 8 9 10)
+if(CMAKE_UNITY_BUILD)
+  set(parts 0_1_2_3_4_5_10 6_7_8_9)
+endif()
+foreach(part IN LISTS parts)
+  string(REGEX REPLACE "([0-9]+)_?" "template GemmKernels instantiate_gemm<\\1>();\n" instances ${part})
+  file(CONFIGURE OUTPUT gemm_shape_${part}.cu CONTENT [[
 #include "cuda/gemm_kernel.cuh"
-template nybble::impl::cuda::GemmKernels nybble::impl::cuda::instantiate_gemm<@shape@>();
+namespace nybble::impl::cuda {
+@instances@}
 ]])
-  target_sources(nybble_internal PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/gemm_shape_${shape}.cu)
+  target_sources(nybble_internal PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/gemm_shape_${part}.cu)
 endforeach()

@@ -22,5 +22,4 @@ foreach(file arguments.h elements.cl decode.cl gemv.cl gemm.cl dequantize.cl com
   string(APPEND strings "constexpr const char* ${name} = R\"cl(#line 1 \"${file}\"\n${text})cl\";\n")
 endforeach()
 file(CONFIGURE OUTPUT kernel_sources.hpp CONTENT "@strings@" @ONLY)
-set_source_files_properties(programs.cpp TARGET_DIRECTORY nybble_internal
-  PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(nybble_internal PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
