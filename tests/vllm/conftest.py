@@ -7,6 +7,7 @@ import pytest
 import torch
 
 os.environ["NYBBLE_VLLM"] = "1"
+os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # a fork fails once the reference model has touched CUDA
 if torch.cuda.device_count() == 0:
     os.environ["VLLM_TARGET_DEVICE"] = "cpu"
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or vLLM turns Triton off, and then refuses to start
