@@ -2,9 +2,11 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 # The tests' time is spent in the library and the harness, so optimizing them would only make the build longer.
+# So would UBSan, which is there for the product's arithmetic.
+set(test_options -O0 -fno-sanitize=undefined)
 file(CONFIGURE OUTPUT empty.cpp CONTENT "")
 add_executable(test_headers ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
-target_compile_options(test_headers PRIVATE -O0)
+target_compile_options(test_headers PRIVATE ${test_options})
 target_link_libraries(test_headers PRIVATE fmt::fmt nlohmann_json::nlohmann_json GTest::gtest_main)
 target_precompile_headers(test_headers PRIVATE precompiled.hpp)
 
@@ -14,7 +16,7 @@ function(nybble_add_test name)
   add_executable(${name} ${arg_SOURCES})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name} PRIVATE nybble::nybble fmt::fmt nlohmann_json::nlohmann_json GTest::gtest_main ${arg_LIBRARIES})
-  target_compile_options(${name} PRIVATE -O0)
+  target_compile_options(${name} PRIVATE ${test_options})
   target_precompile_headers(${name} REUSE_FROM test_headers)
   # Listed when the tests run, since which devices there are depends on the machine.
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
