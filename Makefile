@@ -1,6 +1,6 @@
 # Shortcuts over CMake, which also works by itself.
 #
-#   make         build build/nybble
+#   make         build build/nybble, and whatever CMAKE_OPTIONS add
 #   make demo    install what is missing, build, and multiply a layer of a real model's size on the best device
 #   make test    install what is missing, build, and run the tests: test-cpp and test-python
 #   make test-install      install the Python package in each way, and use it
@@ -23,7 +23,7 @@ MAKEFLAGS += --no-print-directory
 
 all:
 	@scripts/configure $(BUILD) $(CMAKE_OPTIONS)
-	cmake --build $(BUILD) --parallel $(JOBS) --target nybble_cli
+	cmake --build $(BUILD) --parallel $(JOBS)
 
 demo:
 	@scripts/install-packages build
