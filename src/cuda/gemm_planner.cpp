@@ -126,8 +126,8 @@ int64_t launch_tokens(const GemmPlan& plan, const Problem& problem) {
 
 int64_t modelled_tokens(const GemmPlan& plan, const Problem& problem) {
   const int slab_tokens = gemm_shapes[plan.shape].slab_tokens();
-  return problem.experts != 0 ? problem.passes(slab_tokens) * slab_tokens
-                              : std::min(problem.m, launch_tokens(plan, problem));
+  const int64_t tokens = problem.experts != 0 ? problem.passes(slab_tokens) * slab_tokens : problem.m;
+  return std::min(tokens, launch_tokens(plan, problem));
 }
 
 std::optional<GemmPlan> plan_gemm(GemmPlan fixed, const Problem& problem, const Gpu& gpu) {

@@ -8,6 +8,7 @@
 #include "core/error.hpp"
 #include "cuda/decode_model.hpp"
 #include "cuda/gemm_model.hpp"
+#include "cuda/gemm_planner.hpp"
 #include "cuda/plan_text.hpp"
 
 namespace nybble::impl::cuda {
@@ -29,7 +30,8 @@ Problem problem_of(int64_t n, int64_t k, int64_t m) {
 // Any size from 1 to the limits, and the formats and types that take the most shared memory.
 Problem random_problem(std::mt19937_64& random) {
   const auto size = [&](int bits) {
-    return static_cast<int64_t>(1 + random() % (uint64_t{1} << random() % (bits + 1)));
+    const uint64_t most = uint64_t{1} << random() % (bits + 1);
+    return static_cast<int64_t>(1 + random() % most);
   };
   const int64_t k = size(random() % 8 == 0 ? 30 : 16);
   const int64_t group_size = std::array<int64_t, 5>{16, 32, 48, 128, whole_row}[random() % 5];
@@ -54,7 +56,8 @@ Problem random_problem(std::mt19937_64& random) {
 
 Problem routed(Problem problem, std::mt19937_64& random) {
   const auto choices = static_cast<int64_t>(1 + random() % 8);
-  problem.experts = static_cast<int>(1 + random() % (max_experts >> random() % 10));
+  const int64_t most_experts = max_experts >> random() % 10;
+  problem.experts = static_cast<int>(1 + random() % most_experts);
   problem.tokens = static_cast<int>(turn_tokens(problem.m, choices));
   problem.m = problem.tokens * choices;
   problem.x_access = XAccess::copied;
@@ -104,6 +107,17 @@ TEST(CudaPlan, FitsEveryGpu) {
         expect_fits(plan.decode, problem, gpu);
       }
     }
+  }
+}
+
+TEST(CudaPlan, ModelsTheLargestRoutedProductWithoutOverflow) {
+  Problem problem = problem_of(1 << 30, 128, max_pairs);
+  problem.experts = max_experts;
+  problem.tokens = max_pairs;
+  problem.batch_invariant = true;
+  for (const Gpu& gpu : tensor_core_gpus) {
+    const GemmPlan plan = make_plan(problem, gpu).gemm;
+    expect_fits(plan, modelled_tokens(plan, problem), problem, gpu);
   }
 }
 
