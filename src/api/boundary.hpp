@@ -5,6 +5,7 @@
 
 #include <memory>
 
+#include "api/structs.hpp"
 #include "core/error.hpp"
 #include "core/packed.hpp"
 
@@ -51,23 +52,6 @@ nybble_status create(Handle** result, const Make& make) noexcept {
   });
 }
 
-// Each struct has had one size so far. When one grows, its older sizes are accepted here, and its new fields default.
-// They must start past the old size, since an older caller leaves its padding unset.
-template <class Struct>
-Struct& sized(const char* name, Struct* pointer) {
-  const size_t size = not_null(name, pointer)->struct_size;
-  require(size == sizeof(Struct),
-          "{} has a struct_size of {}; this library's is {}. Start from the struct's NYBBLE_*_INIT, with headers no "
-          "newer than the library",
-          name, size, sizeof(Struct));
-  return *pointer;
-}
-
-template <class Options>
-Options options_or(const Options* options, const Options& defaults) {
-  return options != nullptr ? sized("options", options) : defaults;
-}
-
 inline const std::shared_ptr<const Device>& device_of(const nybble_device* handle) {
   return not_null("the device", handle)->device;
 }
@@ -85,14 +69,14 @@ inline const PackedMatrix& lone_matrix_of(const nybble_packed* handle) {
 
 inline View read_view(const char* name, const nybble_view* view, Types accepted = Types::kernel,
                       Addressing addressing = Addressing::pointers) {
-  return make_view(name, sized(name, view), accepted, addressing);
+  return make_view(name, read_struct(name, view), accepted, addressing);
 }
 
 inline Threads read_threads(const nybble_threads* threads) {
   if (threads == nullptr) return {};
-  const int64_t count = sized("threads", threads).count;
-  require(count >= 0, "the thread count is {}; it must be positive, or 0 for the default", count);
-  return {threads->parallel_for, threads->context, count};
+  const nybble_threads given = read_struct("threads", threads);
+  require(given.count >= 0, "the thread count is {}; it must be positive, or 0 for the default", given.count);
+  return {given.parallel_for, given.context, given.count};
 }
 
 inline MatmulOptions read_options(const nybble_matmul_options& given) {

@@ -44,12 +44,13 @@ nybble_status nybble_checkpoint_entry(const nybble_checkpoint* checkpoint, size_
   return guarded([&] {
     const auto entries = checkpoint_of(checkpoint).entries();
     require(position < entries.size(), "the position is {}; the checkpoint has {} entries", position, entries.size());
-    sized("the entry", entry) = to_c(entries[position]);
+    write_struct("the entry", entry, to_c(entries[position]));
   });
 }
 
 nybble_status nybble_checkpoint_find(const nybble_checkpoint* checkpoint, const char* name, nybble_entry* entry) {
-  return guarded([&] { sized("the entry", entry) = to_c(checkpoint_of(checkpoint).find(not_null("the name", name))); });
+  return guarded(
+      [&] { write_struct("the entry", entry, to_c(checkpoint_of(checkpoint).find(not_null("the name", name)))); });
 }
 
 nybble_status nybble_checkpoint_layer(const nybble_checkpoint* checkpoint, const char* name,

@@ -91,7 +91,7 @@ nybble_status nybble_device_count(size_t* count) {
 nybble_status nybble_device_entry(size_t position, nybble_device_info* info) {
   return guarded([&] {
     require(position < all_devices().size(), "position is {}; it must be below {}", position, all_devices().size());
-    sized("info", info) = to_c(all_devices()[position]);
+    write_struct("info", info, to_c(all_devices()[position]));
   });
 }
 
@@ -106,7 +106,7 @@ nybble_status nybble_device_from_opencl(void* queue, nybble_device** device) {
 void nybble_device_free(nybble_device* device) { delete device; }
 
 nybble_status nybble_device_describe(const nybble_device* device, nybble_device_info* info) {
-  return guarded([&] { sized("info", info) = to_c(device_of(device)->info()); });
+  return guarded([&] { write_struct("info", info, to_c(device_of(device)->info())); });
 }
 
 nybble_status nybble_device_default_stream(const nybble_device* device, void** stream) {

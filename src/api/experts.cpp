@@ -52,7 +52,7 @@ void require_matching(const PackedMatrix& first, const PackedMatrix& down) {
 }
 
 std::array<Stage, 2> read_layer(const nybble_expert_layer* layer) {
-  const nybble_expert_layer& both = sized("the layer", layer);
+  const nybble_expert_layer both = read_struct("the layer", layer);
   const std::array stages{read_stage(both.gate_up, both.gate_up_bias), read_stage(both.down, both.down_bias)};
   require_matching(*stages[0].w, *stages[1].w);
   return stages;
@@ -62,14 +62,14 @@ std::array<Stage, 2> read_layer(const nybble_expert_layer* layer) {
 size_t scratch_for(std::span<const Stage> stages, int64_t max_tokens, int64_t choices,
                    const nybble_matmul_options* options) {
   require_routable(max_tokens, choices);
-  read_options(options_or(options, NYBBLE_MATMUL_OPTIONS_INIT));
+  read_options(options_or_defaults(options));
   return routed_scratch_bytes(stages, max_tokens, choices, DType::f32, DType::f32);
 }
 
 void run(const nybble_view* x_view, std::span<Stage> stages, const nybble_routing* routing, const nybble_view* y_view,
          const nybble_matmul_options& given) {
   const Addressing addressing = stages[0].w->device->addressing();
-  const Routes routes = read_routes(sized("the routing", routing), addressing);
+  const Routes routes = read_routes(read_struct("the routing", routing), addressing);
   const View x = read_view("x", x_view, Types::kernel, addressing);
   const View y = read_view("y", y_view, Types::kernel, addressing);
   const View c = given.c != nullptr ? read_view("c", given.c, Types::kernel, addressing) : View{};
@@ -102,7 +102,7 @@ using namespace nybble::impl;
 nybble_status nybble_routed_matmul(const nybble_view* x, const nybble_packed* w, const nybble_routing* routing,
                                    const nybble_view* y, const nybble_matmul_options* options) {
   return guarded([&] {
-    const auto given = options_or(options, NYBBLE_MATMUL_OPTIONS_INIT);
+    const auto given = options_or_defaults(options);
     std::array stages{read_stage(w, given.bias)};
     run(x, stages, routing, y, given);
   });
@@ -111,7 +111,7 @@ nybble_status nybble_routed_matmul(const nybble_view* x, const nybble_packed* w,
 nybble_status nybble_expert_block(const nybble_view* x, const nybble_expert_layer* layer, const nybble_routing* routing,
                                   const nybble_view* y, const nybble_matmul_options* options) {
   return guarded([&] {
-    const auto given = options_or(options, NYBBLE_MATMUL_OPTIONS_INIT);
+    const auto given = options_or_defaults(options);
     require(given.bias == nullptr, "the options have a bias; a block takes its two in the layer");
     std::array stages = read_layer(layer);
     run(x, stages, routing, y, given);
@@ -140,7 +140,7 @@ nybble_status nybble_unstable_routed_plan(const nybble_packed* w, int64_t tokens
         make_view("x", {sizeof(nybble_view), nullptr, dtype, 0, matrix.descriptor.original.k, NYBBLE_CONTIGUOUS, 0},
                   Types::kernel, Addressing::pointers);
     x.rows = turn_tokens(tokens, choices);
-    const MatmulOptions given = read_options(options_or(options, NYBBLE_MATMUL_OPTIONS_INIT));
+    const MatmulOptions given = read_options(options_or_defaults(options));
     text = x.empty() ? "none" : matrix.device->describe_routed_plan(x, choices, matrix, given);
     *not_null("plan", plan) = text.c_str();
   });

@@ -15,7 +15,7 @@ struct Call {
 
 Call read_call(const nybble_view* x_view, const Format& w, const Gate& gate, const nybble_view* y_view,
                const nybble_matmul_options* options, Types accepted, Addressing addressing) {
-  const auto given = options_or(options, NYBBLE_MATMUL_OPTIONS_INIT);
+  const auto given = options_or_defaults(options);
   const View x = read_view("x", x_view, accepted, addressing);
   const View y = read_view("y", y_view, accepted, addressing);
   const View c = given.c != nullptr ? read_view("c", given.c, accepted, addressing) : View{};
@@ -58,8 +58,7 @@ nybble_status nybble_scratch_bytes(const nybble_packed* w, int64_t max_m, const 
   return guarded([&] {
     const PackedMatrix& matrix = matrix_of(w);
     require(max_m >= 0, "max_m is {}; it cannot be negative", max_m);
-    *not_null("bytes", bytes) =
-        matrix.device->scratch_bytes(matrix, max_m, read_options(options_or(options, NYBBLE_MATMUL_OPTIONS_INIT)));
+    *not_null("bytes", bytes) = matrix.device->scratch_bytes(matrix, max_m, read_options(options_or_defaults(options)));
   });
 }
 

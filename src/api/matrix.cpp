@@ -9,7 +9,7 @@
 using namespace nybble::impl;
 
 nybble_status nybble_matrix_create(const nybble_arrays* arrays, nybble_matrix** matrix) {
-  return create(matrix, [&] { return matrix_from_arrays(sized("arrays", arrays)); });
+  return create(matrix, [&] { return matrix_from_arrays(read_struct("arrays", arrays)); });
 }
 
 nybble_status nybble_matrix_from_gguf(const char* type, const void* blocks, size_t bytes, int64_t n, int64_t k,
@@ -23,7 +23,7 @@ nybble_status nybble_matrix_from_gguf(const char* type, const void* blocks, size
 void nybble_matrix_free(nybble_matrix* matrix) { delete matrix; }
 
 nybble_status nybble_matrix_arrays(const nybble_matrix* matrix, nybble_arrays* arrays) {
-  return guarded([&] { sized("arrays", arrays) = arrays_of(*not_null("the matrix", matrix)); });
+  return guarded([&] { write_struct("arrays", arrays, arrays_of(*not_null("the matrix", matrix))); });
 }
 
 nybble_status nybble_matrix_dequantize(const nybble_matrix* matrix, const nybble_view* weights,
@@ -52,7 +52,7 @@ nybble_status nybble_matrix_join(const nybble_matrix* const* parts, size_t count
 nybble_status nybble_quantize(const nybble_view* weights, const nybble_quantize_options* options,
                               nybble_matrix** matrix) {
   return create(matrix, [&] {
-    const auto given = options_or(options, NYBBLE_QUANTIZE_OPTIONS_INIT);
+    const auto given = options_or_defaults(options);
     return quantize(read_view("the weights' view", weights),
                     {given.group_size, static_cast<DType>(given.scale_type), given.zero_points, given.search_scales},
                     read_threads(given.threads));

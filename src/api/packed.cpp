@@ -14,7 +14,7 @@ std::vector<const QuantizedMatrix*> read_experts(const nybble_matrix* const* exp
 }
 
 Gate read_gate(const nybble_pack_options& options) {
-  return options.gate != nullptr ? make_gate(sized("the gate", options.gate)) : Gate{};
+  return options.gate != nullptr ? make_gate(read_struct("the gate", options.gate)) : Gate{};
 }
 
 }  // namespace
@@ -28,7 +28,7 @@ nybble_status nybble_packed_experts_bytes(const nybble_matrix* const* experts, s
                                           const nybble_device* device, const nybble_pack_options* options,
                                           size_t* bytes) {
   return guarded([&] {
-    const Gate gate = read_gate(options_or(options, NYBBLE_PACK_OPTIONS_INIT));
+    const Gate gate = read_gate(options_or_defaults(options));
     *not_null("bytes", bytes) = describe(read_experts(experts, count), gate, *device_of(device)).blob_bytes();
   });
 }
@@ -41,7 +41,7 @@ nybble_status nybble_pack(const nybble_matrix* matrix, const nybble_device* devi
 nybble_status nybble_pack_experts(const nybble_matrix* const* experts, size_t count, const nybble_device* device,
                                   const nybble_pack_options* options, nybble_packed** packed) {
   return create(packed, [&] {
-    const auto given = options_or(options, NYBBLE_PACK_OPTIONS_INIT);
+    const auto given = options_or_defaults(options);
     return pack(read_experts(experts, count), read_gate(given), device_of(device),
                 {given.blob, given.blob_offset, given.blob_bytes}, given.stream, read_threads(given.threads));
   });
@@ -56,18 +56,19 @@ void nybble_packed_free(nybble_packed* packed) { delete packed; }
 nybble_status nybble_packed_describe(const nybble_packed* packed, nybble_packed_info* info) {
   return guarded([&] {
     const PackedMatrix& matrix = matrix_of(packed);
-    sized("info", info) = {.struct_size = sizeof(nybble_packed_info),
-                           .n = matrix.descriptor.original.n,
-                           .k = matrix.descriptor.original.k,
-                           .device = &packed->device,
-                           .blob = matrix.blob.base,
-                           .blob_bytes = matrix.blob.bytes,
-                           .blob_offset = matrix.blob.offset,
-                           .descriptor = matrix.sealed.data(),
-                           .descriptor_bytes = sizeof matrix.sealed,
-                           .outputs = matrix.descriptor.outputs(),
-                           .experts = matrix.descriptor.experts,
-                           .has_group_index = matrix.descriptor.mapped};
+    write_struct("info", info,
+                 {.struct_size = sizeof(nybble_packed_info),
+                  .n = matrix.descriptor.original.n,
+                  .k = matrix.descriptor.original.k,
+                  .device = &packed->device,
+                  .blob = matrix.blob.base,
+                  .blob_bytes = matrix.blob.bytes,
+                  .blob_offset = matrix.blob.offset,
+                  .descriptor = matrix.sealed.data(),
+                  .descriptor_bytes = sizeof matrix.sealed,
+                  .outputs = matrix.descriptor.outputs(),
+                  .experts = matrix.descriptor.experts,
+                  .has_group_index = matrix.descriptor.mapped});
   });
 }
 
