@@ -5,6 +5,7 @@ add_library(nybble_internal STATIC
   core/column_map.cpp
   core/cpu_quota.cpp
   core/forced_plan.cpp
+  core/forked.cpp
   core/format.cpp
   core/gate.cpp
   core/host_memory.cpp
@@ -23,7 +24,7 @@ target_link_libraries(nybble_internal PUBLIC ${fmt_library} PRIVATE OpenMP::Open
 
 # A blob is attached only by a build that would have laid it out alike.
 file(GLOB layout_sources */layout*.?pp core/column_map.?pp core/format.?pp core/gate.?pp core/packed.?pp
-  core/slice.?pp core/tiles.?pp)
+  core/slice.?pp core/stamp.?pp core/tiles.?pp)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${layout_sources})
 set(layouts_hash ${PROJECT_VERSION})
 foreach(source IN LISTS layout_sources)

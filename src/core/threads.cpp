@@ -1,22 +1,15 @@
 #include "core/threads.hpp"
 
 #include <omp.h>
-#include <pthread.h>
 
 #include <atomic>
 #include <exception>
 
 #include "core/cpu_quota.hpp"
+#include "core/forked.hpp"
 
 namespace nybble::impl {
 namespace {
-
-// GCC's runtime would wait for ever for the threads of the parent.
-std::atomic<bool> forked_after_openmp = false;
-
-void watch_for_forks() {
-  [[maybe_unused]] static const int status = pthread_atfork(nullptr, nullptr, [] { forked_after_openmp = true; });
-}
 
 struct Job {
   void (*call)(const void*, int64_t);
@@ -39,6 +32,12 @@ void work(void* argument, int64_t /*worker*/) noexcept {
   }
 }
 
+// The whole team, even for fewer tasks: GCC's runtime ends the threads that a team leaves out, and starts them anew.
+void work_in_team(Job& job, int64_t team) {
+#pragma omp parallel num_threads(team)
+  work(&job, 0);
+}
+
 }  // namespace
 
 // OpenMP counts the processors that the process may use, but not the share of their time that it gets.
@@ -51,15 +50,14 @@ int64_t Threads::workers() const {
 void Threads::run(int64_t tasks, void (*call)(const void*, int64_t), const void* body) const {
   Job job{call, body, tasks};
   const int64_t workers = std::min(tasks, this->workers());
-  if (workers <= 1 || (parallel_for == nullptr && forked_after_openmp)) {
+  if (workers <= 1) {
     work(&job, 0);
   } else if (parallel_for != nullptr) {
     parallel_for(context, workers, work, &job);
+  } else if (is_forked_thread()) {
+    run_on_stand_in([&job, team = this->workers()] { work_in_team(job, team); });
   } else {
-    watch_for_forks();
-    // All of them, even for fewer tasks: GCC's runtime ends the threads that a team leaves out, and starts them anew.
-#pragma omp parallel num_threads(this->workers())
-    work(&job, 0);
+    work_in_team(job, this->workers());
   }
   if (job.failure) std::rethrow_exception(job.failure);
 }

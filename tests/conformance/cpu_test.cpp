@@ -48,6 +48,26 @@ TEST_P(Cpu, Int16BearsAnOutlierInEveryBlock) {
   }
 }
 
+// The promise for any x, tried where it matters: with outliers whose own weights are 0, so that only their harm shows.
+TEST_P(Cpu, Int16MovesNoInputByMoreThanHalfAStep) {
+  constexpr int64_t k = 64;
+  MatrixData data = random_matrix_data({.n = k, .k = k}, 2);
+  std::ranges::fill(data.codes, 0x88);
+  for (int64_t row = 0; row < k; ++row) data.codes[(row * k + row) / 2] = row % 2 == 0 ? 0x89 : 0x98;
+  data.scales.fill(1);
+  const PackedMatrix identity = target().pack(data.matrix());
+  for (const double outlier : {5.0, 1e2, 1e4, 1e7}) {
+    HostArray x = gaussian(DType::f32, 50, k, 2);
+    for (int64_t row = 0; row < x.rows(); ++row) x.set(row, row % 32, outlier);
+    const HostArray y = multiply(x, identity, DType::f32);
+    for (int64_t row = 0; row < x.rows(); ++row) {
+      for (int64_t input = 0; input < k; ++input) {
+        ASSERT_NEAR(y.get(row, input), x.get(row, input), 1.6e-5 * (input < 32 ? outlier : 5)) << row << ", " << input;
+      }
+    }
+  }
+}
+
 // The largest products that a block can have, which narrow sums must hold.
 TEST_P(Cpu, NoSumSaturates) {
   for (const Levels levels : {Levels::integers, Levels::table}) {
@@ -181,15 +201,21 @@ TEST_P(Cpu, MultipliesInAForkedChild) {
   const HostArray x = gaussian(DType::f32, 8, packed.k(), 6);
   const HostArray wanted = multiply(x, packed, DType::f32, {.threads = {2}});
   const HostArray y(DType::f32, x.rows(), packed.n());
-  const pid_t child = fork();
-  if (child == 0) {
-    alarm(60);
+  const auto in_a_child = [](const auto& body) {
+    const pid_t child = fork();
+    if (child == 0) {
+      alarm(60);
+      _exit(body() ? 0 : 1);
+    }
+    int status = -1;
+    waitpid(child, &status, 0);
+    return status == 0;
+  };
+  const auto multiplies = [&] {
     matmul(x.view(), packed, y.view(), {.threads = {2}});
-    _exit(y == wanted ? 0 : 1);
-  }
-  int status = -1;
-  waitpid(child, &status, 0);
-  EXPECT_EQ(status, 0);
+    return y == wanted;
+  };
+  EXPECT_TRUE(in_a_child([&] { return multiplies() && in_a_child(multiplies) && multiplies(); }));
 }
 
 TEST_P(Cpu, OnlyATinyProductStaysOnOneThread) {
