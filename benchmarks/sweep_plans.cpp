@@ -116,7 +116,8 @@ class Stopwatch {
     cudaGraphExec_t replay = nullptr;
     check(cudaStreamBeginCapture(cudaStreamPerThread, cudaStreamCaptureModeRelaxed));
     for (const PackedMatrix& w : copies_) {
-      matmul(rows_of(x_, m), unstable::force(w, plan), rows_of(y_, m), {.stream = cudaStreamPerThread});
+      matmul(rows_of(x_, m), unstable::force(w, plan), rows_of(y_, m),
+             {.stream = cudaStreamPerThread, .blob_unchanged = true});
     }
     check(cudaStreamEndCapture(cudaStreamPerThread, &graph));
     check(cudaGraphInstantiate(&replay, graph, 0));

@@ -99,7 +99,8 @@ MatmulOptions options_of(const BenchSettings& settings, const Timer& timer, cons
   return {.stream = timer.stream(),
           .scratch = {scratch.data(), scratch.bytes()},
           .batch_invariant = settings.batch_invariant,
-          .activations = settings.activations};
+          .activations = settings.activations,
+          .blob_unchanged = true};
 }
 
 std::vector<Measurement> measure(const Workload& workload, const BenchSettings& settings, const Device& device,

@@ -24,16 +24,19 @@ typedef struct nybble_matmul_options {
   size_t scratch_offset;
   /* A row's bits never depend on the other rows, nor on m up to 8. This extends that to every m. */
   bool batch_invariant;
-  /* Lets the kernel fetch weights while its predecessor on the stream still runs. Switch it off for the first call
-   * after work on the stream has rewritten the blob. */
+  /* Lets the kernel start while its predecessor on the stream still runs. */
   bool overlap_launches;
   const nybble_threads* threads;
   nybble_activations activations;
+  int32_t padding; /* not read */
+  /* Declares that no work that may still be running has written the blob, so a kernel that starts early may also read
+   * its weights early. This is taken as given for a blob that the library allocated. */
+  bool blob_unchanged;
 } nybble_matmul_options;
 #define NYBBLE_MATMUL_OPTIONS_INIT                                                              \
   {                                                                                             \
     sizeof(nybble_matmul_options), 1.0f, 0.0f, NULL, NULL, NULL, NULL, 0, 0, false, true, NULL, \
-        NYBBLE_ACTIVATIONS_INT16                                                                \
+        NYBBLE_ACTIVATIONS_INT16, 0, false                                                      \
   }
 
 /* x is [m, k] and y is [m, n], or [m, n / 2] for a matrix with a gate, which takes no c. They, c and bias lie on w's

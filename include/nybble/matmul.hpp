@@ -23,6 +23,7 @@ struct MatmulOptions {
   bool overlap_launches = true;
   Threads threads = {};
   Activations activations = Activations::int16;
+  bool blob_unchanged = false;
 };
 
 namespace detail {
@@ -45,7 +46,9 @@ struct CMatmulOptions {
                 from.batch_invariant,
                 from.overlap_launches,
                 &threads,
-                static_cast<nybble_activations>(from.activations)} {}
+                static_cast<nybble_activations>(from.activations),
+                0,
+                from.blob_unchanged} {}
   CMatmulOptions(const CMatmulOptions&) = delete;
   CMatmulOptions& operator=(const CMatmulOptions&) = delete;
 

@@ -78,7 +78,7 @@ typedef struct nybble_packed_info {
   int64_t n;
   int64_t k;
   const nybble_device* device; /* borrowed */
-  void* blob;
+  void* blob;                  /* if the library allocated it, only to be read */
   size_t blob_bytes;
   size_t blob_offset;
   const void* descriptor; /* opaque host bytes, valid while the matrix lives */
@@ -92,7 +92,10 @@ typedef struct nybble_packed_info {
 
 NYBBLE_API nybble_status nybble_packed_describe(const nybble_packed* packed, nybble_packed_info* info);
 
-/* A matrix over a copy of a blob, on any device of the same backend. The blob stays the caller's and is not read here.
+/* A matrix over a copy of a blob, on any device of the same backend. `blob_bytes` is exactly the size of the original.
+ * The blob stays the caller's and is not read here. Each later use finds out if it holds another shape or format than
+ * the descriptor's: the CPU then refuses, a CUDA kernel traps, and an OpenCL kernel gives NaN.
+ *
  * Layouts change between builds of the library, so neither blob nor descriptor is a format to store. */
 NYBBLE_API nybble_status nybble_attach(const nybble_device* device, const void* descriptor, size_t descriptor_bytes,
                                        void* blob, size_t blob_bytes, size_t blob_offset, nybble_packed** packed);

@@ -90,7 +90,8 @@ inline MatmulOptions read_options(const nybble_matmul_options& given) {
           .batch_invariant = given.batch_invariant,
           .overlap_launches = given.overlap_launches,
           .threads = read_threads(given.threads),
-          .activations = static_cast<Activations>(given.activations)};
+          .activations = static_cast<Activations>(given.activations),
+          .blob_unchanged = given.blob_unchanged};
 }
 
 }  // namespace nybble::impl

@@ -40,6 +40,7 @@ struct MatmulOptions {
   bool overlap_launches = true;
   Threads threads = {};
   Activations activations = Activations::int16;
+  bool blob_unchanged = false;
 };
 
 // Checks the views against each other and a matrix's shape. `c` and `bias` are null where the caller gave none.

@@ -1,11 +1,10 @@
 #include "core/packed.hpp"
 
-#include <nybble/packed.h>
-
 #include <algorithm>
 #include <cstring>
 #include <string_view>
 #include <tuple>
+#include <utility>
 
 #include "core/column_map.hpp"
 #include "core/error.hpp"
@@ -27,10 +26,13 @@ void for_each_field(Descriptor& descriptor, const Visit& visit) {
   std::apply(each, descriptor.gate.slope);
 }
 
-// FNV-1a, of all but the last word.
+// FNV-1a, of all but the last word. The shift carries a word's high bits down, as multiplying does not.
 int64_t checksum(const SealedDescriptor& sealed, const Device& device) {
   uint64_t hash = 0xcbf29ce484222325;
-  const auto mix = [&hash](int64_t value) { hash = (hash ^ static_cast<uint64_t>(value)) * 0x100000001b3; };
+  const auto mix = [&hash](int64_t value) {
+    hash = (hash ^ static_cast<uint64_t>(value)) * 0x100000001b3;
+    hash ^= hash >> 32;
+  };
   std::ranges::for_each(std::string_view(NYBBLE_LAYOUTS_HASH), mix);
   std::for_each(sealed.begin(), sealed.end() - 1, mix);
   mix(device.info().backend);
@@ -43,6 +45,14 @@ SealedDescriptor seal(Descriptor descriptor, const Device& device) {
   for_each_field(descriptor, [&](auto field) { store_unaligned(&sealed.at(word++), 0, field); });
   sealed.at(word) = checksum(sealed, device);
   return sealed;
+}
+
+// An expert's is that of the matrix alone, which it becomes when it is taken from its stack.
+Stamp stamp_of(Descriptor descriptor, const Device& device) {
+  descriptor.experts = 1;
+  const bool close_scales = std::exchange(descriptor.close_scales, false);
+  const auto hash = static_cast<Stamp>(seal(descriptor, device).back());
+  return hash << 1 | (close_scales ? close_scales_bit : 0);
 }
 
 Descriptor unseal(const SealedDescriptor& sealed, const Device& device) {
@@ -74,6 +84,14 @@ void write_blob(const QuantizedMatrix& matrix, const Descriptor& descriptor, con
   device.lay_out(to_stored_order(matrix, descriptor.stored, map, threads), blob, threads);
   blob.append(std::as_bytes(std::span(map.inputs)));
   blob.append(std::as_bytes(std::span(map.groups)));
+}
+
+void write_stamp(const PackedMatrix& packed, BlobWriter& blob) {
+  const Descriptor& descriptor = packed.descriptor;
+  const size_t bytes = descriptor.matrix_bytes() - descriptor.contents_bytes();
+  std::byte* ending = blob.next(bytes);
+  std::fill_n(ending, bytes, std::byte{});
+  store_unaligned(ending + (descriptor.stamp_offset() - descriptor.contents_bytes()), 0, packed.stamp);
 }
 
 QuantizedMatrix read_blob(const std::byte* blob, const Descriptor& descriptor, const Device& device,
@@ -114,7 +132,11 @@ PackedMatrix pack(std::span<const QuantizedMatrix* const> experts, const Gate& g
                   const Threads& threads) {
   Descriptor descriptor = describe(experts, gate, *device);
   descriptor.close_scales = std::ranges::all_of(experts, [&](auto* one) { return device->has_close_scales(*one); });
-  PackedMatrix packed{.device = device, .descriptor = descriptor, .sealed = seal(descriptor, *device), .blob = {}};
+  PackedMatrix packed{.device = device,
+                      .descriptor = descriptor,
+                      .sealed = seal(descriptor, *device),
+                      .stamp = stamp_of(descriptor, *device),
+                      .blob = {}};
   if (memory.base == nullptr && memory.bytes == 0) {
     packed.owned_blob.reset(device->allocate(descriptor.blob_bytes()), [device](void* blob) { device->free(blob); });
     packed.blob = {packed.owned_blob.get(), 0, descriptor.blob_bytes()};
@@ -130,6 +152,7 @@ PackedMatrix pack(std::span<const QuantizedMatrix* const> experts, const Gate& g
     const auto matrix = [&]() -> const QuantizedMatrix& { return changed ? *changed : *experts[expert]; };
     if (gate.rows == GateRows::halves) changed = transpose_rows(matrix(), descriptor.outputs(), threads);
     write_blob(matrix(), descriptor, *device, blob, threads);
+    write_stamp(packed, blob);
   }
   blob.flush();
   return packed;
@@ -141,10 +164,21 @@ PackedMatrix attach(const std::shared_ptr<const Device>& device, std::span<const
           sealed_descriptor.size(), sizeof(SealedDescriptor));
   const auto sealed = load_unaligned<SealedDescriptor>(sealed_descriptor.data());
   const Descriptor descriptor = unseal(sealed, *device);
-  PackedMatrix packed{
-      .device = device, .descriptor = descriptor, .sealed = sealed, .blob = take_blob(blob, descriptor, *device)};
+  PackedMatrix packed{.device = device,
+                      .descriptor = descriptor,
+                      .sealed = sealed,
+                      .stamp = stamp_of(descriptor, *device),
+                      .blob = take_blob(blob, descriptor, *device)};
+  require(blob.bytes == descriptor.blob_bytes(),
+          "the blob has {} bytes, and its descriptor says {}; they do not belong together", blob.bytes,
+          descriptor.blob_bytes());
   packed.prepared = device->prepare(packed);
   return packed;
+}
+
+void require_stamp(const PackedMatrix& packed, const std::byte* blob) {
+  require(stamp_fits(load_unaligned<Stamp>(blob + packed.descriptor.stamp_offset()), packed.stamp),
+          "the blob does not hold a matrix of this descriptor's shape and format; attach it with its own descriptor");
 }
 
 PackedMatrix expert_of(PackedMatrix stack, int64_t expert) {
@@ -168,6 +202,7 @@ QuantizedMatrix unpack(const PackedMatrix& packed, void* stream, const Threads& 
   HostBytes copy(packed.device->is_host() ? 0 : packed.blob.bytes);
   if (!copy.empty()) packed.device->read(packed.blob, copy.data(), stream);
   const auto* blob = copy.empty() ? packed.data() : reinterpret_cast<const std::byte*>(copy.data());
+  require_stamp(packed, blob);
   QuantizedMatrix matrix = read_blob(blob, packed.descriptor, *packed.device, threads);
   matrix.normalize();
   if (packed.descriptor.gate.rows != GateRows::halves) return matrix;

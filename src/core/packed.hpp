@@ -1,6 +1,8 @@
-// A matrix on a device. The blob is the backend's layout, followed by the column map if there is one. A
+// A matrix on a device. The blob is the backend's layout, the column map if there is one, and a stamp. A
 // stack repeats that for each expert.
 #pragma once
+
+#include <nybble/packed.h>
 
 #include <array>
 #include <cstddef>
@@ -11,6 +13,7 @@
 #include "core/device.hpp"
 #include "core/forced_plan.hpp"
 #include "core/matrix.hpp"
+#include "core/stamp.hpp"
 
 namespace nybble::impl {
 
@@ -28,7 +31,11 @@ struct Descriptor {
 
   size_t map_inputs_offset() const { return layout_bytes; }
   size_t map_groups_offset() const { return layout_bytes + stored.k * sizeof(int32_t); }
-  size_t matrix_bytes() const { return mapped ? map_groups_offset() + stored.groups * sizeof(int32_t) : layout_bytes; }
+  size_t contents_bytes() const {
+    return mapped ? map_groups_offset() + stored.groups * sizeof(int32_t) : layout_bytes;
+  }
+  size_t stamp_offset() const { return round_up(contents_bytes(), sizeof(Stamp)); }
+  size_t matrix_bytes() const { return round_up<size_t>(stamp_offset() + sizeof(Stamp), NYBBLE_BLOB_ALIGNMENT); }
   size_t expert_pitch() const { return round_up<size_t>(matrix_bytes(), 256); }
   size_t blob_bytes() const { return (experts - 1) * expert_pitch() + matrix_bytes(); }
 };
@@ -48,6 +55,7 @@ struct PackedMatrix {
   std::shared_ptr<const Device> device;
   Descriptor descriptor;
   SealedDescriptor sealed;
+  Stamp stamp;
   Memory blob;
   std::shared_ptr<void> owned_blob = nullptr;  // null if the blob is the caller's
   std::optional<ForcedPlan> forced = std::nullopt;
@@ -63,6 +71,9 @@ PackedMatrix pack(std::span<const QuantizedMatrix* const> experts, const Gate& g
 
 PackedMatrix attach(const std::shared_ptr<const Device>& device, std::span<const std::byte> sealed_descriptor,
                     const Memory& blob);
+
+// For a matrix whose blob, or a copy of it, the host can read.
+void require_stamp(const PackedMatrix& packed, const std::byte* blob);
 
 PackedMatrix expert_of(PackedMatrix stack, int64_t expert);
 

@@ -53,16 +53,21 @@ class CpuDevice final : public Device {
   }
 
   void dequantize(const PackedMatrix& w, const View& weights, void* /*stream*/, const Threads& threads) const override {
+    require_stamp(w, w.data());
     cpu::dequantize(w, weights, threads);
   }
   void matmul(const View& x, const PackedMatrix& w, const Epilogue& epilogue,
               const MatmulOptions& options) const override {
+    require_stamp(w, w.data());
     cpu::matmul(kernel_of(w), x, w, 0, epilogue, options);
   }
   size_t scratch_bytes(const PackedMatrix& /*w*/, int64_t /*max_m*/, const MatmulOptions& /*options*/) const override {
     return 0;
   }
 
+  void check_routed(const RoutedCall& call, const MatmulOptions& /*options*/) const override {
+    for (const Stage& stage : call.stages) require_stamp(*stage.w, stage.w->data());
+  }
   void multiply_routed(const RoutedCall& call, const MatmulOptions& options) const override {
     cpu::multiply_routed(std::array{&kernel_of(*call.stages.front().w), &kernel_of(*call.stages.back().w)}, call,
                          options);

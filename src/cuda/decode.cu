@@ -2,13 +2,14 @@
 //
 // A block has three kinds of warp, around a ring of stages in shared memory:
 //
-//   warp 0          copies weights, from before the previous kernel has ended   decode_copier.cuh
+//   warp 0          copies weights, if it may before the previous kernel ends   decode_copier.cuh
 //   the next few    wait for that kernel, then copy x                           decode_copier.cuh
 //   the rest        multiply                                                    decode_multiplier.cuh
 //
 // Then the sums are added up over warps and the cluster (decode_reducer.cuh). decode_plan.hpp says who takes what.
 #include <array>
 
+#include "cuda/blob_guard.cuh"
 #include "cuda/decode_copier.cuh"
 #include "cuda/decode_multiplier.cuh"
 #include "cuda/decode_reducer.cuh"
@@ -40,7 +41,8 @@ __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __gr
   // The main loop has no registers to spare for keeping the batch.
   const auto reducer = [&] { return Reducer<XTiles>(call, BlockWork(call, recall_batch(shared)), shared, lane); };
 
-  prefetch_first_stage(call, work, warp);
+  prefetch_stages(call, work, warp, 0, 1);
+  wait_for_blob(call.w, [&] { prefetch_stages(call, work, warp, 1, call.plan.stages); });
   start_ring(call, work, shared, warp, lane);
   if (threadIdx.x == blockDim.x - 1) {
     note_batch(work, shared);
@@ -64,7 +66,9 @@ __global__ void __launch_bounds__(max_block_threads, 2) decode_kernel(const __gr
     reducer().push(WarpWork(call, threadIdx.x / warp_lanes), totals);
   } else {
     if (warp == 0) {
+      const StampCheck stamp(call.w, true);
       copy_weights(call, work, shared, lane);
+      stamp.require();
     } else if (ptx::has_hopper_features && call.plan.bulk_x) {
       if (warp == 1 && ptx::elect_one()) copy_activations_in_bulk(call, work, ring_of(call, shared));
       __syncwarp();

@@ -33,17 +33,19 @@ __device__ void with_copy_method(bool bulk_copies, const Copy& copy) {
 }
 
 // Making barriers and issuing a stage's copies one by one takes about as long as the memory does to answer. So each
-// warp first asks L2 for one strip of the first stage.
-__device__ inline void prefetch_first_stage(const DecodeCall& call, const BlockWork& work, int warp) {
-  if (!call.bulk_copies || warp >= work.strips) return;
+// warp first asks L2 for one strip of the first stage, or of more.
+__device__ inline void prefetch_stages(const DecodeCall& call, const BlockWork& work, int warp, int first, int end) {
+  const int first_chunk = first * call.plan.stage_chunks;
+  const int chunks = min(work.chunks, end * call.plan.stage_chunks) - first_chunk;
+  if (!call.bulk_copies || warp >= work.strips || chunks <= 0) return;
   if (ptx::elect_one()) {
-    Strips(call.w, work.expert, call.geometry.strip_bytes, work.first_strip + warp, 1, work.first_chunk)
-        .prefetch_next(min(work.chunks, call.plan.stage_chunks) * call.w.layout.chunk_bytes);
+    Strips(call.w, work.expert, call.geometry.strip_bytes, work.first_strip + warp, 1, work.first_chunk + first_chunk)
+        .prefetch_next(chunks * call.w.layout.chunk_bytes);
   }
   __syncwarp();
 }
 
-// Makes the ring's barriers and starts the first window of weights, which cannot depend on the previous kernel.
+// Makes the ring's barriers and starts the first window of weights.
 // Nothing happens until these copies are under way, so each warp takes a stage and waits for no other.
 __device__ inline void start_ring(const DecodeCall& call, const BlockWork& work, ptx::SharedAddress shared, int warp,
                                   int lane) {

@@ -20,9 +20,16 @@ void check(cudaError_t status, const char* doing) {
 
 namespace {
 
-Weights weights_of(const PackedMatrix& w) {
-  return {w.blob.data(), w.column_map(), Layout(w.descriptor.stored), static_cast<int64_t>(w.descriptor.expert_pitch()),
-          w.descriptor.close_scales};
+Weights weights_of(const PackedMatrix& w, const MatmulOptions& options = {}) {
+  const bool is_owned = w.owned_blob != nullptr;
+  return {.blob = w.blob.data(),
+          .column_map = w.column_map(),
+          .layout = Layout(w.descriptor.stored),
+          .expert_pitch = static_cast<int64_t>(w.descriptor.expert_pitch()),
+          .close_scales = w.descriptor.close_scales,
+          .unchanged = is_owned || options.blob_unchanged,
+          .stamp = is_owned ? nullptr : reinterpret_cast<const Stamp*>(w.data() + w.descriptor.stamp_offset()),
+          .wanted_stamp = w.stamp};
 }
 
 // Whether it is a lone token, whose rows the decode kernel can copy as they lie.
@@ -98,7 +105,7 @@ class CudaDevice final : public Device {
     require_on_device("c", epilogue.c.data, options.stream);
     require_on_device("the bias", epilogue.bias.data, options.stream);
 
-    const Weights weights = weights_of(w);
+    const Weights weights = weights_of(w, options);
     const Problem problem = make_problem(x, weights, epilogue, options);
     const Plan plan = plan_for(problem, w);
     if (plan.prepares_x()) require_on_device("the scratch", options.scratch.data(), options.stream);
@@ -157,7 +164,7 @@ class CudaDevice final : public Device {
     }
     View x = call.x;
     for (int i = 0; i < std::ssize(call.stages); ++i) {
-      const Weights weights = weights_of(*call.stages[i].w);
+      const Weights weights = weights_of(*call.stages[i].w, options);
       if (lone.ids != nullptr) {
         batches[i] = {.capacity = pairs, .lone = lone, .follows_router = i == 0};
       } else if (plans[i].method == Method::none) {

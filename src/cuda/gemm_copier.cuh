@@ -26,6 +26,13 @@ class GemmCopier {
     }
   }
 
+  // For one thread: asks L2 for as much of the first patch's weights as the ring holds.
+  __device__ void prefetch_weights() const {
+    const Patch<Form> patch(call_, blockIdx.x);
+    if (!bulk() || patch.tokens == 0) return;
+    strips_of(patch).prefetch_next(min(chunks_of_block(call_), call_.plan.stages) * call_.w.layout.chunk_bytes);
+  }
+
   __device__ void run(int warp, int lane) const {
     if (!bulk()) {
       for_each_stage_in_order([&](const Patch<Form>& patch, int chunk, const Ring& ring) {
@@ -57,13 +64,17 @@ class GemmCopier {
 
   __device__ bool bulk() const { return Form::wgmma || (ptx::has_hopper_features && call_.bulk_copies); }
 
-  // Weights cannot depend on the previous kernel, so they do not wait for it.
+  __device__ Strips strips_of(const Patch<Form>& patch) const {
+    return {call_.w,           patch.expert, call_.geometry.strip_bytes,
+            patch.first_strip, patch.strips, first_chunk_of_block(call_)};
+  }
+
+  // These need not wait for the previous kernel: wait_for_blob has, if that could have written them.
   __device__ void copy_all_weights_in_bulk() const {
     const int chunk_bytes = call_.w.layout.chunk_bytes;
     Ring ring = ring_of(call_, shared_);
     for_each_patch<Form>(call_, [&](const Patch<Form>& patch) {
-      Strips strips(call_.w, patch.expert, call_.geometry.strip_bytes, patch.first_strip, patch.strips,
-                    first_chunk_of_block(call_));
+      Strips strips = strips_of(patch);
 #pragma unroll 1
       for (int left = chunks_of_block(call_); left > 0; --left, ring.advance()) {
         ring.wait_until_emptied();

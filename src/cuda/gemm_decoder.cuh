@@ -18,7 +18,7 @@ class RowFactors {
   __device__ RowFactors(const Weights& w, int expert, unsigned row) {
     if constexpr (!Form::f32_x) {
       const auto* bounds = reinterpret_cast<const uint2*>(w.blob_of(expert) + w.layout.scale_bounds_offset());
-      const uint2 pair = __ldg(bounds + min(row, w.layout.rows - 1U) / 2);
+      const uint2 pair = __ldcg(bounds + min(row, w.layout.rows - 1U) / 2);
       const DType type = w.layout.scale_type;
       const bool exact = (type == DType::bf16 || (Operand::is_f16 && type == DType::f16)) &&
                          (Form::family == Family::zero_point || !(w.layout.has_subscales || w.layout.rounds_table));

@@ -9,6 +9,7 @@
 // takes what.
 #pragma once
 
+#include "cuda/blob_guard.cuh"
 #include "cuda/gemm_copier.cuh"
 #include "cuda/gemm_epilogue.cuh"
 #include "cuda/gemm_multiplier.cuh"
@@ -103,11 +104,15 @@ __global__ void __maxnreg__(Form::registers) gemm_kernel(const __grid_constant__
       if (splits && warp == warps - 1) GemmReducer<Form>(call, {call, blockIdx.x}, shared).init_barrier();
       ptx::publish_barriers();
     }
+    wait_for_blob(call.w, [&] {
+      if (warp == 0 && ptx::elect_one()) copier.prefetch_weights();
+    });
     __syncthreads();
 
     if (warp < warpgroup_warps) {
       if constexpr (shifts_registers) ptx::lower_registers<copier_registers>();
       copier.run(warp, lane);
+      StampCheck(call.w, warp == warpgroup_warps - 1).require(Form::Operand::is_f16 && call.w.close_scales);
       if (splits) ptx::sync_cluster();
     } else {
       if constexpr (shifts_registers) ptx::raise_registers<multiplier_registers>();

@@ -35,6 +35,7 @@
 
 #include "core/blob_writer.hpp"
 #include "core/matrix.hpp"
+#include "core/stamp.hpp"
 
 namespace nybble::impl::cuda {
 
@@ -148,9 +149,12 @@ struct Weights {
   const std::byte* blob;
   const int32_t* column_map;  // null if every column is its own input
   Layout layout;
-  int64_t expert_pitch = 0;   // the lookups of a stack's experts are all alike
-  bool close_scales = false;  // see has_close_scales
-  bool remainders = false;    // in place of a table's levels, what rounding takes from them
+  int64_t expert_pitch = 0;      // the lookups of a stack's experts are all alike
+  bool close_scales = false;     // see has_close_scales
+  bool unchanged = false;        // by any kernel that may still be running
+  const Stamp* stamp = nullptr;  // in the blob; null if that is the library's own
+  Stamp wanted_stamp = 0;
+  bool remainders = false;  // in place of a table's levels, what rounding takes from them
 };
 
 void lay_out(const QuantizedMatrix& stored, BlobWriter& blob, const Threads& threads);

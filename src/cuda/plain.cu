@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/column_map.hpp"
+#include "cuda/blob_guard.cuh"
 #include "cuda/elements.cuh"
 #include "cuda/gather.cuh"
 #include "cuda/kernels.hpp"
@@ -83,6 +84,7 @@ __global__ void __launch_bounds__(block_threads, 2)
     plain_kernel(View x, Weights stack, Epilogue epilogue, Batches batches) {
   __shared__ float warp_x[block_warps][plain_pass_tokens][chunk_columns];
   __shared__ float warp_sums[block_warps][plain_pass_tokens][tile_rows];
+  StampCheck(stack, threadIdx.x < warp_lanes).require();
   const int lane = threadIdx.x % warp_lanes;
   const int warp = threadIdx.x / warp_lanes;
   const int tile = blockIdx.x;
@@ -143,6 +145,7 @@ __global__ void __launch_bounds__(block_threads, 2)
 
 // A block takes one tile, and its warps the chunks in turn.
 __global__ void __launch_bounds__(block_threads, 2) dequantize_kernel(Weights w, Gate gate, View out) {
+  StampCheck(w, threadIdx.x < warp_lanes).require();
   const int lane = threadIdx.x % warp_lanes;
   const int tile = blockIdx.x;
   for (int chunk = threadIdx.x / warp_lanes; chunk < w.layout.chunks; chunk += block_warps) {

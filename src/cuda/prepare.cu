@@ -2,6 +2,7 @@
 // their blocks gathers the same x for itself.
 #include <algorithm>
 
+#include "cuda/blob_guard.cuh"
 #include "cuda/gather.cuh"
 #include "cuda/kernels.hpp"
 #include "cuda/ptx.cuh"
@@ -16,6 +17,7 @@ template <class Element>
 __global__ void __launch_bounds__(block_threads) prepare_kernel(View x, Weights w, View prepared) {
   const int column = (blockIdx.x * block_threads + threadIdx.x) * 4;
   ptx::let_next_kernel_start();  // which needs nothing from here to fetch its weights
+  wait_for_blob(w, [] {});
   const int4 inputs = inputs_of(w, column);
   ptx::wait_for_previous_kernel();
   if (column >= prepared.columns) return;

@@ -39,6 +39,8 @@ Matrix matrix_of(const PackedMatrix& w) {
           .suboffsets = layout.plane_offsets[suboffset_plane],
           .zeros = layout.zeros_offset,
           .column_map = w.descriptor.mapped ? start + static_cast<int64_t>(w.descriptor.map_inputs_offset()) : 0,
+          .stamp = w.owned_blob ? 0 : start + static_cast<int64_t>(w.descriptor.stamp_offset()),
+          .wanted_stamp = static_cast<int64_t>(w.stamp),
           .group_steps = divisor_of(group_steps),
           .span_steps = divisor_of(std::min(steps, group_steps * format.scale_span)),
           .rows = static_cast<int32_t>(format.n),

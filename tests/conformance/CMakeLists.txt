@@ -19,8 +19,9 @@ nybble_add_test(conformance_test
 target_compile_definitions(conformance_test PRIVATE NYBBLE_SANITIZED=$<BOOL:${NYBBLE_SANITIZE}>)
 
 if(NYBBLE_CUDA)
-  target_sources(conformance_test PRIVATE cuda_plans_test.cpp cuda_test.cpp)
-  target_link_libraries(conformance_test PRIVATE CUDA::cudart_static)
+  add_library(late_writer OBJECT late_writer.cu)  # nvcc does not take the tests' options
+  target_sources(conformance_test PRIVATE cuda_blob_test.cpp cuda_plans_test.cpp cuda_test.cpp)
+  target_link_libraries(conformance_test PRIVATE late_writer CUDA::cudart_static)
 endif()
 if(NYBBLE_OPENCL)
   target_sources(conformance_test PRIVATE opencl_test.cpp)

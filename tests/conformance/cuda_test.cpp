@@ -8,46 +8,13 @@
 #include <functional>
 #include <future>
 #include <iostream>
-#include <memory>
-#include <stdexcept>
 
+#include "conformance/cuda_streams.hpp"
 #include "conformance/routed.hpp"
 #include "core/refusal.hpp"
 
 namespace nybble::conformance {
 namespace {
-
-void check(cudaError_t status) {
-  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
-}
-
-using Stream = std::shared_ptr<CUstream_st>;
-using Graph = std::shared_ptr<CUgraphExec_st>;
-
-// Not ordered with the default stream, so work that strays there is not covered up.
-Stream side_stream(const Device& device) {
-  check(cudaSetDevice(device.info().index));
-  cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  return {stream, cudaStreamDestroy};
-}
-
-// In the strictest mode, where allocating or synchronizing fails the capture.
-Graph capture(const Stream& stream, const std::function<void()>& enqueue) {
-  check(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeGlobal));
-  cudaGraph_t graph = nullptr;
-  try {
-    enqueue();
-  } catch (...) {
-    cudaStreamEndCapture(stream.get(), &graph);  // or every later test would fail too
-    throw;
-  }
-  check(cudaStreamEndCapture(stream.get(), &graph));
-  cudaGraphExec_t executable = nullptr;
-  check(cudaGraphInstantiate(&executable, graph, 0));
-  check(cudaGraphDestroy(graph));
-  return {executable, cudaGraphExecDestroy};
-}
 
 size_t free_memory() {
   size_t free = 0;
@@ -253,29 +220,6 @@ TEST_P(CudaLarge, OneMatrixOnTwoStreams) {
   other_thread.get();
   EXPECT_TRUE(same_bits(token_y.read(first.get()), token_alone.select_rows(std::vector<int64_t>(repeats, 0))));
   EXPECT_TRUE(same_bits(prompt_y.read(second.get()), prompt_alone));
-}
-
-// As when layers are offloaded and take turns in one slot.
-TEST_P(Cuda, BlobRewrittenOnTheStream) {
-  constexpr int64_t turns = 6;
-  const MatrixFormat format{256, 2048};
-  const std::vector layers{target().pack(random_matrix(format, 8)), target().pack(random_matrix(format, 9))};
-  const HostArray values = gaussian(DType::f16, 1, format.k, 8);
-  const DeviceArray x(device(), values);
-  const DeviceArray y(device(), DType::f16, turns, format.n);
-  const Buffer slot = poisoned_buffer(device(), layers[0].blob().bytes);
-  const PackedMatrix resident = target().adopt(attach(device(), layers[0].descriptor(), {slot.data(), slot.bytes()}));
-
-  const Stream stream = side_stream(device());
-  for (int64_t turn = 0; turn < turns; ++turn) {
-    check(cudaMemcpyAsync(slot.data(), layers[turn % 2].blob().data, slot.bytes(), cudaMemcpyDefault, stream.get()));
-    matmul(x.view(), resident, rows_of(y.view(), turn, 1), {.stream = stream.get(), .overlap_launches = false});
-  }
-  const HostArray results = y.read(stream.get());
-  for (int64_t turn = 0; turn < turns; ++turn) {
-    EXPECT_TRUE(same_bits(results.select_rows(std::vector{turn}), multiply(values, layers[turn % 2], DType::f16)))
-        << "turn " << turn;
-  }
 }
 
 TEST_P(Cuda, RefusesHostMemory) {

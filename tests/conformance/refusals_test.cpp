@@ -67,6 +67,28 @@ TEST_P(Refusals, OfMatmul) {
   EXPECT_TRUE(computes(matrix, w, {}));
 }
 
+// Each pair has blobs of one size. On CUDA a product traps instead, which cuda_blob_test.cpp tries.
+TEST_P(Refusals, OfAStaleDescriptor) {
+  const QuantizedMatrix matrix = random_matrix({128, 256, 32, DType::f16}, 2);
+  const PackedMatrix stale = target().pack(matrix);
+  const HostArray x = gaussian(DType::f32, 40, 256, 2);
+  for (const PackedMatrix& present :
+       {target().pack(random_matrix({128, 256, 32, DType::bf16}, 2)), target().pack(matrix, {.gate = Gate{}})}) {
+    const PackedMatrix w = attach(device(), stale.descriptor(), present.blob());
+    EXPECT_TRUE(refuses([&] { w.unpack(); }, "its own descriptor"));
+    const DeviceArray weights(device(), HostArray(DType::f32, 128, 256));
+    if (device().info().backend == Backend::cpu) {
+      EXPECT_TRUE(refuses([&] { multiply(x, w, DType::f32); }, "its own descriptor"));
+      EXPECT_TRUE(refuses([&] { w.dequantize(weights.view()); }, "its own descriptor"));
+    } else if (device().info().backend == Backend::opencl) {
+      w.dequantize(weights.view());
+      EXPECT_EQ(weights.read().count_not_finite(127), 256);
+      EXPECT_EQ(multiply(x, w, DType::f32).count_not_finite(39), 128);
+      EXPECT_EQ(multiply(x.select_rows(std::vector<int64_t>{0}), w, DType::f32).count_not_finite(0), 128);
+    }
+  }
+}
+
 TEST_P(Refusals, OfABadBlobOrDescriptor) {
   const QuantizedMatrix matrix = random_matrix({24, 64, 32}, 2);
   const PackedMatrix packed = target().pack(matrix);
@@ -82,6 +104,7 @@ TEST_P(Refusals, OfABadBlobOrDescriptor) {
     EXPECT_TRUE(refuses([&] { attach(device(), packed.descriptor(), bad.second); }, bad.first));
   }
   EXPECT_EQ(room.damaged_bytes_around(), 0);
+  EXPECT_TRUE(refuses([&] { attach(device(), packed.descriptor(), {start, bytes + 16}); }, "do not belong together"));
 
   std::vector descriptor(packed.descriptor().begin(), packed.descriptor().end());
   EXPECT_TRUE(refuses([&] { attach(device(), std::span(descriptor).first(8), packed.blob()); }, "has 8 bytes"));

@@ -103,12 +103,19 @@ TEST(CApi, RefusesAStructOfAnotherSize) {
   newer.struct_size += 8;
   EXPECT_TRUE(invalid(nybble_matmul(&good, packed.handle(), &good, &newer), "options has a struct_size"));
 
+  for (const size_t size : {80, 89}) {
+    nybble_matmul_options of_no_release = NYBBLE_MATMUL_OPTIONS_INIT;
+    of_no_release.struct_size = size;
+    EXPECT_TRUE(invalid(nybble_matmul(&good, packed.handle(), &good, &of_no_release), "options has a struct_size"));
+  }
+
   nybble_packed_info info{};
   EXPECT_TRUE(invalid(nybble_packed_describe(packed.handle(), &info), "NYBBLE_*_INIT"));
   EXPECT_EQ(info.n, 0);
 }
 
-// Programs that were compiled against a release rely on these. A struct may only grow, and past its old size.
+// Programs that were compiled against a release rely on these. A struct may only grow, and past its old size, where
+// its first new field then starts.
 TEST(CApi, StructsKeepTheirLayout) {
   const auto expect = [](size_t size, size_t last_field, size_t released_size, size_t released_last_field) {
     EXPECT_EQ(std::pair(size, last_field), std::pair(released_size, released_last_field));
@@ -121,7 +128,7 @@ TEST(CApi, StructsKeepTheirLayout) {
   expect(sizeof(nybble_gate), offsetof(nybble_gate, sharpness), 24, 20);
   expect(sizeof(nybble_pack_options), offsetof(nybble_pack_options, gate), 56, 48);
   expect(sizeof(nybble_packed_info), offsetof(nybble_packed_info, has_group_index), 96, 88);
-  expect(sizeof(nybble_matmul_options), offsetof(nybble_matmul_options, activations), 88, 80);
+  expect(offsetof(nybble_matmul_options, blob_unchanged), offsetof(nybble_matmul_options, activations), 88, 80);
   expect(sizeof(nybble_routing), offsetof(nybble_routing, weights_offset), 56, 48);
   expect(sizeof(nybble_expert_layer), offsetof(nybble_expert_layer, down_bias), 40, 32);
   expect(sizeof(nybble_entry), offsetof(nybble_entry, data), 88, 80);

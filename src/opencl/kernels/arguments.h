@@ -72,7 +72,9 @@ typedef struct {
   int64_t subscales;
   int64_t suboffsets;
   int64_t zeros;
-  int64_t column_map;   // in the buffer; 0 if there is none
+  int64_t column_map;  // in the buffer; 0 if there is none
+  int64_t stamp;       // in the buffer; 0 if the blob is the library's own
+  int64_t wanted_stamp;
   Divisor group_steps;  // a step is 16 columns
   Divisor span_steps;
   int32_t rows;

@@ -20,7 +20,7 @@ WORK_GROUP kernel void dequantize(KERNEL_ARGUMENTS) {
 #pragma unroll 1
       for (int row = first_row; input >= 0 && row < min(first_row + 4, w.rows); ++row, weights = weights.yzwx) {
         store_element(y + call.y.offset + source_row(call.gate, row) * call.y.row_stride, call.y.type, input,
-                      weights.x);
+                      if_stamped(blob, w, weights.x));
       }
     }
   }

@@ -156,6 +156,11 @@ INLINE float plus_bias(float value, global const uchar* bias, Call call, int row
   return value + load_element(bias + call.bias.offset, call.bias.type, source_row(call.gate, row));
 }
 
+// A kernel can neither refuse nor stop, so a blob that is not the descriptor's turns every result into NaN.
+INLINE float if_stamped(global const uchar* blob, Matrix w, float result) {
+  return w.stamp == 0 || *(global const long*)(blob + w.stamp) == w.wanted_stamp ? result : NAN;
+}
+
 // With a gate, an even row's lane also finishes the next, whose sum is `partner`.
 INLINE void finish(global uchar* y, global const uchar* c, global const uchar* bias, Call call, long token, int row,
                    float sum, float partner) {

@@ -79,7 +79,7 @@ WORK_GROUP kernel void gemm(KERNEL_ARGUMENTS) {
       const int output = get_group_id(0) * 4 * BAND_QUADS + at % (4 * BAND_QUADS);
       if (token < call.tokens && output < w.rows) {
         local const float* finished = (local const float*)shared_weights;
-        finish(y, c, bias, call, token, output, finished[at], finished[at | 1]);
+        finish(y, c, bias, call, token, output, if_stamped(blob, w, finished[at]), finished[at | 1]);
       }
     }
     barrier(CLK_LOCAL_MEM_FENCE);

@@ -148,7 +148,7 @@ INLINE void gemv(int tokens, local float4* shared, local float* levels, KERNEL_A
       const long token = first_token + first + in_round;
       const int output = get_group_id(0) * 4 * QUADS + in_band;
       if (token < call.tokens && output < w.rows)
-        finish(y, c, bias, call, token, output, in_band % 2 ? sum.y : sum.x, sum.y);
+        finish(y, c, bias, call, token, output, if_stamped(blob, w, in_band % 2 ? sum.y : sum.x), sum.y);
     }
     barrier(CLK_LOCAL_MEM_FENCE);  // PoCL needs the last one too, or all lanes take the first one's branch above
   }
