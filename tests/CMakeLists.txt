@@ -22,6 +22,7 @@ function(nybble_add_test name)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 endfunction()
 
+add_subdirectory(compatibility)
 add_subdirectory(conformance)
 add_subdirectory(core)
 add_subdirectory(cuda)
