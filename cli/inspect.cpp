@@ -1,12 +1,14 @@
 #include <fmt/core.h>
 #include <nybble/checkpoint.hpp>
 
+#include <cstdio>
 #include <map>
 #include <optional>
 #include <utility>
 
 #include "commands.hpp"
 #include "json.hpp"
+#include "layers.hpp"
 #include "text.hpp"
 
 namespace nybble::cli {
@@ -83,8 +85,15 @@ void add_size(Json& object, const Size& size) {
   object["bits_per_weight"] = bits ? Json(*bits) : Json();
 }
 
-Json to_json(const std::string& path, const std::vector<Listed>& entries) {
-  Json document{{"checkpoint", path}, {"entries", Json::array()}, {"totals", Json::array()}};
+Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+Json to_json(const std::string& path, const CheckpointInfo& info, const std::vector<Listed>& entries) {
+  Json document{{"checkpoint", path},
+                {"writer", text_or_null(info.writer)},
+                {"problem", text_or_null(info.problem)},
+                {"warnings", info.warnings},
+                {"entries", Json::array()},
+                {"totals", Json::array()}};
   for (const Listed& entry : entries) {
     Json object{{"name", entry.name},
                 {"kind", name_of(entry.kind)},
@@ -150,16 +159,25 @@ void print_tables(const std::vector<Listed>& entries) {
   totals.print();
 }
 
+void print_writer(const CheckpointInfo& info) {
+  fmt::print("\nwriter: {}\n", info.writer.empty() ? "not named" : printable(info.writer));
+  if (!info.problem.empty()) fmt::print("problem: {}\n", printable(info.problem));
+}
+
 }  // namespace
 
 void run_inspect(const InspectArguments& arguments) {
-  const std::vector<Listed> entries = list_entries(Checkpoint(arguments.checkpoint));
+  const Checkpoint checkpoint(arguments.checkpoint);
+  const std::vector<Listed> entries = list_entries(checkpoint);
   if (arguments.json) {
-    print_json(to_json(arguments.checkpoint, entries));
+    print_json(to_json(arguments.checkpoint, checkpoint.info(), entries));
   } else if (entries.empty()) {
     fmt::print("{} holds no tensors.\n", printable(arguments.checkpoint));
   } else {
     print_tables(entries);
+    print_writer(checkpoint.info());
+    std::fflush(stdout);
+    print_checkpoint_warnings(checkpoint);
   }
 }
 

@@ -8,11 +8,16 @@
 
 namespace nybble::cli {
 
+void print_checkpoint_warnings(const Checkpoint& checkpoint) {
+  for (const std::string& warning : checkpoint.info().warnings) print_warning(warning);
+}
+
 void print_layer_warning(const Checkpoint& checkpoint, const std::string& name) {
   if (const auto warning = checkpoint.warning(name)) print_warning(fmt::format("{}: {}", name, *warning));
 }
 
 std::vector<DistinctLayer> distinct_layers(const Checkpoint& checkpoint) {
+  print_checkpoint_warnings(checkpoint);
   std::vector<DistinctLayer> layers;
   std::map<std::tuple<std::vector<int64_t>, std::string, int64_t, uint64_t>, size_t> positions;
   std::vector<Entry> unsupported;

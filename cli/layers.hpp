@@ -16,6 +16,7 @@ struct DistinctLayer {
 // The first layer of each shape and format. Warns of what is left out or doubtful, and fails if there is no layer.
 std::vector<DistinctLayer> distinct_layers(const Checkpoint& checkpoint);
 
+void print_checkpoint_warnings(const Checkpoint& checkpoint);
 void print_layer_warning(const Checkpoint& checkpoint, const std::string& name);
 
 }  // namespace nybble::cli

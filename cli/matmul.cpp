@@ -81,6 +81,7 @@ void require_no_model_file(const std::filesystem::path& output, const std::files
 void run_matmul(const MatmulArguments& arguments, const Device& device) {
   require_no_model_file(arguments.output, arguments.checkpoint);
   const Checkpoint checkpoint(arguments.checkpoint);
+  print_checkpoint_warnings(checkpoint);
   const Entry layer = checkpoint.find(arguments.layer);
   if (layer.kind == EntryKind::layer && layer.experts() > 1 && !arguments.expert) {
     fail<UsageError>("{} is a stack of {} experts; choose one with --expert", layer.name, layer.experts());

@@ -122,6 +122,11 @@ nb::tuple tuple_of(const Entry& entry) {
 void bind_checkpoint(nb::module_& module) {
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def(nb::init<const std::filesystem::path&>(), WithoutGil())
+      .def("info",
+           [](const Checkpoint& file) {
+             const CheckpointInfo info = file.info();
+             return std::tuple(info.writer, info.problem, info.warnings);
+           })
       .def("entries",
            [](const Checkpoint& file) {
              nb::list entries;

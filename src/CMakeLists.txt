@@ -55,7 +55,7 @@ add_subdirectory(opencl)
 # In a unity build, each folder is one file. Instruction sets have their own targets, and the planners share names.
 get_target_property(sources nybble_internal SOURCES)
 list(FILTER sources EXCLUDE REGEX "_(model|planner).cpp$")
-foreach(folder core cpu cuda formats opencl)
+foreach(folder core cpu cuda formats opencl writers)
   set(group ${sources})
   list(FILTER group INCLUDE REGEX "(^|/)${folder}/[^/]*.cpp$")
   set_source_files_properties(${group} PROPERTIES UNITY_GROUP ${folder})

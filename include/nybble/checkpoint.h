@@ -12,11 +12,24 @@ NYBBLE_API nybble_status nybble_checkpoint_open(const char* path, nybble_checkpo
 /* Matrices read from the checkpoint stay usable. */
 NYBBLE_API void nybble_checkpoint_free(nybble_checkpoint* checkpoint);
 
+/* What holds for the whole checkpoint. Pointers live as long as it does. */
+typedef struct nybble_checkpoint_info {
+  size_t struct_size;
+  const char* writer;  /* such as "GPTQModel", "Quark" or "GGUF", or an unknown quant_method; null if none is named */
+  const char* problem; /* why none of its quantized layers can be read, such as a rotation; otherwise null */
+  const char* const* warnings; /* for the user to see: keys that nybble does not know, tensors that need applying */
+  size_t warning_count;
+} nybble_checkpoint_info;
+#define NYBBLE_CHECKPOINT_INFO_INIT \
+  { sizeof(nybble_checkpoint_info), NULL, NULL, NULL, 0 }
+
+NYBBLE_API nybble_status nybble_checkpoint_describe(const nybble_checkpoint* checkpoint, nybble_checkpoint_info* info);
+
 typedef int32_t nybble_entry_kind;
 enum {
   NYBBLE_ENTRY_LAYER = 1,      /* a 4-bit layer, or a stack of experts */
   NYBBLE_ENTRY_DENSE = 2,      /* plain numbers, or a wider GGUF type such as Q6_K */
-  NYBBLE_ENTRY_UNSUPPORTED = 3 /* quantized in another way, or damaged */
+  NYBBLE_ENTRY_UNSUPPORTED = 3 /* quantized in another way, damaged, or more than a product */
 };
 
 /* A layer with all its tensors, or one tensor that belongs to no layer. Pointers live as long as the checkpoint. */
@@ -31,7 +44,7 @@ typedef struct nybble_entry {
   int64_t group_size; /* of a layer */
   uint64_t bytes;     /* in the files, without the bias; 0 if unknown */
   bool has_bias;
-  const void* data; /* of a dense tensor: its bytes as they are stored, not aligned */
+  const void* data; /* of an intact tensor that belongs to no layer: its bytes as they are stored, not aligned */
 } nybble_entry;
 #define NYBBLE_ENTRY_INIT \
   { sizeof(nybble_entry), 0, NULL, NULL, NULL, NULL, 0, 0, 0, false, NULL }
@@ -61,6 +74,7 @@ NYBBLE_API nybble_status nybble_checkpoint_warning(const nybble_checkpoint* chec
                                                    const char** warning);
 
 /* Writes a dense tensor that does not hold integers to a host view, which may be f64. Its columns are the tensor's last
- * dimension, and its rows all the others. */
+ * dimension, and its rows all the others. It also takes a tensor that is unsupported only because it changes the
+ * model's arithmetic, such as AWQ's act.scales, so that an engine can apply it. */
 NYBBLE_API nybble_status nybble_checkpoint_read_tensor(const nybble_checkpoint* checkpoint, const char* name,
                                                        const nybble_view* values, const nybble_threads* threads);

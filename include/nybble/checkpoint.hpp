@@ -34,10 +34,25 @@ struct Entry {
   const void* data = nullptr;  // valid while the checkpoint lives
 };
 
+// See nybble_checkpoint_info. A text that is null there is empty here.
+struct CheckpointInfo {
+  std::string writer;
+  std::string problem;
+  std::vector<std::string> warnings;
+};
+
 class Checkpoint {
  public:
   explicit Checkpoint(const std::filesystem::path& path)
       : handle_(detail::make(nybble_checkpoint_free, nybble_checkpoint_open, path.c_str())) {}
+
+  CheckpointInfo info() const {
+    const auto info =
+        detail::receive<nybble_checkpoint_info>(NYBBLE_CHECKPOINT_INFO_INIT, nybble_checkpoint_describe, handle());
+    return {info.writer != nullptr ? info.writer : "",
+            info.problem != nullptr ? info.problem : "",
+            {info.warnings, info.warnings + info.warning_count}};
+  }
 
   std::vector<Entry> entries() const {
     std::vector<Entry> all(detail::receive<size_t>(0, nybble_checkpoint_entry_count, handle()));

@@ -53,14 +53,26 @@ def _entry_of(fields: _core.Entry) -> Entry:
 
 
 class Checkpoint:
-    """A model folder, a .safetensors file or a .gguf file. Opening it reads only the headers."""
+    """A model folder, a .safetensors file or a .gguf file. Opening it reads only the headers.
+
+    Attributes:
+        writer: such as "GPTQModel", "Quark" or "GGUF", or an unknown quant_method; None if the files name none.
+        problem: why none of its quantized layers can be read, if that is so.
+        warnings: about the whole checkpoint. Opening it issues each of them.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         try:
-            self._handle = _core.Checkpoint(os.fspath(path))
+            self._handle = _core.Checkpoint(os.path.expanduser(path))
         except LookupError as error:
             raise FileNotFoundError(str(error)) from None
         self._examined: set[str] = set()
+        writer, problem, texts = self._handle.info()
+        self.writer: str | None = writer or None
+        self.problem: str | None = problem or None
+        self.warnings: tuple[str, ...] = tuple(texts)
+        for text in texts:
+            warnings.warn(text, stacklevel=2)
 
     def entries(self) -> list[Entry]:
         return [_entry_of(fields) for fields in self._handle.entries()]
@@ -85,14 +97,18 @@ class Checkpoint:
         return None if values is None else np.array(values, np.float32).reshape(self.find(name).shape[:-1])
 
     def read_tensor(self, name: str, dtype: Any = np.float32) -> Any:
-        """A dense entry: a tensor for one of torch's types, and otherwise a NumPy array. Integers keep their type."""
+        """A dense entry: a tensor for one of torch's types, and otherwise a NumPy array. Integers keep their type.
+
+        It also reads a tensor that is unsupported only because it must be applied, such as AWQ's `act.scales`.
+        """
         fields = self._handle.find(name)
         entry = _entry_of(fields)
-        if entry.kind == "dense" and entry.format in INTEGER_FORMATS:
-            integers = copy_from(fields[-1], entry.shape, INTEGER_FORMATS[entry.format])
+        address = fields[-1]
+        if address and entry.format in INTEGER_FORMATS:
+            integers = copy_from(address, entry.shape, INTEGER_FORMATS[entry.format])
             torch = sys.modules.get("torch")
             return torch.from_numpy(integers) if torch is not None and isinstance(dtype, torch.dtype) else integers
-        shape = entry.shape if entry.kind == "dense" else ()
+        shape = entry.shape if address else ()
         values = new_array((math.prod(shape[:-1]), math.prod(shape[-1:])), dtype)
         self._handle.read_tensor(name, framework_of("the tensor", values).view("the tensor", values, CPU, None))
         return values.reshape(shape)

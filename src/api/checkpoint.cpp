@@ -28,6 +28,15 @@ nybble_entry to_c(const formats::Entry& entry) {
           .data = entry.dense != nullptr ? entry.dense->data : nullptr};
 }
 
+nybble_checkpoint_info info_of(const formats::Checkpoint& checkpoint) {
+  const formats::Writer& writer = checkpoint.writer();
+  return {.struct_size = sizeof(nybble_checkpoint_info),
+          .writer = writer.name.empty() ? nullptr : writer.name.c_str(),
+          .problem = writer.problem ? writer.problem->what() : nullptr,
+          .warnings = checkpoint.warnings().data(),
+          .warning_count = checkpoint.warnings().size()};
+}
+
 }  // namespace
 
 nybble_status nybble_checkpoint_open(const char* path, nybble_checkpoint** checkpoint) {
@@ -35,6 +44,10 @@ nybble_status nybble_checkpoint_open(const char* path, nybble_checkpoint** check
 }
 
 void nybble_checkpoint_free(nybble_checkpoint* checkpoint) { delete checkpoint; }
+
+nybble_status nybble_checkpoint_describe(const nybble_checkpoint* checkpoint, nybble_checkpoint_info* info) {
+  return guarded([&] { write_struct("the info", info, info_of(checkpoint_of(checkpoint))); });
+}
 
 nybble_status nybble_checkpoint_entry_count(const nybble_checkpoint* checkpoint, size_t* count) {
   return guarded([&] { *not_null("the pointer for the count", count) = checkpoint_of(checkpoint).entries().size(); });

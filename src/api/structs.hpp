@@ -22,6 +22,9 @@ constexpr History<nybble_view> history(const nybble_view*) { return {NYBBLE_VIEW
 constexpr History<nybble_threads> history(const nybble_threads*) { return {NYBBLE_THREADS_INIT, 32}; }
 constexpr History<nybble_device_info> history(const nybble_device_info*) { return {NYBBLE_DEVICE_INFO_INIT, 40}; }
 constexpr History<nybble_entry> history(const nybble_entry*) { return {NYBBLE_ENTRY_INIT, 88}; }
+constexpr History<nybble_checkpoint_info> history(const nybble_checkpoint_info*) {
+  return {NYBBLE_CHECKPOINT_INFO_INIT, 40};
+}
 constexpr History<nybble_arrays> history(const nybble_arrays*) { return {NYBBLE_ARRAYS_INIT, 152}; }
 constexpr History<nybble_quantize_options> history(const nybble_quantize_options*) {
   return {NYBBLE_QUANTIZE_OPTIONS_INIT, 32};

@@ -2,6 +2,7 @@ target_sources(nybble_internal PRIVATE
   awq.cpp
   bitsandbytes.cpp
   checkpoint.cpp
+  comfy.cpp
   compressed_tensors.cpp
   config.cpp
   dense.cpp
@@ -22,5 +23,18 @@ target_sources(nybble_internal PRIVATE
   packing.cpp
   safetensors.cpp
   tensor.cpp
-  transpose.cpp)
+  torchao.cpp
+  transpose.cpp
+  writers/auto_round.cpp
+  writers/comfy.cpp
+  writers/compressed_tensors.cpp
+  writers/gptq_awq.cpp
+  writers/keys.cpp
+  writers/mlx.cpp
+  writers/modelopt.cpp
+  writers/quark.cpp
+  writers/self_describing.cpp
+  writers/torchao.cpp
+  writers/wildcards.cpp
+  writers/writer.cpp)
 target_link_libraries(nybble_internal PUBLIC nlohmann_json::nlohmann_json)

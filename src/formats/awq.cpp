@@ -1,5 +1,9 @@
 // AWQ's "gemm" layout: w[n, k] = scales[k / g, n] * (qweight[k, n] - qzeros[k / g, n]). Codes and zeros are packed
-// along N, eight to a word, with the even outputs in its low half.
+// along N, eight to a word, with the even outputs in its low half. Quark has it under these names and under its own,
+// and may make the nibbles ascend, or the codes and zeros two's complement.
+#include <algorithm>
+#include <utility>
+
 #include "formats/group_size.hpp"
 #include "formats/packing.hpp"
 #include "formats/transpose.hpp"
@@ -7,20 +11,90 @@
 namespace nybble::impl::formats {
 namespace {
 
-QuantizedMatrix read(const Module& module, const Format& format, const Threads& threads) {
-  using enum NibbleOrder;
-  QuantizedMatrix matrix(format);
-  transpose_nibbles(module.get("qweight").data, format.k, format.n, evens_then_odds, matrix.codes, threads);
-  transpose_nibbles(module.get("qzeros").data, format.groups, format.n, evens_then_odds, matrix.zeros, threads);
-  transpose_elements(module.get("scales"), matrix.planes[scale_plane], threads);
-  return matrix;
+struct AwqParts {
+  std::string_view codes;
+  std::string_view zeros;
+  std::string_view scales;
+};
+
+struct Signedness {
+  bool is_signed = false;
+  bool has_zeros = true;
+  const char* warning = nullptr;
+};
+
+// A group's zero point lies mid-range. Signed ones therefore gather on both sides of the wrap from 15 to 0.
+bool gather_at_the_wrap(const Tensor& zeros) {
+  const auto count = static_cast<int64_t>(2 * zeros.bytes);
+  int64_t below = 0;
+  int64_t above = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    below += get_nibble(zeros.data, i) >= 13 ? 1 : 0;
+    above += get_nibble(zeros.data, i) <= 2 ? 1 : 0;
+  }
+  return 10 * (below + above) >= 9 * count && 20 * std::min(below, above) >= count;
+}
+
+// AWQ's config has no word for the sign. A symmetric layer shows it: its zero points are 0 if signed, and otherwise 8.
+Signedness signedness_of(const Tensor& zeros, bool labelled_signed, const AwqLabel& label) {
+  const bool all_zero = zeros.contents().find_first_not_of('\0') == std::string_view::npos;
+  if (labelled_signed) return {true, !all_zero};
+  if (label.symmetric && all_zero) {
+    return {true, false,
+            label.order ? nullptr
+                        : "it is symmetric, but its zero points are 0 and not 8; its codes are read as two's "
+                          "complement, as Quark writes them"};
+  }
+  if (label.may_be_signed && gather_at_the_wrap(zeros)) {
+    fail(NYBBLE_UNSUPPORTED,
+         "its zero points look like those of Quark's asymmetric int4, which an AWQ config cannot tell from uint4; "
+         "export it in Quark's own format");
+  }
+  return {};
+}
+
+void recognize_gemm(const Module& module, const Writer& writer, const AwqParts& parts, Layer& layer) {
+  const Tensor& codes = module.get(parts.codes);
+  const Tensor& scales = module.get(parts.scales);
+  const int64_t k = codes.shape[0];
+  const int64_t groups = scales.shape[0];
+  const int64_t n = scales.shape[1];
+  layer.set_shape({n, k});
+  for (const int bits : {2, 3, 5, 6, 7, 8}) {
+    if (codes.shape[1] * 32 != n * bits) continue;
+    const std::string packing = std::exchange(layer.format, fmt::format("{} {}-bit", layer.format, bits));
+    fail(NYBBLE_UNSUPPORTED, "it is {}-bit {}", bits, packing);
+  }
+  const bool labelled_signed =
+      meaning_of(writer.codes_in_words, module, {meaning::uint4, meaning::int4}, layer) == meaning::int4;
+
+  module.allow_only({parts.codes, parts.zeros, parts.scales});
+  module.get(parts.codes, "I32", {k, ceil_div<int64_t>(n, 8)});
+  const Tensor& zeros = module.get(parts.zeros, "I32", {groups, ceil_div<int64_t>(n, 8)});
+  const auto labelled = labelled_group_size(k, groups, writer);
+  const Format kind = layer.complete({.group_size = labelled ? *labelled : even_group_size(k, groups),
+                                      .scale_type = module.get_floats(parts.scales, {groups, n}).float_type().value()});
+
+  const AwqLabel& label = writer.awq;
+  layer.warning = [=, &zeros, &label] { return signedness_of(zeros, labelled_signed, label).warning; };
+  layer.read = [=, &codes, &zeros, &scales, &label](int64_t /*expert*/, const Threads& threads) {
+    const Signedness signedness = signedness_of(zeros, labelled_signed, label);
+    Format format = kind;
+    format.signed_codes = signedness.is_signed;
+    format.has_zeros = signedness.has_zeros;
+    const NibbleOrder order = label.order.value_or(NibbleOrder::evens_then_odds);
+    QuantizedMatrix matrix(format);
+    transpose_nibbles(codes.data, k, n, order, matrix.codes, threads);
+    if (format.has_zeros) transpose_nibbles(zeros.data, groups, n, order, matrix.zeros, threads);
+    transpose_elements(scales, matrix.planes[scale_plane], threads);
+    return matrix;
+  };
 }
 
 // Which of AWQ's layouts these tensors are in, if any. GPTQ has the same names, but as many columns as its scales.
-std::optional<std::string> layout_of(const Tensor& qweight, const Tensor& scales, const Config& config) {
-  auto labelled = config.text({"version", "format"});
+std::optional<std::string> layout_of(const Tensor& qweight, const Tensor& scales, const AwqLabel& label) {
   const bool packed_along_n = qweight.shape[1] < scales.shape[1] && scales.shape[0] < qweight.shape[0];
-  if (config.text({"quant_method", "method"}) == "awq" && labelled.value_or("gemm") != "gemm") return labelled;
+  if (!label.other_layout.empty()) return label.other_layout;
   if (qweight.type == "I16" && qweight.shape[0] * 4 == scales.shape[1]) return "gemv_fast";
   if (qweight.shape[1] > scales.shape[1] && qweight.shape[0] == scales.shape[0]) return "gemv";
   return packed_along_n ? std::optional("gemm") : std::nullopt;
@@ -28,36 +102,36 @@ std::optional<std::string> layout_of(const Tensor& qweight, const Tensor& scales
 
 }  // namespace
 
-bool recognize_awq(const Module& module, const Config& config, Layer& layer) {
+bool recognize_awq(const Module& module, const Writer& writer, Layer& layer) {
   const Tensor* qweight = module.find("qweight");
   const Tensor* scales = module.find("scales");
   if (qweight == nullptr || scales == nullptr || qweight->shape.size() != 2 || scales->shape.size() != 2) return false;
-  const auto layout = layout_of(*qweight, *scales, config);
+  const auto layout = layout_of(*qweight, *scales, writer.awq);
   if (!layout) return false;
   layer.format = "AWQ";
   if (layout != "gemm") {
     layer.format += " " + *layout;
     fail(NYBBLE_UNSUPPORTED, "it is AWQ in the {} layout", *layout);
   }
+  recognize_gemm(module, writer, {"qweight", "qzeros", "scales"}, layer);
+  return true;
+}
 
-  const int64_t k = qweight->shape[0];
-  const int64_t groups = scales->shape[0];
-  const int64_t n = scales->shape[1];
-  layer.set_shape({n, k});
-  for (const int bits : {2, 3, 8}) {
-    if (qweight->shape[1] * 32 != n * bits) continue;
-    layer.format = fmt::format("AWQ {}-bit", bits);
-    fail(NYBBLE_UNSUPPORTED, "it is {}-bit AWQ", bits);
+bool recognize_quark_integers(const Module& module, const Writer& writer, Layer& layer) {
+  const Tensor* weight = module.find("weight");
+  const Tensor* scales = module.find("weight_scale");
+  if (weight == nullptr || scales == nullptr || weight->type != "I32" || weight->shape.size() != 2) return false;
+  layer.format = "Quark";
+  if (!writer.awq.order) {
+    fail(NYBBLE_UNSUPPORTED, "it has Quark's tensors, but no config gives its export.pack_method");
   }
-
-  module.allow_only({"qweight", "qzeros", "scales"});
-  module.get("qweight", "I32", {k, ceil_div<int64_t>(n, 8)});
-  module.get("qzeros", "I32", {groups, ceil_div<int64_t>(n, 8)});
-  const auto labelled = labelled_group_size(k, groups, config);
-  const Format format = layer.complete({.group_size = labelled ? *labelled : even_group_size(k, groups),
-                                        .scale_type = module.get_floats("scales", {groups, n}).float_type().value(),
-                                        .has_zeros = true});
-  layer.read = [=](int64_t /*expert*/, const Threads& threads) { return read(module, format, threads); };
+  // Any scheme but groups has other shapes, and is named here.
+  meaning_of(writer.codes_in_words, module, {meaning::uint4, meaning::int4}, layer);
+  if (scales->shape.size() != 2) {
+    fail(NYBBLE_BAD_FILE, "tensor '{}' is {}; it must have a row for each group", scales->name,
+         scales->type_and_shape());
+  }
+  recognize_gemm(module, writer, {"weight", "weight_zero_point", "weight_scale"}, layer);
   return true;
 }
 

@@ -1,6 +1,5 @@
 // bitsandbytes NF4 and FP4: w = quant_map[code] * absmax[block], over the flattened matrix, with the first code of a
 // byte in its high nibble. The shape and the block size are JSON in a tensor of bytes.
-#include <algorithm>
 #include <numeric>
 
 #include "formats/json.hpp"
@@ -56,7 +55,7 @@ int64_t group_size_within_rows(int64_t k, int64_t block_size) {
 
 }  // namespace
 
-bool recognize_bitsandbytes(const Module& module, const Config& /*config*/, Layer& layer) {
+bool recognize_bitsandbytes(const Module& module, const Writer& /*writer*/, Layer& layer) {
   const bool is_fp4 = module.find("weight.quant_state.bitsandbytes__fp4") != nullptr;
   const char* state_part = is_fp4 ? "weight.quant_state.bitsandbytes__fp4" : "weight.quant_state.bitsandbytes__nf4";
   if (module.find(state_part) == nullptr && module.find("weight.absmax") == nullptr) return false;
@@ -88,8 +87,7 @@ bool recognize_bitsandbytes(const Module& module, const Config& /*config*/, Laye
     QuantizedMatrix matrix(format);
     threads.for_each(format.n, format.k, [&](int64_t row) {
       const int64_t first = expert * per_expert + row * format.k;
-      std::transform(codes.data + first / 2, codes.data + (first + format.k) / 2, matrix.code_row(row),
-                     [](uint8_t pair) { return static_cast<uint8_t>(pair << 4 | pair >> 4); });
+      copy_swapping_nibbles({codes.data + first / 2, codes.data + (first + format.k) / 2}, matrix.code_row(row));
       uint8_t* row_scales = matrix.plane_row(scale_plane, row);
       for (int64_t group = 0; group < format.groups; ++group) {
         store_unaligned(row_scales, group, scales[(first + group * group_size) / block_size]);

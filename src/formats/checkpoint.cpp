@@ -10,14 +10,16 @@ namespace nybble::impl::formats {
 namespace {
 
 // The first to recognize a module has it.
-constexpr std::array packings{
-    recognize_gguf,         recognize_awq,      recognize_gptq,    recognize_compressed_tensors,
-    recognize_bitsandbytes, recognize_modelopt, recognize_gpt_oss, recognize_mlx,
-    recognize_other};
+constexpr std::array packings{recognize_gguf,         recognize_torchao,
+                              recognize_comfy,        recognize_awq,
+                              recognize_gptq,         recognize_compressed_tensors,
+                              recognize_bitsandbytes, recognize_quark_integers,
+                              recognize_modelopt,     recognize_gpt_oss,
+                              recognize_mlx,          recognize_other};
 
 constexpr const char* supported =
-    "; nybble multiplies 4-bit GPTQ, AWQ (gemm), compressed-tensors, bitsandbytes, MLX, ModelOpt NVFP4, gpt-oss, and "
-    "GGUF's Q4_0, Q4_1, Q4_K, IQ4_NL, IQ4_XS, MXFP4 and NVFP4";
+    "; nybble multiplies 4-bit GPTQ, AWQ (gemm), compressed-tensors, AutoRound, Quark, bitsandbytes, MLX, torchao, "
+    "gpt-oss, ModelOpt's and ComfyUI's FP4, and GGUF's Q4_0, Q4_1, Q4_K, IQ4_NL, IQ4_XS, MXFP4 and NVFP4";
 
 constexpr std::string_view weight_suffix = ".weight";
 
@@ -39,18 +41,20 @@ auto reading(const Entry& entry, const Read& read) {
 }
 
 // Nothing, if the module is not quantized.
-std::optional<Entry> layer_entry(const Module& module, const Config& config) {
+std::optional<Entry> layer_entry(const Module& module, const Writer& writer) {
   const std::string& stem = module.stem;
   Entry entry{.name = stem};
   try {
-    if (std::ranges::none_of(packings, [&](auto recognize) { return recognize(module, config, entry.layer); })) {
+    if (std::ranges::any_of(packings, [&](auto recognize) { return recognize(module, writer, entry.layer); })) {
+      const Shape outputs(entry.layer.shape.begin(), entry.layer.shape.end() - 1);
+      if (module.find("bias") != nullptr) entry.bias = &module.get_floats("bias", outputs);
+    } else if (!writer.problem || !may_be_quantized(module)) {
       return {};
     }
-    const Shape outputs(entry.layer.shape.begin(), entry.layer.shape.end() - 1);
-    if (module.find("bias") != nullptr) entry.bias = &module.get_floats("bias", outputs);
   } catch (const Error& error) {
     entry.problem = about(stem, error);
   }
+  if (writer.problem) entry.problem = about(stem, *writer.problem);
   // A damaged tensor is the cause of whatever else looks wrong.
   for (const auto& [part, tensor] : module.parts) {
     if (tensor->problem) entry.problem = about(stem, *tensor->problem);
@@ -60,12 +64,28 @@ std::optional<Entry> layer_entry(const Module& module, const Config& config) {
   return entry;
 }
 
-Entry tensor_entry(const Tensor& tensor) {
-  return {.name = tensor.name,
-          .layer = {.format = tensor.type, .shape = tensor.shape},
-          .bytes = tensor.bytes,
-          .dense = tensor.problem ? nullptr : &tensor,
-          .problem = tensor.problem ? std::optional(about(tensor.name, *tensor.problem)) : std::nullopt};
+// What a tensor outside the quantized layers does to the model, if its quantizer added it. No model has a place for it.
+const char* effect_of_stray(const Module& module, std::string_view part, const Writer& writer) {
+  if (part.ends_with("pre_quant_scale")) return "the input of its module must be multiplied by it";
+  if (part == "input_rotation") return "the input of its module must be rotated by it";
+  if (part == "scales" && module.parts.size() == 1 && writer.may_scale_activations) {
+    return "the output of its activation must be divided by it";
+  }
+  return nullptr;
+}
+
+Entry tensor_entry(const Tensor& tensor, const char* effect) {
+  Entry entry{.name = tensor.name,
+              .layer = {.format = tensor.type, .shape = tensor.shape},
+              .bytes = tensor.bytes,
+              .dense = tensor.problem ? nullptr : &tensor,
+              .problem = tensor.problem ? std::optional(about(tensor.name, *tensor.problem)) : std::nullopt};
+  if (effect != nullptr && !entry.problem) {
+    entry.problem = Error(NYBBLE_UNSUPPORTED,
+                          fmt::format("tensor '{}' belongs to no 4-bit layer, but changes the model's arithmetic: {}",
+                                      tensor.name, effect));
+  }
+  return entry;
 }
 
 const Entry* nearest_layer(std::span<const Entry> entries, std::string_view typed) {
@@ -82,12 +102,15 @@ const Entry* nearest_layer(std::span<const Entry> entries, std::string_view type
 
 }  // namespace
 
-Checkpoint::Checkpoint(const std::filesystem::path& path) : path_(path.string()), model_(open_model(path)) {
+Checkpoint::Checkpoint(const std::filesystem::path& path)
+    : path_(path.string()), model_(open_model(path)), writer_(identify_writer(model_)) {
   for (const Module& module : modules_of(model_.tensors)) {
-    if (auto entry = layer_entry(module, model_.config)) {
+    if (auto entry = layer_entry(module, writer_)) {
       entries_.push_back(std::move(*entry));
     } else {
-      for (const auto& [part, tensor] : module.parts) entries_.push_back(tensor_entry(*tensor));
+      for (const auto& [part, tensor] : module.parts) {
+        entries_.push_back(tensor_entry(*tensor, effect_of_stray(module, part, writer_)));
+      }
     }
   }
   std::ranges::sort(entries_, in_natural_order, &Entry::name);
@@ -96,6 +119,19 @@ Checkpoint::Checkpoint(const std::filesystem::path& path) : path_(path.string())
       fail(NYBBLE_BAD_FILE, "{} has both a layer and a tensor named '{}'", path_, entry.name);
     }
   }
+  gather_warnings();
+}
+
+// An engine that asks for tensors by name would meet none of these.
+void Checkpoint::gather_warnings() {
+  if (writer_.warning) warnings_.push_back(*writer_.warning);
+  if (writer_.problem && std::ranges::all_of(entries_, &Entry::dense)) warnings_.emplace_back(writer_.problem->what());
+  const auto is_stray = [](const Entry& entry) { return entry.dense != nullptr && entry.problem; };
+  if (const auto first = std::ranges::find_if(entries_, is_stray); first != entries_.end()) {
+    const auto others = std::ranges::count_if(entries_, is_stray) - 1;
+    warnings_.push_back(first->problem->what() + (others > 0 ? fmt::format(" (and {} more like it)", others) : ""));
+  }
+  for (const std::string& warning : warnings_) warning_texts_.push_back(warning.c_str());
 }
 
 const Entry& Checkpoint::find(std::string_view name) const {
@@ -142,7 +178,7 @@ void Checkpoint::read_bias(std::string_view name, const View& bias) const {
 
 void Checkpoint::read_tensor(std::string_view name, const View& values, const Threads& threads) const {
   const Entry& entry = find(name);
-  if (entry.problem) throw Error(*entry.problem);
+  if (entry.problem && entry.dense == nullptr) throw Error(*entry.problem);
   require(entry.dense != nullptr, "'{}' is a 4-bit layer; read it as a matrix, and dequantize that", entry.name);
   read_dense(*entry.dense, values, threads);
 }

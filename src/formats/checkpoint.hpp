@@ -21,7 +21,7 @@ struct Entry {
   Layer layer = {};
   uint64_t bytes = 0;
   const Tensor* bias = nullptr;
-  const Tensor* dense = nullptr;
+  const Tensor* dense = nullptr;  // with a problem too, if it is readable but must not be overlooked
   std::optional<Error> problem = {};
 };
 
@@ -34,6 +34,11 @@ class Checkpoint {
   // By name, with numbers in order: "layers.2" comes before "layers.10".
   std::span<const Entry> entries() const { return entries_; }
 
+  const Writer& writer() const { return writer_; }
+
+  // About the whole checkpoint. As C strings, which live as long as it does.
+  std::span<const char* const> warnings() const { return warning_texts_; }
+
   const Entry& find(std::string_view name) const;
   QuantizedMatrix read_layer(std::string_view name, std::optional<int64_t> expert, const Threads& threads) const;
   void read_bias(std::string_view name, const View& bias) const;
@@ -42,11 +47,15 @@ class Checkpoint {
 
  private:
   const Entry& find_layer(std::string_view name) const;
+  void gather_warnings();
 
   std::string path_;
   Model model_;
+  Writer writer_;
   std::vector<Entry> entries_;
   std::map<std::string_view, const Entry*> by_name_;
+  std::vector<std::string> warnings_;
+  std::vector<const char*> warning_texts_;
 };
 
 }  // namespace nybble::impl::formats

@@ -9,24 +9,26 @@
 namespace nybble::impl::formats {
 namespace {
 
-// A transform that is not folded into the weights must be applied to x or y.
-void require_no_transform(const Config& config) {
-  for (const char* location : {"input", "output"}) {
-    if (!config.anywhere("apply.location").contains(location)) continue;
-    fail(NYBBLE_UNSUPPORTED, "the config's transform_config rotates the {} of layers as they run", location);
-  }
-}
+// A sign, and three bits of quarters.
+constexpr Table mxint4_table{0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 1.75, -0.0, -0.25, -0.5, -0.75, -1, -1.25, -1.5, -1.75};
 
-void recognize_fp4(const Module& module, const Tensor& codes, Layer& layer) {
+// AutoRound has these tensors too, and its MXINT4 differs from MXFP4 only in the levels.
+void recognize_fp4(const Module& module, const Writer& writer, const Tensor& codes, Layer& layer) {
   const Tensor& subscales = module.get("weight_scale");
-  const bool is_nvfp4 = subscales.type == "F8_E4M3";
-  layer.format += is_nvfp4 ? " NVFP4" : " MXFP4";
   layer.set_shape(unpacked_shape(codes, 2));
-  module.allow_only({"weight_packed", "weight_scale", "weight_global_scale", "weight_shape"});
+  const std::string levels = meaning_of(writer.codes_in_bytes, module, {meaning::e2m1, meaning::mxint4}, layer);
+  const bool is_nvfp4 = subscales.type == "F8_E4M3";
   Format kind = is_nvfp4 ? nvfp4 : mxfp4;
   kind.scales_divide = true;
+  if (levels == meaning::mxint4) {
+    layer.format = "AutoRound MXINT4";
+    kind.table = mxint4_table;
+  } else {
+    layer.format += is_nvfp4 ? " NVFP4" : " MXFP4";
+  }
+  module.allow_only({"weight_packed", "weight_scale", "weight_global_scale", "weight_shape"});
   const char* global = "weight_global_scale";
-  set_fp4_reader(kind, codes, subscales, is_nvfp4 ? &module.get(global) : module.find(global), layer);
+  set_fp4_reader(kind, {codes, subscales, is_nvfp4 ? &module.get(global) : module.find(global)}, layer);
 }
 
 // Only weight_shape tells how many codes a word holds.
@@ -58,9 +60,9 @@ void require_4_bits(const Tensor& codes, Layer& layer) {
 }
 
 // Scales and zero points may serve a band of rows, or all of them.
-int64_t rows_per_band(int64_t n, int64_t bands, const Config& config) {
+int64_t rows_per_band(int64_t n, int64_t bands, const Writer& writer) {
   if (bands == n || bands == 1) return n / bands;
-  if (const auto rows = labelled_size(n, bands, config, "weights.block_structure")) return *rows;
+  if (const auto rows = labelled_size(n, bands, writer.group_sizes.of_blocks)) return *rows;
   fail(NYBBLE_BAD_FILE, "its {} outputs have {} rows of scales; it needs a config with a block_structure that fits", n,
        bands);
 }
@@ -98,9 +100,9 @@ struct IntegerLayer {
   const Tensor* group_index;
 };
 
-const Tensor* find_zeros(const Module& module, const Config& config, const Tensor& scales, const Layer& layer) {
+const Tensor* find_zeros(const Module& module, const Writer& writer, const Tensor& scales, const Layer& layer) {
   const Tensor* zeros = module.find("weight_zero_point");
-  if (zeros == nullptr && config.anywhere("weights.symmetric") != Config::Values{"false"}) return nullptr;
+  if (zeros == nullptr && !writer.always_has_zeros) return nullptr;
   if (zeros != nullptr && zeros->type == "I8") return &module.get("weight_zero_point", "I8", scales.shape);
   Shape shape = layer.with_columns(scales.shape.size() < 2 ? 1 : scales.shape.back());
   shape[shape.size() - 2] = ceil_div<int64_t>(layer.n(), 8);
@@ -114,7 +116,7 @@ const Tensor* find_group_index(const Module& module, const Layer& layer) {
   return load_unaligned<int32_t>(index.contents().data()) != -1 ? &index : nullptr;
 }
 
-void recognize_integers(const Module& module, const Config& config, const Tensor& codes, Layer& layer) {
+void recognize_integers(const Module& module, const Writer& writer, const Tensor& codes, Layer& layer) {
   module.allow_only({"weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"});
   Shape shape = unpacked_shape(codes, 1);
   shape.back() = inputs_of(module.get("weight_shape"), shape[shape.size() - 2]);
@@ -131,26 +133,25 @@ void recognize_integers(const Module& module, const Config& config, const Tensor
   }
   const int64_t groups = one_scale ? 1 : scales.shape.back();
   const Tensor* group_index = find_group_index(module, layer);
-  const Tensor* zeros = find_zeros(module, config, scales, layer);
-  const Format format = layer.complete({.group_size = group_size_of(layer.k(), groups, group_index != nullptr, config),
+  const Tensor* zeros = find_zeros(module, writer, scales, layer);
+  const Format format = layer.complete({.group_size = group_size_of(layer.k(), groups, group_index != nullptr, writer),
                                         .scale_type = scales.float_type().value(),
                                         .has_zeros = zeros != nullptr},
                                        groups);
-  const int64_t band_rows = rows_per_band(layer.n(), one_scale ? 1 : scales.shape[rank - 2], config);
+  const int64_t band_rows = rows_per_band(layer.n(), one_scale ? 1 : scales.shape[rank - 2], writer);
   layer.read = IntegerLayer{format, layer.experts(), band_rows, &codes, &scales, zeros, group_index};
 }
 
 }  // namespace
 
-bool recognize_compressed_tensors(const Module& module, const Config& config, Layer& layer) {
+bool recognize_compressed_tensors(const Module& module, const Writer& writer, Layer& layer) {
   const Tensor* codes = module.find("weight_packed");
   if (codes == nullptr) return false;
   layer.format = "compressed-tensors";
-  require_no_transform(config);
   if (codes->type == "U8") {
-    recognize_fp4(module, *codes, layer);
+    recognize_fp4(module, writer, *codes, layer);
   } else {
-    recognize_integers(module, config, module.get("weight_packed", "I32", codes->shape), layer);
+    recognize_integers(module, writer, module.get("weight_packed", "I32", codes->shape), layer);
   }
   return true;
 }

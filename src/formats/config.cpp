@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <charconv>
+#include <utility>
 
 #include "core/error.hpp"
-#include "formats/json.hpp"
 #include "formats/mapped_file.hpp"
 
 namespace nybble::impl::formats {
@@ -21,86 +21,164 @@ Json read_if_present(const std::filesystem::path& path) {
   return parse_json_object(file.text(), file.name());
 }
 
-}  // namespace
-
-std::string lower_case(std::string text) {
-  for (char& letter : text) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
-  return text;
+char lower_letter(char letter) {
+  return letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
 }
 
-Config::Config(const std::filesystem::path& folder) {
-  add(read_if_present(folder / "quantize_config.json"), "");
-  add(read_if_present(folder / "quant_config.json"), "");
-  const Json model = read_if_present(folder / "config.json");
-  for (const Json* level : {&model, &member(model, "text_config")}) {
-    for (const char* key : {"quantization_config", "compression_config", "quantization"}) {
-      if (member(*level, key).is_object()) add(member(*level, key), "");
+std::string text_of(const Json& value) {
+  if (value.is_structured()) return "";
+  if (value.is_number_float()) return fmt::format("{}", value.get<double>());
+  return lower_case(value.is_string() ? value.get<std::string>() : value.dump());
+}
+
+void collect(const Json& json, std::string_view pattern, const std::string& key, const std::string& name,
+             std::vector<Config::Setting>& found) {
+  if (json.is_array()) {
+    for (const Json& element : json) collect(element, pattern, key, name, found);
+  } else if (pattern.empty()) {
+    if (!json.is_null()) found.push_back({key, name, text_of(json), &json});
+  } else if (json.is_object()) {
+    for (const auto& [inner, value] : json.get_ref<const Json::object_t&>()) {
+      const auto rest = rest_of_pattern(pattern, inner);
+      if (rest) collect(value, *rest, key.empty() ? inner : fmt::format("{}.{}", key, inner), inner, found);
     }
   }
 }
 
-void Config::add(const Json& json, const std::string& key) {
-  if (settings_ == max_settings || key.size() > max_key_bytes) {
+int64_t integer_of(const Config::Setting& setting) {
+  const char* end = setting.value.data() + setting.value.size();
+  int64_t value = 0;
+  if (const auto [rest, error] = std::from_chars(setting.value.data(), end, value);
+      rest != end || error != std::errc()) {
+    fail(NYBBLE_BAD_FILE, "the config's {} is '{}'; it must be a whole number", setting.key, setting.value);
+  }
+  return value;
+}
+
+bool flag_of(const Config::Setting& setting) {
+  if (!is_one_of(setting.value, "true|1|false|0")) {
+    fail(NYBBLE_BAD_FILE, "the config's {} is '{}'; it must be true or false", setting.key, setting.value);
+  }
+  return is_one_of(setting.value, "true|1");
+}
+
+}  // namespace
+
+std::string lower_case(std::string text) {
+  std::ranges::transform(text, text.begin(), lower_letter);
+  return text;
+}
+
+bool is_one_of(std::string_view word, std::string_view alternatives) {
+  while (!alternatives.empty()) {
+    const std::string_view first = alternatives.substr(0, alternatives.find('|'));
+    if (std::ranges::equal(word, first, {}, lower_letter)) return true;
+    alternatives.remove_prefix(std::min(first.size() + 1, alternatives.size()));
+  }
+  return false;
+}
+
+std::optional<std::string_view> rest_of_pattern(std::string_view pattern, std::string_view name) {
+  const std::string_view first = pattern.substr(0, pattern.find('.'));
+  if (first != "*" && !is_one_of(name, first)) return std::nullopt;
+  return pattern.substr(std::min(first.size() + 1, pattern.size()));
+}
+
+bool is_set(const Json& value) {
+  if (value.is_structured()) return std::any_of(value.begin(), value.end(), is_set);
+  const std::string text = text_of(value);
+  return !value.is_null() && !text.empty() && text != "false";
+}
+
+Config::Config(const std::filesystem::path& folder) {
+  add(read_if_present(folder / "quantize_config.json"));
+  add(read_if_present(folder / "quant_config.json"));
+  const Json model = read_if_present(folder / "config.json");
+  for (const Json* level : {&model, &member(model, "text_config")}) {
+    for (const char* key : {"quantization_config", "compression_config", "quantization"}) add(member(*level, key));
+  }
+  add(read_if_present(folder / "hf_quant_config.json"));
+}
+
+Config Config::within(const Setting& setting) {
+  Config config;
+  config.add(*setting.json);
+  return config;
+}
+
+void Config::add(Json source) {
+  if (!source.is_object()) return;
+  // ModelOpt and the first compressed-tensors wrap most of their settings once more.
+  for (const char* key : {"quantization", "quantization_config"}) {
+    if (!member(source, key).is_object()) continue;
+    add(std::move(source[key]));
+    source.erase(key);
+  }
+  count(source, 0);
+  sources_.push_back(std::move(source));
+}
+
+void Config::count(const Json& json, size_t key_bytes) {
+  if (settings_ == max_settings || key_bytes > max_key_bytes) {
     fail(NYBBLE_BAD_FILE, "the quantization config has more than {} settings, or a key of more than {} bytes",
          max_settings, max_key_bytes);
   }
   if (json.is_object()) {
     for (const auto& [name, value] : json.get_ref<const Json::object_t&>()) {
-      add(value, key + (key.empty() ? "" : ".") + lower_case(name));
+      count(value, key_bytes + (key_bytes == 0 ? 0 : 1) + name.size());
     }
   } else if (json.is_array()) {
-    for (const Json& element : json) add(element, key);
+    for (const Json& element : json) count(element, key_bytes);
   } else if (!json.is_null()) {
-    const std::string value = json.is_number_float()
-                                  ? fmt::format("{}", json.get<double>())
-                                  : lower_case(json.is_string() ? json.get<std::string>() : json.dump());
-    first_.try_emplace(key, Setting{key, value, settings_++});
-    const size_t last_dot = key.rfind('.');
-    by_ending_[key.substr(last_dot + 1)].insert(value);
-    if (last_dot != std::string::npos) by_ending_[key.substr(key.rfind('.', last_dot - 1) + 1)].insert(value);
+    ++settings_;
   }
 }
 
-const Config::Setting* Config::find(Keys keys) const {
-  const Setting* earliest = nullptr;
-  for (const std::string_view key : keys) {
-    const auto found = first_.find(key);
-    if (found != first_.end() && (earliest == nullptr || found->second.position < earliest->position)) {
-      earliest = &found->second;
-    }
+void Config::remove_sources(const std::function<bool(const Config& source)>& unwanted) {
+  for (Json& source : std::exchange(*this, {}).sources_) {
+    Config alone;
+    alone.add(source);
+    if (!unwanted(alone)) add(std::move(source));
   }
-  return earliest;
 }
 
-std::optional<std::string> Config::text(Keys keys) const {
-  const Setting* setting = find(keys);
-  return setting != nullptr ? std::optional(setting->value) : std::nullopt;
+std::vector<Config::Setting> Config::find_all(std::string_view pattern) const {
+  std::vector<Setting> found;
+  for (const Json& source : sources_) collect(source, pattern, "", "", found);
+  return found;
 }
 
-std::optional<int64_t> Config::integer(Keys keys) const {
-  const Setting* setting = find(keys);
-  if (setting == nullptr) return std::nullopt;
-  const char* end = setting->value.data() + setting->value.size();
-  int64_t value = 0;
-  if (const auto [rest, error] = std::from_chars(setting->value.data(), end, value);
-      rest != end || error != std::errc()) {
-    fail(NYBBLE_BAD_FILE, "the config's {} is '{}'; it must be a whole number", setting->key, setting->value);
-  }
-  return value;
+std::set<std::string> Config::texts(std::string_view pattern) const {
+  std::set<std::string> values;
+  for (const Setting& setting : find_all(pattern)) values.insert(setting.value);
+  return values;
 }
 
-std::optional<bool> Config::flag(Keys keys) const {
-  const Setting* setting = find(keys);
-  if (setting == nullptr) return std::nullopt;
-  if (setting->value == "true" || setting->value == "1") return true;
-  if (setting->value == "false" || setting->value == "0") return false;
-  fail(NYBBLE_BAD_FILE, "the config's {} is '{}'; it must be true or false", setting->key, setting->value);
+std::vector<int64_t> Config::integers(std::string_view pattern) const {
+  std::vector<int64_t> values;
+  std::ranges::transform(find_all(pattern), std::back_inserter(values), integer_of);
+  return values;
 }
 
-const Config::Values& Config::anywhere(std::string_view ending) const {
-  static const Values none;
-  const auto found = by_ending_.find(ending);
-  return found != by_ending_.end() ? found->second : none;
+std::set<bool> Config::flags(std::string_view pattern) const {
+  std::set<bool> values;
+  for (const Setting& setting : find_all(pattern)) values.insert(flag_of(setting));
+  return values;
+}
+
+std::optional<std::string> Config::text(std::string_view pattern) const {
+  const auto found = find_all(pattern);
+  return found.empty() ? std::nullopt : std::optional(found[0].value);
+}
+
+std::optional<int64_t> Config::integer(std::string_view pattern) const {
+  const auto found = find_all(pattern);
+  return found.empty() ? std::nullopt : std::optional(integer_of(found[0]));
+}
+
+std::optional<bool> Config::flag(std::string_view pattern) const {
+  const auto found = find_all(pattern);
+  return found.empty() ? std::nullopt : std::optional(flag_of(found[0]));
 }
 
 }  // namespace nybble::impl::formats

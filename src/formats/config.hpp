@@ -2,52 +2,70 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <initializer_list>
-#include <map>
-#include <nlohmann/json_fwd.hpp>
+#include <functional>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
+#include <vector>
+
+#include "formats/json.hpp"
 
 namespace nybble::impl::formats {
 
-// A model's quantization settings, from whichever files hold them. It knows no format: each packing asks for its own.
+// A model's quantization settings, from whichever files hold them. It knows no writer: each asks for its own keys.
 //
-// Keys and values are in lower case. A nested key is joined by dots, and each element of a list is a value.
+// A key is asked for by a pattern such as "dynamic.*.sym|bits": names joined by dots, where `*` is any one name and `|`
+// parts alternatives. Letter case makes no difference, and each element of a list is a setting under the list's key.
 class Config {
  public:
-  // The spellings of one key.
-  using Keys = std::initializer_list<std::string_view>;
-  using Values = std::set<std::string, std::less<>>;
+  struct Setting {
+    std::string key;    // the whole of it, as the file spells it
+    std::string name;   // its last name
+    std::string value;  // in lower case; empty for an object
+    const Json* json;   // valid until the config changes
+  };
 
   Config() = default;
   explicit Config(const std::filesystem::path& folder);
 
-  bool empty() const { return first_.empty(); }
+  // The settings within one that is an object.
+  static Config within(const Setting& setting);
 
-  // The first setting under any of the keys. One that is null counts as absent.
-  std::optional<std::string> text(Keys keys) const;
-  std::optional<int64_t> integer(Keys keys) const;
-  std::optional<bool> flag(Keys keys) const;
+  // An object of settings, which yield to those that came before. Anything else is passed over.
+  void add(Json source);
+  void remove_sources(const std::function<bool(const Config& source)>& unwanted);
+  std::span<const Json> sources() const { return sources_; }
+  bool empty() const { return settings_ == 0; }
 
-  // The values of all keys that end in these one or two names, as those of single modules do.
-  const Values& anywhere(std::string_view ending) const;
+  // A setting that is null counts as absent, here and below.
+  std::vector<Setting> find_all(std::string_view pattern) const;
+  bool has(std::string_view pattern) const { return !find_all(pattern).empty(); }
+  std::set<std::string> texts(std::string_view pattern) const;
+  std::vector<int64_t> integers(std::string_view pattern) const;
+  std::set<bool> flags(std::string_view pattern) const;
+
+  // The first setting that fits.
+  std::optional<std::string> text(std::string_view pattern) const;
+  std::optional<int64_t> integer(std::string_view pattern) const;
+  std::optional<bool> flag(std::string_view pattern) const;
 
  private:
-  struct Setting {
-    std::string key;
-    std::string value;
-    size_t position;
-  };
+  void count(const Json& json, size_t key_bytes);
 
-  void add(const nlohmann::json& json, const std::string& key);
-  const Setting* find(Keys keys) const;
-
+  std::vector<Json> sources_;
   size_t settings_ = 0;
-  std::map<std::string, Setting, std::less<>> first_;
-  std::map<std::string, Values, std::less<>> by_ending_;
 };
+
+// Whether the word is among alternatives such as "gemm|gemv", in any letter case.
+bool is_one_of(std::string_view word, std::string_view alternatives);
+
+// Takes the first name off a pattern, if a key's name fits it.
+std::optional<std::string_view> rest_of_pattern(std::string_view pattern, std::string_view name);
+
+// Whether a value holds anything but null, false and empty texts.
+bool is_set(const Json& value);
 
 std::string lower_case(std::string text);
 

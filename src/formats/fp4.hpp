@@ -22,17 +22,30 @@ inline constexpr Format nvfp4 = fp4_format(16, Subscale::e4m3);
 // One number for a layer or one for each expert; 1 if there is no such tensor.
 class GlobalScale {
  public:
-  GlobalScale(const Tensor* tensor, const Layer& layer);
+  GlobalScale(const Tensor* tensor, const Layer& layer, float divisor = 1);
 
   // Every row gets its own copy, and so keeps it when matrices are joined.
   void fill(int64_t expert, QuantizedMatrix& matrix) const;
 
  private:
   const Tensor* tensor_;
+  float divisor_;
 };
 
-// Completes a layer that has its shape, and whose codes and subscales are dense rows in the matrix's own order.
-void set_fp4_reader(const Format& kind, const Tensor& codes, const Tensor& subscales, const Tensor* global_scale,
-                    Layer& layer);
+struct Fp4Tensors {
+  const Tensor& codes;
+  const Tensor& subscales;
+  const Tensor* global_scale = nullptr;
+  float global_divisor = 1;
+  bool high_nibble_first = false;
+  bool tiled_subscales = false;  // as cuBLAS takes them
+  Shape true_shape = {};         // if the rows or columns of the codes are padded
+};
+
+// Whether the subscales of a layer could be in tiles without a change in their shape.
+bool fills_whole_tiles(const Tensor& subscales);
+
+// Completes a layer that has the shape of its codes.
+void set_fp4_reader(const Format& kind, const Fp4Tensors& tensors, Layer& layer);
 
 }  // namespace nybble::impl::formats

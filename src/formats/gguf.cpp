@@ -13,6 +13,7 @@ namespace {
 
 constexpr uint64_t max_header_bytes = uint64_t{256} << 20;
 constexpr int max_array_nesting = 8;
+constexpr size_t max_keys = 1 << 20;
 
 struct TensorType {
   uint32_t id;
@@ -129,6 +130,7 @@ struct Settings {
   uint64_t alignment = 32;
   int part = 0;
   int parts = 1;
+  Metadata keys;
 };
 
 Settings read_settings(Cursor& cursor, uint64_t count) {
@@ -136,6 +138,8 @@ Settings read_settings(Cursor& cursor, uint64_t count) {
   for (uint64_t i = 0; i < count; ++i) {
     const std::string_view key = cursor.string();
     const auto type = cursor.number<uint32_t>();
+    if (i == max_keys) fail(NYBBLE_BAD_FILE, "{} has more than {} settings", cursor.file_name(), max_keys);
+    settings.keys.emplace(key, "");
     if (key == "general.alignment") {
       settings.alignment = type == u32_value ? cursor.number<uint32_t>() : 0;
       if (settings.alignment == 0) {
@@ -197,7 +201,7 @@ GgufFile read_gguf(const std::shared_ptr<const MappedFile>& file) {
   if (count > max_tensors) {
     fail(NYBBLE_BAD_FILE, "{} has {} tensors; the limit is {}", file->name(), count, max_tensors);
   }
-  const Settings settings = read_settings(cursor, cursor.number<uint64_t>());
+  Settings settings = read_settings(cursor, cursor.number<uint64_t>());
 
   std::vector<Record> records;
   while (records.size() < count) records.push_back(read_record(cursor, file));
@@ -208,7 +212,7 @@ GgufFile read_gguf(const std::shared_ptr<const MappedFile>& file) {
     if (!tensor.problem) tensor.locate(data_start, offset);
     add_tensor(tensors, std::move(tensor));
   }
-  return {std::move(tensors), settings.part, settings.parts};
+  return {std::move(tensors), std::move(settings.keys), settings.part, settings.parts};
 }
 
 }  // namespace nybble::impl::formats

@@ -8,7 +8,8 @@ bool is_gguf(const MappedFile& file);
 
 struct GgufFile {
   Tensors tensors;
-  int part = 0;  // of a split model
+  Metadata metadata;  // its keys, without their values
+  int part = 0;       // of a split model
   int parts = 1;
 };
 

@@ -159,7 +159,7 @@ QuantizedMatrix read_gguf_blocks(std::string_view type_name, std::span<const uin
   return matrix;
 }
 
-bool recognize_gguf(const Module& module, const Config& /*config*/, Layer& layer) {
+bool recognize_gguf(const Module& module, const Writer& /*writer*/, Layer& layer) {
   const Tensor* weight = module.find("weight");
   if (weight == nullptr || !weight->in_blocks) return false;
   const LayerType* type = std::ranges::find(layer_types, weight->type, &LayerType::name);

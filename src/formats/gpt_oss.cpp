@@ -3,7 +3,7 @@
 
 namespace nybble::impl::formats {
 
-bool recognize_gpt_oss(const Module& module, const Config& /*config*/, Layer& layer) {
+bool recognize_gpt_oss(const Module& module, const Writer& /*writer*/, Layer& layer) {
   const Tensor* blocks = module.find("blocks");
   if (blocks == nullptr || (blocks->type != "U8" && !blocks->problem)) return false;
   layer.format = "gpt-oss MXFP4";
@@ -15,7 +15,7 @@ bool recognize_gpt_oss(const Module& module, const Config& /*config*/, Layer& la
   shape.back() *= mxfp4.group_size;
   layer.set_shape(shape);
   module.allow_only({"blocks", "scales"});
-  set_fp4_reader(mxfp4, *blocks, module.get("scales"), nullptr, layer);
+  set_fp4_reader(mxfp4, {*blocks, module.get("scales")}, layer);
   return true;
 }
 

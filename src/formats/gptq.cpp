@@ -13,40 +13,6 @@ namespace {
 constexpr uint32_t ones = 0x11111111;
 constexpr uint32_t eights = 8 * ones;
 
-// What the config says of the stored zero points.
-struct ZeroLabel {
-  enum class Version { unknown, v1, v2 } version = Version::unknown;
-  bool symmetric = true;  // may be, as settings for single modules can differ from the model's
-  bool always_symmetric = false;
-  bool borrows = false;  // the writer subtracted its ones from whole words
-};
-
-// GPTQModel has done so since 0.9, and signs its files as "gptqmodel:1.2.3".
-bool writer_borrows(const Config& config) {
-  return std::ranges::any_of(config.anywhere("meta.quantizer"), [](std::string_view writer) {
-    return writer.starts_with("gptqmodel:") &&
-           (!writer.starts_with("gptqmodel:0.") || writer.starts_with("gptqmodel:0.9"));
-  });
-}
-
-// Whether the model has this setting, and no module another.
-bool is_everywhere(const Config& config, std::string_view key, bool value) {
-  return config.flag({key}) == value && config.anywhere(key).size() == 1;
-}
-
-ZeroLabel zero_label(const Config& config) {
-  ZeroLabel label{.symmetric = !is_everywhere(config, "sym", false),
-                  .always_symmetric = is_everywhere(config, "sym", true),
-                  .borrows = writer_borrows(config)};
-  if (config.empty() || config.text({"quant_method", "method"}).value_or("gptq") != "gptq") return label;
-  const std::string format = config.flag({"is_marlin_format"}).value_or(false)
-                                 ? "marlin"
-                                 : config.text({"checkpoint_format", "format"}).value_or("gptq");
-  if (format != "gptq" && format != "gptq_v2") fail(NYBBLE_UNSUPPORTED, "it is GPTQ in the {} layout", format);
-  label.version = format == "gptq" ? ZeroLabel::Version::v1 : ZeroLabel::Version::v2;
-  return label;
-}
-
 struct Zeros {
   std::vector<uint32_t> words;  // the true zero points, or none if all are 8
   const char* warning = nullptr;
@@ -54,7 +20,7 @@ struct Zeros {
 
 // A zero point of 0 is stored as 15. GPTQModel then borrows from the nibble above, and AutoGPTQ overwrites all those
 // above with 15, which its reader takes for 0 too.
-void undo_v1(Zeros& zeros, const ZeroLabel& label) {
+void undo_v1(Zeros& zeros, const GptqLabel& label) {
   uint32_t wrapped = 0;
   for (uint32_t& word : zeros.words) {
     wrapped |= word & word >> 1 & word >> 2 & word >> 3;
@@ -68,8 +34,8 @@ void undo_v1(Zeros& zeros, const ZeroLabel& label) {
                         "AutoGPTQ reads them, but its writer loses their neighbours, so some weights may be wrong";
 }
 
-Zeros read_zeros(const Tensor& qzeros, const ZeroLabel& label) {
-  using enum ZeroLabel::Version;
+Zeros read_zeros(const Tensor& qzeros, const GptqLabel& label) {
+  using enum GptqLabel::Version;
   Zeros zeros{std::vector<uint32_t>(qzeros.elements())};
   std::memcpy(zeros.words.data(), qzeros.data, qzeros.bytes);
   const auto all_are = [&](uint32_t word) { return std::ranges::count(zeros.words, word) == std::ssize(zeros.words); };
@@ -90,7 +56,7 @@ Zeros read_zeros(const Tensor& qzeros, const ZeroLabel& label) {
   if (label.version == unknown) {
     fail(NYBBLE_BAD_FILE,
          "its zero points differ by one between GPTQ v1 and v2, and no config of GPTQ's says which it is; put the "
-         "model's config beside it or, if that names another quant_method, a quantize_config.json whose quant_method "
+         "model's config beside it or, if that does not say, a quantize_config.json whose quant_method "
          "is \"gptq\" and whose checkpoint_format is \"gptq\" or \"gptq_v2\"");
   }
   if (label.version == v1) undo_v1(zeros, label);
@@ -103,7 +69,7 @@ Zeros read_zeros(const Tensor& qzeros, const ZeroLabel& label) {
   return zeros;
 }
 
-QuantizedMatrix read(const Module& module, Format format, const ZeroLabel& label, const Threads& threads) {
+QuantizedMatrix read(const Module& module, Format format, const GptqLabel& label, const Threads& threads) {
   const std::vector<uint32_t> zeros = read_zeros(module.get("qzeros"), label).words;
   format.has_zeros = !zeros.empty();
   QuantizedMatrix matrix(format);
@@ -118,7 +84,7 @@ QuantizedMatrix read(const Module& module, Format format, const ZeroLabel& label
 
 // Zero points are packed like codes, so their width gives the bits even where the config speaks of other layers.
 void require_4_bits(const Tensor& qzeros, int64_t n, Layer& layer) {
-  for (const int bits : {2, 3, 8}) {
+  for (const int bits : {2, 3, 5, 6, 7, 8}) {
     if (qzeros.shape.size() != 2 || qzeros.shape[1] * 32 != n * bits) continue;
     layer.format = fmt::format("GPTQ {}-bit", bits);
     layer.shape = {n, layer.shape[1] * 4 / bits};
@@ -126,9 +92,15 @@ void require_4_bits(const Tensor& qzeros, int64_t n, Layer& layer) {
   }
 }
 
+// Only the length of g_idx tells whether the last word, or the last group, is filled up with inputs that do not exist.
+bool is_padded(int64_t k, int64_t stored_k, const Writer& writer) {
+  const auto pads = [&](int64_t size) { return size > 0 && size <= stored_k && round_up(k, size) == stored_k; };
+  return pads(8) || std::ranges::any_of(writer.group_sizes.of_modules, pads);
+}
+
 }  // namespace
 
-bool recognize_gptq(const Module& module, const Config& config, Layer& layer) {
+bool recognize_gptq(const Module& module, const Writer& writer, Layer& layer) {
   const Tensor* qweight = module.find("qweight");
   const Tensor* scales = module.find("scales");
   if (qweight == nullptr || scales == nullptr || qweight->shape.size() != 2 || scales->shape.size() != 2 ||
@@ -136,7 +108,8 @@ bool recognize_gptq(const Module& module, const Config& config, Layer& layer) {
     return false;
   }
   layer.format = "GPTQ";
-  const ZeroLabel label = zero_label(config);
+  const GptqLabel& label = writer.gptq;
+  if (!label.other_layout.empty()) fail(NYBBLE_UNSUPPORTED, "it is GPTQ in the {} layout", label.other_layout);
   if (qweight->type != "I32") fail(NYBBLE_UNSUPPORTED, "it is GPTQ packed into {} and not I32", qweight->type);
 
   const int64_t groups = scales->shape[0];
@@ -144,19 +117,19 @@ bool recognize_gptq(const Module& module, const Config& config, Layer& layer) {
   int64_t k = qweight->shape[0] * 8;
   layer.set_shape({n, k});
   require_4_bits(module.get("qzeros"), n, layer);
+  meaning_of(writer.codes_in_words, module, {meaning::uint4}, layer);
   module.allow_only({"qweight", "qzeros", "scales", "g_idx"});
   const Tensor& qzeros = module.get("qzeros", "I32", {groups, ceil_div<int64_t>(n, 8)});
 
   const Tensor* g_idx = module.find("g_idx");
   if (g_idx != nullptr) {
-    // Only its length tells whether the last words are full.
-    if (g_idx->shape.size() == 1 && round_up<int64_t>(g_idx->shape[0], 8) == k) k = layer.shape[1] = g_idx->shape[0];
+    if (g_idx->shape.size() == 1 && is_padded(g_idx->shape[0], k, writer)) k = layer.shape[1] = g_idx->shape[0];
     module.get("g_idx", "I32", {k});
-  } else if (groups > 1 && is_everywhere(config, "desc_act", true) && config.flag({"static_groups"}) != true) {
+  } else if (groups > 1 && label.needs_index) {
     fail(NYBBLE_BAD_FILE, "its g_idx tensor is missing, though the config's desc_act says that groups are scattered");
   }
 
-  const Format format = layer.complete({.group_size = group_size_of(k, groups, g_idx != nullptr, config),
+  const Format format = layer.complete({.group_size = group_size_of(k, groups, g_idx != nullptr, writer),
                                         .scale_type = module.get_floats("scales", {groups, n}).float_type().value()},
                                        groups);
   layer.read = [=](int64_t /*expert*/, const Threads& threads) { return read(module, format, label, threads); };

@@ -1,7 +1,6 @@
 #include "formats/group_size.hpp"
 
 #include <bit>
-#include <cstdlib>
 
 #include "core/error.hpp"
 #include "core/format.hpp"
@@ -15,10 +14,9 @@ bool cuts_into(int64_t count, int64_t size, int64_t piece) {
 
 }  // namespace
 
-std::optional<int64_t> labelled_size(int64_t size, int64_t count, const Config& config, std::string_view key) {
+std::optional<int64_t> labelled_size(int64_t size, int64_t count, const std::set<int64_t>& sizes) {
   std::optional<int64_t> found;
-  for (const std::string& value : config.anywhere(key)) {
-    const int64_t piece = std::strtoll(value.c_str(), nullptr, 10);
+  for (const int64_t piece : sizes) {
     if (!cuts_into(count, size, piece)) continue;
     if (found) return std::nullopt;
     found = piece;
@@ -26,12 +24,11 @@ std::optional<int64_t> labelled_size(int64_t size, int64_t count, const Config& 
   return found;
 }
 
-std::optional<int64_t> labelled_group_size(int64_t k, int64_t groups, const Config& config) {
-  if (const auto size = config.integer({"group_size", "q_group_size"}); size && cuts_into(groups, k, *size)) {
-    return size;
-  }
-  if (const auto size = labelled_size(k, groups, config, "group_size")) return size;
-  return labelled_size(k, groups, config, "weights.block_structure");
+std::optional<int64_t> labelled_group_size(int64_t k, int64_t groups, const Writer& writer) {
+  const GroupSizes& sizes = writer.group_sizes;
+  if (sizes.of_model && cuts_into(groups, k, *sizes.of_model)) return sizes.of_model;
+  if (const auto size = labelled_size(k, groups, sizes.of_modules)) return size;
+  return labelled_size(k, groups, sizes.of_blocks);
 }
 
 int64_t even_group_size(int64_t k, int64_t groups) {
@@ -40,10 +37,10 @@ int64_t even_group_size(int64_t k, int64_t groups) {
 }
 
 // Shapes alone can leave two readings: 192 inputs make two groups of 96 or of 128.
-int64_t group_size_of(int64_t k, int64_t groups, bool has_index, const Config& config) {
+int64_t group_size_of(int64_t k, int64_t groups, bool has_index, const Writer& writer) {
   if (groups < 1 || groups > k) fail(NYBBLE_BAD_FILE, "it has {} groups for {} inputs", groups, k);
   if (groups == 1) return k;
-  if (const auto labelled = labelled_group_size(k, groups, config)) return *labelled;
+  if (const auto labelled = labelled_group_size(k, groups, writer)) return *labelled;
   const int64_t even = ceil_div(k, groups);
   const auto power_of_two = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(even)));
   const bool even_fits = k % groups == 0 && even % group_granule == 0;

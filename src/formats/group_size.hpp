@@ -1,20 +1,20 @@
 // Files record how many groups a row has, and leave their size to be worked out.
 #pragma once
 
-#include "formats/config.hpp"
+#include "formats/writers/writer.hpp"
 
 namespace nybble::impl::formats {
 
-// The one value under that key, anywhere in the config, that cuts `size` into `count` pieces.
-std::optional<int64_t> labelled_size(int64_t size, int64_t count, const Config& config, std::string_view key);
+// The one of those sizes that cuts `size` into `count` pieces.
+std::optional<int64_t> labelled_size(int64_t size, int64_t count, const std::set<int64_t>& sizes);
 
-// The config's group size, if it cuts k inputs into that many groups. It may not: a layer can have its own.
-std::optional<int64_t> labelled_group_size(int64_t k, int64_t groups, const Config& config);
+// The model's group size, if it cuts k inputs into that many groups. It may not: a layer can have its own.
+std::optional<int64_t> labelled_group_size(int64_t k, int64_t groups, const Writer& writer);
 
 // Where all groups are of one size.
 int64_t even_group_size(int64_t k, int64_t groups);
 
 // Where the last may be short. With a group index the size is only for show.
-int64_t group_size_of(int64_t k, int64_t groups, bool has_index, const Config& config);
+int64_t group_size_of(int64_t k, int64_t groups, bool has_index, const Writer& writer);
 
 }  // namespace nybble::impl::formats

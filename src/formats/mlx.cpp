@@ -7,7 +7,6 @@ namespace {
 
 // With byte scales, the words in a group tell the mode.
 void recognize_fp4(const Module& module, const Tensor& weight, const Tensor& scales, Layer& layer) {
-  module.allow_only({"weight", "scales"});
   const int64_t groups = scales.shape.empty() ? 0 : scales.shape.back();
   if (layer.k() == 64 * groups) {
     layer = {.format = "MLX MXFP8"};
@@ -15,14 +14,20 @@ void recognize_fp4(const Module& module, const Tensor& weight, const Tensor& sca
   }
   const bool is_nvfp4 = layer.k() == nvfp4.group_size * groups;
   layer.format = is_nvfp4 ? "MLX NVFP4" : "MLX MXFP4";
-  set_fp4_reader(is_nvfp4 ? nvfp4 : mxfp4, weight, scales, nullptr, layer);
+  is_nvfp4 ? module.allow_only({"weight", "scales", "global_scale"}) : module.allow_only({"weight", "scales"});
+  // Its global scale is the largest weight, which is the largest E4M3 number times the largest level.
+  set_fp4_reader(is_nvfp4 ? nvfp4 : mxfp4, {weight, scales, module.find("global_scale"), 448 * 6}, layer);
 }
 
 // Four bits in groups of 64 have the very shapes of eight bits in groups of 32.
-void require_4_bits(const Module& module, const Config& config, Layer& layer) {
-  const std::string own_key = lower_case(module.stem) + ".bits";
-  const auto own_bits = config.integer({own_key});
-  const auto bits = own_bits ? own_bits : config.integer({"bits"});
+void require_4_bits(const Module& module, const Writer& writer, const Tensor& scales, Layer& layer) {
+  const auto [bits, group_size] = writer.mlx.of(module.stem).value_or(MlxLabel{});
+  const int64_t groups = scales.shape.empty() ? 0 : scales.shape.back();
+  if (bits == 4 && group_size && groups > 0 && layer.k() % groups == 0 && layer.k() / groups != *group_size) {
+    layer = {.format = "MLX"};
+    fail(NYBBLE_UNSUPPORTED,
+         "its shapes are not those of 4 bits in groups of {}, and the config gives it no other bits", *group_size);
+  }
   if (bits == 4) return;
   layer = {.format = bits ? fmt::format("MLX {}-bit", *bits) : "MLX"};
   if (bits) fail(NYBBLE_UNSUPPORTED, "it is {}-bit MLX", *bits);
@@ -48,7 +53,7 @@ void recognize_affine(const Module& module, const Tensor& weight, const Tensor& 
 
 }  // namespace
 
-bool recognize_mlx(const Module& module, const Config& config, Layer& layer) {
+bool recognize_mlx(const Module& module, const Writer& writer, Layer& layer) {
   const Tensor* weight = module.find("weight");
   if (weight == nullptr || weight->type != "U32" || weight->shape.size() < 2) return false;
   layer.format = "MLX";
@@ -56,7 +61,7 @@ bool recognize_mlx(const Module& module, const Config& config, Layer& layer) {
   if (const Tensor& scales = module.get("scales"); scales.type == "U8") {
     recognize_fp4(module, *weight, scales, layer);
   } else {
-    require_4_bits(module, config, layer);
+    require_4_bits(module, writer, scales, layer);
     recognize_affine(module, *weight, scales, layer);
   }
   return true;

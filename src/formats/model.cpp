@@ -32,17 +32,18 @@ std::vector<std::string> index_names(const fs::path& folder) {
 }
 
 // What the index promises and a shard cannot give is listed with the reason, and the other shards still serve.
-Tensors read_shards(const std::shared_ptr<const MappedFile>& index_file, const ShardIndex& index,
-                    const fs::path& folder) {
+Model read_shards(const std::shared_ptr<const MappedFile>& index_file, const ShardIndex& index,
+                  const fs::path& folder) {
   std::set<std::string> shards;
   for (const auto& [name, shard] : index) shards.insert(shard);
 
-  Tensors tensors;
+  Model model;
+  Tensors& tensors = model.tensors;
   std::map<std::string, Error> failures;
   for (const std::string& shard : shards) {
     Tensors held;
     try {
-      held = read_safetensors(map(folder / shard));
+      held = read_safetensors(map(folder / shard), &model.metadata);
     } catch (const Error& error) {
       failures.emplace(shard, error);
     }
@@ -61,37 +62,45 @@ Tensors read_shards(const std::shared_ptr<const MappedFile>& index_file, const S
                                                                    index_file->name(), name, shard));
     add_tensor(tensors, {.name = name, .problem = problem, .file = index_file});
   }
-  return tensors;
+  return model;
 }
 
-Model with_config(Tensors tensors, const fs::path& folder) {
-  Config config(folder);
-  return {std::move(tensors), std::move(config)};
+Model read_single(const std::shared_ptr<const MappedFile>& file) {
+  Model model;
+  model.tensors = read_safetensors(file, &model.metadata);
+  return model;
+}
+
+Model with_config(Model model, const fs::path& folder) {
+  model.config = Config(folder);
+  return model;
 }
 
 std::string part_ending(int part, int parts) { return fmt::format("-{:05}-of-{:05}.gguf", part + 1, parts); }
 
 // Nothing lists what a part holds, and it may be a bias or a scale of any layer. So one that is missing fails the
 // whole.
-Tensors read_gguf_parts(const std::shared_ptr<const MappedFile>& file) {
+Model read_gguf_parts(const std::shared_ptr<const MappedFile>& file) {
   GgufFile named = read_gguf(file);
-  if (named.parts <= 1) return std::move(named.tensors);
+  if (named.parts <= 1)
+    return {.tensors = std::move(named.tensors), .metadata = std::move(named.metadata), .is_gguf = true};
   const std::string ending = part_ending(named.part, named.parts);
   if (!file->name().ends_with(ending)) {
     fail(NYBBLE_BAD_FILE, "{} is one of {} parts; for the others to be found, its name must end in {}", file->name(),
          named.parts, ending);
   }
   const std::string stem = file->name().substr(0, file->name().size() - ending.size());
-  Tensors tensors;
+  Model model{.is_gguf = true};
   for (int part = 0; part < named.parts; ++part) {
     const std::string name = stem + part_ending(part, named.parts);
     GgufFile held = read_gguf(part == named.part ? file : map(name));
     if (held.part != part || held.parts != named.parts) {
       fail(NYBBLE_BAD_FILE, "{} says that it is part {} of {}", name, held.part + 1, held.parts);
     }
-    for (auto& [key, tensor] : held.tensors) add_tensor(tensors, std::move(tensor));
+    for (auto& [key, tensor] : held.tensors) add_tensor(model.tensors, std::move(tensor));
+    model.metadata.merge(held.metadata);
   }
-  return tensors;
+  return model;
 }
 
 // The parts of a split model differ only in the first number of NAME-00001-of-00003.EXTENSION.
@@ -109,18 +118,20 @@ struct PartName {
 };
 
 // With no index to say what a file should hold, one that is missing or cannot be read fails the whole.
-Tensors read_unindexed(const std::vector<std::string>& files, const fs::path& folder) {
+Model read_unindexed(const std::vector<std::string>& files, const fs::path& folder) {
   std::map<std::string, size_t> found;
   for (const std::string& file : files) ++found[PartName(file).model];
-  Tensors tensors;
+  Model model;
   for (const std::string& file : files) {
     if (const PartName part(file); found[part.model] < part.parts) {
       fail(NYBBLE_BAD_FILE, "{} is one of {} shards, but its folder has only {} of them, and no index", file,
            part.parts, found[part.model]);
     }
-    for (auto& [name, tensor] : read_safetensors(map(folder / file))) add_tensor(tensors, std::move(tensor));
+    for (auto& [name, tensor] : read_safetensors(map(folder / file), &model.metadata)) {
+      add_tensor(model.tensors, std::move(tensor));
+    }
   }
-  return tensors;
+  return model;
 }
 
 const char* hint_for_empty(const fs::path& folder) {
@@ -133,7 +144,7 @@ const char* hint_for_empty(const fs::path& folder) {
 
 Model open_file(const fs::path& path) {
   const auto file = map(path);
-  if (is_gguf(*file) || path.extension() == ".gguf") return {read_gguf_parts(file)};
+  if (is_gguf(*file) || path.extension() == ".gguf") return read_gguf_parts(file);
 
   const fs::path folder = path.parent_path();
   for (const std::string& name : index_names(folder)) {
@@ -145,7 +156,7 @@ Model open_file(const fs::path& path) {
     }
   }
   const PartName part(path.filename().string());
-  if (part.parts <= 1 || path.extension() != ".safetensors") return with_config(read_safetensors(file), folder);
+  if (part.parts <= 1 || path.extension() != ".safetensors") return with_config(read_single(file), folder);
   std::vector<std::string> shards = names_ending_in(".safetensors", folder);
   std::erase_if(shards, [&](const std::string& name) { return PartName(name).model != part.model; });
   return with_config(read_unindexed(shards, folder), folder);
@@ -180,6 +191,24 @@ Model open_folder(const fs::path& folder) {
 }
 
 }  // namespace
+
+bool Model::has_layer(const std::string& name) const {
+  return tensors.contains(name + ".weight") || tensors.contains(name + ".qweight") ||
+         tensors.contains(name + ".weight_packed");
+}
+
+bool Model::has_part(std::string_view part) const {
+  const std::string ending = fmt::format(".{}", part);
+  return std::ranges::any_of(tensors, [&](const auto& named) { return named.first.ends_with(ending); });
+}
+
+std::vector<std::string_view> Model::metadata_under(const std::string& key) const {
+  std::vector<std::string_view> texts;
+  for (auto at = metadata.lower_bound({key, ""}); at != metadata.end() && at->first == key; ++at) {
+    texts.emplace_back(at->second);
+  }
+  return texts;
+}
 
 Model open_model(const fs::path& path) {
   try {

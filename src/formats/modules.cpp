@@ -9,13 +9,22 @@ namespace nybble::impl::formats {
 namespace {
 
 // For engines that also quantize activations or the KV cache. nybble takes x as it comes.
-constexpr auto activation_statistics =
-    std::to_array<std::string_view>({"input_scale", "input_zero_point", "input_global_scale", "output_scale",
-                                     "output_zero_point", "k_scale", "v_scale", "k_bias", "v_bias"});
+constexpr auto activation_statistics = std::to_array<std::string_view>(
+    {"input_scale", "input_scale_2", "input_zero_point", "input_global_scale", "output_scale", "output_scale_2",
+     "output_zero_point", "k_scale", "v_scale", "k_bias", "v_bias"});
 
 [[noreturn]] void refuse(const Tensor& tensor, std::string_view type, const Shape& shape) {
   fail(NYBBLE_BAD_FILE, "tensor '{}' is {}; it must be {} [{}]", tensor.name, tensor.type_and_shape(), type,
        fmt::join(shape, ", "));
+}
+
+[[noreturn]] void refuse_extra(const Tensor& tensor) {
+  const std::string& name = tensor.name;
+  const char* effect =
+      name.ends_with("pre_quant_scale") || name.ends_with("act_pre_scale") ? "by which x must first be multiplied"
+      : name.ends_with("rotation") || name.ends_with("hadamard_matrix")    ? "by which x must first be rotated"
+                                                                           : "whose effect on the product is unknown";
+  fail(NYBBLE_UNSUPPORTED, "it has a tensor '{}' {}", name, effect);
 }
 
 struct Place {
@@ -44,6 +53,18 @@ Place place_of(const Tensor& tensor, const Tensors& tensors) {
   const size_t dot = std::min({name.rfind(".weight."), name.rfind(".input_quantizer."), name.rfind('.')});
   if (dot == std::string::npos) return {"", name};
   return {name.substr(0, dot), name.substr(dot + 1)};
+}
+
+// Quantizers and observers hold only what calibration saw.
+const Tensor* first_nested(const std::string& stem, const Module& module, const Tensors& tensors) {
+  const std::string prefix = stem + ".";
+  for (auto at = tensors.lower_bound(prefix); at != tensors.end() && at->first.starts_with(prefix); ++at) {
+    const std::string_view part = std::string_view(at->first).substr(prefix.size());
+    const std::string_view child = part.substr(0, part.find('.'));
+    const bool is_statistic = child.ends_with("_quantizer") || child.ends_with("_observer");
+    if (module.find(part) == nullptr && !is_statistic) return &at->second;
+  }
+  return nullptr;
 }
 
 }  // namespace
@@ -77,10 +98,9 @@ void Module::allow_only(std::initializer_list<std::string_view> known) const {
         std::ranges::count(activation_statistics, part) != 0) {
       continue;
     }
-    fail(NYBBLE_UNSUPPORTED, "it has a tensor '{}' {}", tensor->name,
-         part.ends_with("pre_quant_scale") ? "by which x must first be multiplied"
-                                           : "whose effect on the product is unknown");
+    refuse_extra(*tensor);
   }
+  if (nested != nullptr) refuse_extra(*nested);
 }
 
 std::vector<Module> modules_of(const Tensors& tensors) {
@@ -94,7 +114,11 @@ std::vector<Module> modules_of(const Tensors& tensors) {
   }
   std::vector<Module> modules;
   modules.reserve(by_stem.size());
-  for (auto& [stem, module] : by_stem) modules.push_back({stem, std::move(module.parts)});
+  for (auto& [stem, module] : by_stem) {
+    module.stem = stem;
+    module.nested = first_nested(stem, module, tensors);
+    modules.push_back(std::move(module));
+  }
   return modules;
 }
 

@@ -23,6 +23,7 @@ struct Module {
 
   std::string stem;
   std::map<std::string, const Tensor*, std::less<>> parts;
+  const Tensor* nested = nullptr;  // one of a module within this one, such as a rotation or a low-rank correction
 };
 
 std::vector<Module> modules_of(const Tensors& tensors);

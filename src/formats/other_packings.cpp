@@ -14,14 +14,30 @@ struct Signature {
   std::string_view ending;  // of a part that gives the format away
 };
 
-constexpr auto signatures = std::to_array<Signature>(
-    {{"bitsandbytes 8-bit", "SCB"}, {"HQQ", "W_q"}, {"EXL2", "q_invperm"}, {"EXL3", "trellis"}});
+constexpr auto signatures = std::to_array<Signature>({{"bitsandbytes 8-bit", "SCB"},
+                                                      {"HQQ", "W_q"},
+                                                      {"EXL2", "q_invperm"},
+                                                      {"EXL3", "trellis"},
+                                                      {"torchao", "qdata"},
+                                                      {"sparse compressed-tensors", "bitmask"}});
+
+// Indices and masks are I64 or BOOL.
+bool may_hold_codes(const Tensor& tensor) {
+  return !tensor.float_type() && tensor.type != "F64" && tensor.type != "I64" && tensor.type != "BOOL";
+}
+
+// Stacks of experts are often not called "weight", and their scales are named after them.
+bool has_scales_for(const Module& module, const std::string& part) {
+  return std::ranges::any_of(std::array{"_scale", "_scales", "_scale_inv", "_weight_scale"},
+                             [&](const char* ending) { return module.find(part + ending) != nullptr; });
+}
 
 std::optional<std::string> format_of(const Module& module) {
   for (const auto& [part, tensor] : module.parts) {
     for (const Signature& signature : signatures) {
       if (part.ends_with(signature.ending)) return signature.format;
     }
+    if (tensor->shape.size() >= 2 && may_hold_codes(*tensor) && has_scales_for(module, part)) return tensor->type;
   }
   if (const Tensor* codes = module.find("B"); codes != nullptr && codes->type == "I32") return "Marlin";
   const Tensor* weight = module.find("weight");
@@ -31,7 +47,15 @@ std::optional<std::string> format_of(const Module& module) {
 
 }  // namespace
 
-bool recognize_other(const Module& module, const Config& /*config*/, Layer& layer) {
+bool may_be_quantized(const Module& module) {
+  const Tensor* weight = module.find("weight");
+  const bool has_matrix = weight != nullptr && weight->shape.size() >= 2;
+  return std::ranges::any_of(module.parts, [&](const auto& named) {
+    return may_hold_codes(*named.second) || (has_matrix && named.second != weight && !named.first.ends_with("bias"));
+  });
+}
+
+bool recognize_other(const Module& module, const Writer& /*writer*/, Layer& layer) {
   if (const Tensor* weight = module.find("weight");
       weight != nullptr && weight->in_blocks && !reads_as_numbers(*weight)) {
     layer.format = weight->type;

@@ -36,6 +36,15 @@ Format Layer::complete(Format kind, std::optional<int64_t> groups) {
   return kind;
 }
 
+std::string meaning_of(const PerModule<std::string>& meanings, const Module& module,
+                       std::initializer_list<std::string_view> accepted, Layer& layer) {
+  const auto meaning = meanings.of(module.stem);
+  if (!meaning) fail(NYBBLE_UNSUPPORTED, "the config gives it no 4-bit data type that fits its tensors");
+  if (std::ranges::count(accepted, *meaning) != 0) return *meaning;
+  layer.format = *meaning;
+  fail(NYBBLE_UNSUPPORTED, "it is {}", *meaning);
+}
+
 Shape unpacked_shape(const Tensor& packed, int64_t codes_per_element) {
   if (packed.shape.empty()) fail(NYBBLE_BAD_FILE, "tensor '{}' is one number; it must have rows", packed.name);
   Shape shape = packed.shape;
@@ -48,6 +57,10 @@ void copy_rows(const uint8_t* from, int64_t from_row_bytes, int64_t rows, std::s
   const int64_t row_bytes = std::ssize(to) / rows;
   threads.for_each(rows, row_bytes,
                    [&](int64_t row) { std::memcpy(&to[row * row_bytes], from + row * from_row_bytes, row_bytes); });
+}
+
+void copy_swapping_nibbles(std::span<const uint8_t> from, uint8_t* to) {
+  std::ranges::transform(from, to, [](uint8_t pair) { return static_cast<uint8_t>(pair << 4 | pair >> 4); });
 }
 
 void read_group_index(const Tensor& from, QuantizedMatrix& matrix) {

@@ -5,8 +5,8 @@
 #include <span>
 
 #include "core/matrix.hpp"
-#include "formats/config.hpp"
 #include "formats/modules.hpp"
+#include "formats/writers/writer.hpp"
 
 namespace nybble::impl::formats {
 
@@ -32,15 +32,25 @@ struct Layer {
 
 // Each returns false for a module that is not its own. For one that is, it fills in `layer`, or as much as it can
 // before it throws the reason why the layer cannot be read. None looks at codes or scales before `read` is called.
-bool recognize_gguf(const Module& module, const Config& config, Layer& layer);
-bool recognize_awq(const Module& module, const Config& config, Layer& layer);
-bool recognize_gptq(const Module& module, const Config& config, Layer& layer);
-bool recognize_compressed_tensors(const Module& module, const Config& config, Layer& layer);
-bool recognize_bitsandbytes(const Module& module, const Config& config, Layer& layer);
-bool recognize_modelopt(const Module& module, const Config& config, Layer& layer);
-bool recognize_gpt_oss(const Module& module, const Config& config, Layer& layer);
-bool recognize_mlx(const Module& module, const Config& config, Layer& layer);
-bool recognize_other(const Module& module, const Config& config, Layer& layer);
+bool recognize_gguf(const Module& module, const Writer& writer, Layer& layer);
+bool recognize_torchao(const Module& module, const Writer& writer, Layer& layer);
+bool recognize_comfy(const Module& module, const Writer& writer, Layer& layer);
+bool recognize_awq(const Module& module, const Writer& writer, Layer& layer);
+bool recognize_gptq(const Module& module, const Writer& writer, Layer& layer);
+bool recognize_compressed_tensors(const Module& module, const Writer& writer, Layer& layer);
+bool recognize_bitsandbytes(const Module& module, const Writer& writer, Layer& layer);
+bool recognize_quark_integers(const Module& module, const Writer& writer, Layer& layer);
+bool recognize_modelopt(const Module& module, const Writer& writer, Layer& layer);
+bool recognize_gpt_oss(const Module& module, const Writer& writer, Layer& layer);
+bool recognize_mlx(const Module& module, const Writer& writer, Layer& layer);
+bool recognize_other(const Module& module, const Writer& writer, Layer& layer);
+
+// Whether a module that no packing has recognized may yet be quantized, by a writer whose tensors are not known.
+bool may_be_quantized(const Module& module);
+
+// What the writer means by a module's codes. Refuses, under its name, any meaning but these.
+std::string meaning_of(const PerModule<std::string>& meanings, const Module& module,
+                       std::initializer_list<std::string_view> accepted, Layer& layer);
 
 // The shape of the codes in a tensor that packs them along its rows.
 Shape unpacked_shape(const Tensor& packed, int64_t codes_per_element);
@@ -48,6 +58,9 @@ Shape unpacked_shape(const Tensor& packed, int64_t codes_per_element);
 // Fills the `rows` equal rows of `to` from rows that may be longer.
 void copy_rows(const uint8_t* from, int64_t from_row_bytes, int64_t rows, std::span<uint8_t> to,
                const Threads& threads);
+
+// For writers that put the first code of a byte in its high nibble.
+void copy_swapping_nibbles(std::span<const uint8_t> from, uint8_t* to);
 
 // From I32 [k].
 void read_group_index(const Tensor& from, QuantizedMatrix& matrix);

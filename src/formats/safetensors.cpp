@@ -94,7 +94,7 @@ bool stays_in_folder(const std::string& name) {
 
 }  // namespace
 
-Tensors read_safetensors(const std::shared_ptr<const MappedFile>& file) {
+Tensors read_safetensors(const std::shared_ptr<const MappedFile>& file, Metadata* metadata) {
   const std::string_view header = header_of(*file);
   const Json records = parse_json_object(header, "the header of " + file->name());
   Tensors tensors;
@@ -107,6 +107,11 @@ Tensors read_safetensors(const std::shared_ptr<const MappedFile>& file) {
     add_tensor(tensors, std::move(tensor));
   }
   require_tiling(std::move(extents), *file);
+  if (const Json& texts = member(records, "__metadata__"); metadata != nullptr && texts.is_object()) {
+    for (const auto& [key, text] : texts.get_ref<const Json::object_t&>()) {
+      if (text.is_string()) metadata->emplace(key, text.get<std::string>());
+    }
+  }
   return tensors;
 }
 

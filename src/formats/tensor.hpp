@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -53,6 +54,9 @@ struct Tensor {
 };
 
 using Tensors = std::map<std::string, Tensor, std::less<>>;
+
+// What headers hold beside their tensors, as keys and texts. The files of a model may give one key several texts.
+using Metadata = std::set<std::pair<std::string, std::string>>;
 
 // Refuses a second tensor of one name, and whatever passes the limits above.
 void add_tensor(Tensors& tensors, Tensor tensor);

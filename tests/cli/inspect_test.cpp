@@ -74,6 +74,42 @@ TEST_F(Inspect, EveryCommandShowsALayersWarning) {
   }
 }
 
+TEST_F(Inspect, EveryCommandNamesAnUnknownKeyOnce) {
+  const TestTensors tensors = gptq_tensors("up", random_layer()) + gptq_tensors("down", random_layer({.n = 8}));
+  folder().write("model.safetensors", safetensors_file(tensors));
+  folder().write("quantize_config.json", R"({"quant_method": "gptq", "shuffled\u001b": 3})");
+  folder().write("x.npy", npy_file(harness::HostArray(DType::f32, 1, 64)));
+  for (const char* arguments :
+       {"inspect .", "inspect . --json", "check . --device cpu", "bench . --batch 1 --device cpu",
+        "matmul . --layer up --input x.npy --output y.npy --device cpu"}) {
+    const Result result = run(arguments);
+    const std::string text = result.out + result.err;
+    EXPECT_EQ(result.status, 0) << arguments;
+    EXPECT_TRUE(contains(text, "shuffled")) << arguments;
+    EXPECT_EQ(text.find("shuffled"), text.rfind("shuffled")) << arguments;
+    EXPECT_TRUE(is_plain_ascii(text)) << arguments;
+  }
+}
+
+TEST_F(Inspect, ShowsTheWriterAndWhyItIsRefused) {
+  folder().write("model.safetensors", safetensors_file(gptq_tensors("up", random_layer())));
+  EXPECT_TRUE(contains(output_of("inspect ."), "\nwriter: not named\n"));
+  EXPECT_EQ(json::parse(output_of("inspect . --json")).at("writer"), nullptr);
+
+  folder().write("config.json", gptq_config(random_layer()));
+  EXPECT_TRUE(contains(output_of("inspect ."), "\nwriter: GPTQModel\n"));
+  const json known = json::parse(output_of("inspect . --json"));
+  EXPECT_EQ(known.at("writer"), "GPTQModel");
+  EXPECT_EQ(known.at("problem"), nullptr);
+  EXPECT_EQ(known.at("warnings"), json::array());
+
+  folder().write("config.json", R"({"quantization_config": {"quant_method": "newq"}})");
+  EXPECT_TRUE(contains(output_of("inspect ."), "\nwriter: newq\nproblem: the config's quant_method is 'newq'"));
+  const json unknown = json::parse(output_of("inspect . --json"));
+  EXPECT_TRUE(contains(unknown.at("problem").get<std::string>(), "newq"));
+  EXPECT_EQ(unknown.at("entries").at(0).at("kind"), "unsupported");
+}
+
 TEST_F(Inspect, SaysWhenThereAreNoTensors) {
   folder().write("empty.gguf", gguf_file({}));
   EXPECT_EQ(output_of("inspect empty.gguf"), "empty.gguf holds no tensors.\n");

@@ -75,6 +75,42 @@ TEST_F(Entries, OtherQuantizedLayersAreNotTakenForDense) {
   }
 }
 
+TEST_F(Entries, QuantizedStacksUnderOtherNamesAreNotTakenForDense) {
+  const Checkpoint checkpoint =
+      model({blank_tensor("experts.down_proj", "U8", {2, 8, 4}, 64),
+             blank_tensor("experts.down_proj_weight_scale", "F8_E4M3", {2, 1, 4}, 8),
+             blank_tensor("attention.mask", "U8", {2, 2}, 4), float_tensor("attention.logit_scale", {}, {1})});
+  EXPECT_TRUE(refuses_layer(checkpoint, "experts", NYBBLE_UNSUPPORTED, {"quantized as U8"}));
+  EXPECT_EQ(checkpoint.find("attention.mask").kind, EntryKind::dense);
+}
+
+TEST_F(Entries, ATensorThatMustBeAppliedIsNamedAndCanBeRead) {
+  const TestLayer layer = random_layer();
+  const TestTensors strays{float_tensor("0.act.scales", {2}, {1, 2}), float_tensor("1.gelu_impl.scales", {2}, {3, 4})};
+  for (const std::string& config : {awq_config(layer), std::string()}) {
+    const Checkpoint checkpoint = model(awq_tensors("0.up", layer) + strays, config);
+    EXPECT_TRUE(holds(checkpoint, "0.up", layer));
+    EXPECT_TRUE(warns_once(checkpoint, {"'0.act.scales'", "divided", "1 more"}));
+    EXPECT_EQ(checkpoint.find("1.gelu_impl.scales").kind, EntryKind::unsupported);
+    EXPECT_EQ(tensor_values(checkpoint, "1.gelu_impl.scales", 1, 2), (std::vector<float>{3, 4}));
+  }
+  const Checkpoint smoothed = model({blank_halves("a.weight", 2, 2), float_tensor("a.pre_quant_scale", {2}, {1, 2})});
+  EXPECT_TRUE(refuses_layer(smoothed, "a.pre_quant_scale", NYBBLE_UNSUPPORTED, {"must be multiplied"}));
+
+  // A model that is not quantized may call a parameter anything.
+  EXPECT_TRUE(is_by(model(strays), ""));
+  EXPECT_EQ(model(strays).find("0.act.scales").kind, EntryKind::dense);
+}
+
+TEST_F(Entries, AModuleWithinALayerMayChangeItsProduct) {
+  const TestLayer layer = random_layer();
+  const Checkpoint checkpoint =
+      model(awq_tensors("a", layer) + awq_tensors("b", layer) +
+            TestTensors{blank_halves("a.lora_A.weight", 2, 64), float_tensor("b.output_quantizer._amax", {}, {1})});
+  EXPECT_TRUE(refuses_layer(checkpoint, "a", NYBBLE_UNSUPPORTED, {"a.lora_A.weight"}));
+  EXPECT_TRUE(holds(checkpoint, "b", layer));
+}
+
 TEST_F(Entries, DenseTensorsAreReadAsNumbers) {
   const std::vector<float> values{1, -2, 3, 0.5, 5, 6};
   const Checkpoint checkpoint =
@@ -110,6 +146,9 @@ TEST_F(Entries, CApiRefusesBadArguments) {
   EXPECT_EQ(nybble_checkpoint_bias(checkpoint.handle(), "a", &one), NYBBLE_INVALID_ARGUMENT);
   EXPECT_EQ(nybble_checkpoint_bias(checkpoint.handle(), "b", &one), NYBBLE_NOT_FOUND);
   EXPECT_EQ(value, 7);
+  nybble_checkpoint_info unsized{};
+  EXPECT_EQ(nybble_checkpoint_describe(checkpoint.handle(), &unsized), NYBBLE_INVALID_ARGUMENT);
+  EXPECT_EQ(nybble_checkpoint_describe(checkpoint.handle(), nullptr), NYBBLE_INVALID_ARGUMENT);
 }
 
 // Under ASan this also shows any arithmetic that overflows.

@@ -95,6 +95,27 @@ inline float e2m1(int code) {
 // Of a positive, normal number.
 inline float e4m3(int byte) { return std::ldexp(static_cast<float>(8 + byte % 8), byte / 8 - 10); }
 
+// The files name this writer, and nothing about them is doubtful.
+inline testing::AssertionResult is_by(const Checkpoint& checkpoint, std::string_view writer) {
+  const CheckpointInfo info = checkpoint.info();
+  if (info.writer != writer) return testing::AssertionFailure() << "the writer is '" << info.writer << "'";
+  if (!info.problem.empty()) return testing::AssertionFailure() << info.problem;
+  if (!info.warnings.empty()) return testing::AssertionFailure() << info.warnings[0];
+  return testing::AssertionSuccess();
+}
+
+inline testing::AssertionResult warns_once(const Checkpoint& checkpoint, Words words) {
+  const std::vector<std::string> warnings = checkpoint.info().warnings;
+  if (warnings.size() != 1) return testing::AssertionFailure() << "it has " << warnings.size() << " warnings";
+  for (const std::string_view word : words) {
+    const size_t first = warnings[0].find(word);
+    if (first == std::string::npos || first != warnings[0].rfind(word)) {
+      return testing::AssertionFailure() << word << " is not once in: " << warnings[0];
+    }
+  }
+  return testing::AssertionSuccess();
+}
+
 class FilesTest : public testing::Test {
  protected:
   Checkpoint gguf(const TestTensors& tensors, const GgufOptions& options = {}) {
@@ -107,6 +128,15 @@ class FilesTest : public testing::Test {
     const std::filesystem::path name = new_name();
     if (!config.empty()) folder.write(name / config_name, config);
     return Checkpoint(folder.write(name / "model.safetensors", safetensors_file(tensors)).parent_path());
+  }
+
+  Checkpoint file(const TestTensors& tensors, const TestMetadata& metadata) {
+    return Checkpoint(folder.write(new_name() + ".safetensors", safetensors_file(tensors, metadata)));
+  }
+
+  // `settings` are what goes between the braces of its quantization_config.
+  Checkpoint configured(const TestTensors& tensors, const std::string& settings) {
+    return model(tensors, R"({"quantization_config": {)" + settings + "}}");
   }
 
   TemporaryFolder folder;

@@ -133,7 +133,8 @@ TEST_F(Gptq, SymmetricWordsOutrankTheVersionLabel) {
 
 TEST_F(Gptq, AsymmetricLayerNeedsAVersion) {
   const TestTensors tensors = gptq_tensors("a", random_layer({.zero_points = true}));
-  for (const char* config : {"", R"({"hidden_size": 64})", R"({"quantization_config": {"quant_method": "other"}})"}) {
+  for (const char* config :
+       {"", R"({"hidden_size": 64})", R"({"quantization_config": {"quant_method": "auto-round"}})"}) {
     EXPECT_TRUE(refuses_layer(model(tensors, config), "a", NYBBLE_BAD_FILE, {"v1 and v2", "checkpoint_format"}));
   }
 }
@@ -200,6 +201,24 @@ TEST_F(Gptq, OtherWidthsAndLayoutsAreNamedAndSpareTheRest) {
   }
 }
 
+TEST_F(Gptq, FourBitLayersBesideFiveBitOnesAreVersion2) {
+  const TestLayer layer = random_layer({.zero_points = true});
+  const Checkpoint checkpoint = configured(
+      gptq_tensors("a", layer, GptqWriter::v2) +
+          TestTensors{blank_words("b.qweight", 10, 32), blank_words("b.qzeros", 2, 5), blank_halves("b.scales", 2, 32)},
+      R"("quant_method": "gptq", "format": "gptq_p", "sym": false, "dynamic": {"+:b": {"bits": 5}})");
+  EXPECT_TRUE(holds(checkpoint, "a", layer));
+  EXPECT_TRUE(refuses_layer(checkpoint, "b", NYBBLE_UNSUPPORTED, {"5-bit GPTQ"}));
+}
+
+TEST_F(Gptq, GroupIndexTellsThePaddingOfTheLastGroup) {
+  const TestLayer layer = random_layer({.k = 72});
+  TestTensors tensors = gptq_tensors("a", layer);
+  tensors[0].shape[0] = 96 / 8;
+  tensors[0].bytes.resize(96 / 2 * layer.n, '\x88');
+  EXPECT_TRUE(holds(model(tensors, gptq_config(layer)), "a", layer));
+}
+
 TEST_F(Gptq, RefusesTensorsThatContradictEachOther) {
   TestLayer layer = random_layer({.act_order = true});
   const std::string config = gptq_config(layer);
@@ -251,11 +270,10 @@ TEST_F(Awq, OtherLayoutsAreNamed) {
       model({blank_words("v.qweight", 16, 32), blank_words("v.qzeros", 16, 1), blank_halves("v.scales", 16, 8),
              blank_tensor("f.qweight", "I16", {32, 128}, 8192), blank_halves("f.qzeros", 8, 128),
              blank_halves("f.scales", 8, 128), blank_words("w.qweight", 32, 4), blank_words("w.qzeros", 1, 4),
-             blank_halves("w.scales", 1, 16), float_tensor("act.scales", {2}, {1, 2})});
+             blank_halves("w.scales", 1, 16)});
   EXPECT_TRUE(refuses_layer(checkpoint, "v", NYBBLE_UNSUPPORTED, {"'v'", "the gemv layout", "AWQ (gemm)"}));
   EXPECT_TRUE(refuses_layer(checkpoint, "f", NYBBLE_UNSUPPORTED, {"gemv_fast"}));
   EXPECT_TRUE(refuses_layer(checkpoint, "w", NYBBLE_UNSUPPORTED, {"8-bit AWQ"}));
-  EXPECT_EQ(checkpoint.find("act.scales").kind, EntryKind::dense);
 
   const std::string marlin = R"({"quantization_config": {"quant_method": "awq", "version": "Marlin"}})";
   EXPECT_TRUE(refuses_layer(model(awq_tensors("a", random_layer()), marlin), "a", NYBBLE_UNSUPPORTED, {"marlin"}));

@@ -49,7 +49,7 @@ TEST_F(Fp4, CompressedTensorsDividesByItsGlobalScale) {
              float_tensor("nv.weight_global_scale", {1}, {2688.3F}), float_tensor("nv.input_global_scale", {1}, {5}),
              codes_as("mx.weight_packed"), subscales_as("mx.weight_scale", "U8", 32), codes_as("bare.weight_packed"),
              subscales_as("bare.weight_scale", "F8_E4M3", 16), codes_as("odd.weight_packed"),
-             subscales_as("odd.weight_scale", "U8", 48)});
+             blank_tensor("odd.weight_scale", "U8", {5, 3}, 15)});
   EXPECT_EQ(weights_of(checkpoint.layer("nv")), nvfp4(1, 2688.3F));
   EXPECT_EQ(weights_of(checkpoint.layer("mx")), mxfp4());
   EXPECT_TRUE(refuses_layer(checkpoint, "bare", NYBBLE_BAD_FILE, {"weight_global_scale tensor is missing"}));
@@ -66,6 +66,44 @@ TEST_F(Fp4, ModelOptMultipliesByItsGlobalScale) {
   }
   EXPECT_TRUE(
       refuses_layer(model({tensors[0], blank_halves("a.weight_scale", 12, 1)}), "a", NYBBLE_UNSUPPORTED, {"INT4 AWQ"}));
+}
+
+TEST_F(Fp4, ModelOptAndQuarkHaveMxfp4UnderOneName) {
+  const TestTensors tensors{codes_as("a.weight"), subscales_as("a.weight_scale", "U8", 32)};
+  const Checkpoint by_modelopt =
+      model(tensors, R"({"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "MXFP4", "group_size": 32}})",
+            "hf_quant_config.json");
+  EXPECT_TRUE(is_by(by_modelopt, "ModelOpt"));
+  EXPECT_EQ(weights_of(by_modelopt.layer("a")), mxfp4());
+
+  const auto by_quark = [&](const char* scales) {
+    return configured(tensors, fmt::format(R"("quant_method": "quark", "global_quant_config":
+                                              {{"weight": {{"dtype": "fp4", "scale_format": "{}"}}}})",
+                                           scales));
+  };
+  EXPECT_TRUE(is_by(by_quark("e8m0"), "Quark"));
+  EXPECT_EQ(weights_of(by_quark("e8m0").layer("a")), mxfp4());
+  EXPECT_TRUE(refuses_layer(by_quark("e5m3"), "a", NYBBLE_UNSUPPORTED, {"E5M3"}));
+}
+
+TEST_F(Fp4, WellFormedVariantsAreUnsupportedAndNotDamaged) {
+  const auto refuses = [&](const std::string& type, int64_t group_size, Words words) {
+    return refuses_layer(model({codes_as("a.weight_packed"), subscales_as("a.weight_scale", type, group_size),
+                                float_tensor("a.weight_global_scale", {}, {1})}),
+                         "a", NYBBLE_UNSUPPORTED, words);
+  };
+  EXPECT_TRUE(refuses("U8", 16, {"E5M3"}));
+  EXPECT_TRUE(refuses("U8", 48, {"MXFP6"}));
+  EXPECT_TRUE(refuses("F8_E4M3", 32, {"every 16 bytes"}));
+  EXPECT_TRUE(refuses("F8_E5M2", 16, {"F8_E5M2 scales"}));
+}
+
+TEST_F(Fp4, MlxHasAGlobalScaleForEachExpert) {
+  const Checkpoint checkpoint = model({{"a.weight", "U32", {2, n / 2, k / 8}, codes},
+                                       {"a.scales", "U8", {2, n / 2, k / 16}, subscales},
+                                       float_tensor("a.global_scale", {2}, {1, 2688 * 4})});
+  const std::vector<float> weights = nvfp4(4, 1);
+  EXPECT_EQ(weights_of(checkpoint.expert("a", 1)), std::vector(weights.begin() + n * k / 2, weights.end()));
 }
 
 TEST_F(Fp4, GptOssHasStacksOfExpertsUnderEitherNaming) {
@@ -114,6 +152,21 @@ TEST_F(Mlx, AffineLayerTakesItsBitsFromTheConfig) {
   EXPECT_TRUE(refuses_layer(model(tensors, R"({"quantization": {"bits": 4, "Up": {"bits": 8}}})"), "Up",
                             NYBBLE_UNSUPPORTED, {"8-bit MLX"}));
   EXPECT_TRUE(refuses_layer(model(tensors), "Up", NYBBLE_BAD_FILE, {"config.json"}));
+}
+
+TEST_F(Mlx, OnlyItsOwnSettingsCountAndMustFitTheShapes) {
+  const TestTensors tensors{blank_tensor("a.weight", "U32", {1, 16}, 64), blank_halves("a.scales", 1, 2),
+                            blank_halves("a.biases", 1, 2)};
+  const Checkpoint converted =
+      model(tensors, R"({"quantization_config": {"quant_method": "awq", "bits": 4, "zero_point": true},
+                         "quantization": {"bits": 8, "group_size": 32, "a": true, "b.gate": false}})");
+  EXPECT_TRUE(is_by(converted, "MLX"));
+  EXPECT_TRUE(refuses_layer(converted, "a", NYBBLE_UNSUPPORTED, {"8-bit MLX"}));
+  EXPECT_TRUE(refuses_layer(configured(tensors, R"("bits": 4, "group_size": 32, "x.a": {"bits": 8})"), "a",
+                            NYBBLE_UNSUPPORTED, {"groups of 32"}));
+  EXPECT_TRUE(refuses_layer(configured(tensors, R"("bits": 4, "a": {"mode": "nf4"})"), "a", NYBBLE_UNSUPPORTED,
+                            {"a.mode is 'nf4'"}));
+  EXPECT_TRUE(warns_once(configured(tensors, R"("bits": 4, "rotated": true)"), {"'rotated'"}));
 }
 
 class Bitsandbytes : public FilesTest {

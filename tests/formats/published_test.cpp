@@ -155,6 +155,17 @@ TEST_F(Published, NestedCompressedTensorsConfigIsUnderstood) {
       holds(model(compressed_tensors("a", layer), read_file(data / "configs/kimi-k2.5.config.json")), "a", layer));
 }
 
+TEST_F(Published, ConfigsHaveOnlyKnownKeys) {
+  const TestTensors tensors = gptq_tensors("a", random_layer());
+  const std::string wizard = read_file(data / "configs/wizard-vicuna-30b-gptq.quantize_config.json");
+  EXPECT_TRUE(is_by(model(tensors, wizard, "quantize_config.json"), ""));
+  EXPECT_TRUE(is_by(model(tensors, read_file(data / "configs/qwen-7b-chat-int4.config.json")), "GPTQ"));
+  EXPECT_TRUE(is_by(model({}, read_file(data / "configs/kimi-k2.5.config.json")), "compressed-tensors"));
+  EXPECT_TRUE(is_by(Checkpoint(data / "slices/awq"), "AWQ"));
+  EXPECT_TRUE(is_by(Checkpoint(data / "slices/nf4"), "bitsandbytes"));
+  EXPECT_TRUE(is_by(Checkpoint(data / "containers/ggml-vocab-llama-spm.gguf"), "GGUF"));
+}
+
 TEST_F(Published, IndexJoinsALayerThatSpansShards) {
   const std::string name = "transformer.h.26.mlp.w2";
   const auto index_path =

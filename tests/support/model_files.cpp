@@ -42,13 +42,14 @@ TestTensor scales_tensor(const std::string& stem, const TestLayer& layer) {
 }
 
 // From [n, columns] values to [columns, n / 8] words.
-TestTensor awq_words(const std::string& name, const std::vector<int>& values, int64_t n, int64_t columns) {
+TestTensor awq_words(const std::string& name, const std::vector<int>& values, int64_t n, int64_t columns,
+                     const QuarkOptions& options) {
   constexpr std::array nibble_of_output{0, 4, 1, 5, 2, 6, 3, 7};
   std::vector<uint32_t> words(columns * words_for(n));
   for (int64_t row = 0; row < n; ++row) {
     for (int64_t column = 0; column < columns; ++column) {
-      const uint32_t value = values[row * columns + column];
-      words[column * words_for(n) + row / 8] |= value << 4 * nibble_of_output[row % 8];
+      const uint32_t value = (values[row * columns + column] - (options.is_signed ? 8 : 0)) & 15;
+      words[column * words_for(n) + row / 8] |= value << 4 * (options.ascending ? row % 8 : nibble_of_output[row % 8]);
     }
   }
   return {name, "I32", {columns, words_for(n)}, bytes_of(words)};
@@ -69,8 +70,10 @@ TestTensor float_tensor(const std::string& name, const std::vector<int64_t>& sha
 }
 
 // The header is not padded, so that the data lies at any alignment.
-std::string safetensors_file(const TestTensors& tensors) {
-  std::string header = R"({"__metadata__":{"format":"pt"})";
+std::string safetensors_file(const TestTensors& tensors, const TestMetadata& metadata) {
+  std::string header = R"({"__metadata__":{"format":"pt")";
+  for (const auto& [key, text] : metadata) header += fmt::format(",{}:{}", json_string(key), json_string(text));
+  header += '}';
   std::string data;
   for (const TestTensor& tensor : tensors) {
     header += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", json_string(tensor.name),
@@ -165,9 +168,16 @@ TestTensors gptq_tensors(const std::string& stem, const TestLayer& layer, GptqWr
           {stem + ".g_idx", "I32", {layer.k}, bytes_of(layer.group_index)}};
 }
 
-TestTensors awq_tensors(const std::string& stem, const TestLayer& layer) {
-  return {awq_words(stem + ".qweight", layer.codes, layer.n, layer.k),
-          awq_words(stem + ".qzeros", layer.zeros, layer.n, layer.groups()), scales_tensor(stem, layer)};
+TestTensors awq_tensors(const std::string& stem, const TestLayer& layer) { return quark_tensors(stem, layer, {}); }
+
+TestTensors quark_tensors(const std::string& stem, const TestLayer& layer, const QuarkOptions& options) {
+  const bool own = options.own_names;
+  TestTensors tensors{
+      awq_words(stem + (own ? ".weight" : ".qweight"), layer.codes, layer.n, layer.k, options),
+      awq_words(stem + (own ? ".weight_zero_point" : ".qzeros"), layer.zeros, layer.n, layer.groups(), options),
+      scales_tensor(stem, layer)};
+  if (own) tensors[2].name = stem + ".weight_scale";
+  return tensors;
 }
 
 TestTensors compressed_tensors(const std::string& stem, const TestLayer& layer) {
@@ -191,6 +201,20 @@ TestTensors compressed_tensors(const std::string& stem, const TestLayer& layer) 
   }
   if (layer.act_order) tensors.push_back({stem + ".weight_g_idx", "I32", {layer.k}, bytes_of(layer.group_index)});
   return tensors;
+}
+
+std::string in_tiles(const std::string& scales, int64_t rows, int64_t groups) {
+  std::string tiles;
+  for (int64_t top = 0; top < rows; top += 128) {
+    for (int64_t left = 0; left < groups; left += 4) {
+      for (int64_t place = 0; place < 512; ++place) {
+        const int64_t row = top + place / 16 + place / 4 % 4 * 32;
+        const int64_t group = left + place % 4;
+        tiles += row < rows && group < groups ? scales[row * groups + group] : '\0';
+      }
+    }
+  }
+  return tiles;
 }
 
 std::string gptq_config(const TestLayer& layer, GptqWriter writer) {

@@ -8,6 +8,7 @@
 #include <nybble/types.hpp>
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -37,7 +38,9 @@ TestTensors operator+(TestTensors first, const TestTensors& second);
 TestTensor float_tensor(const std::string& name, const std::vector<int64_t>& shape, const std::vector<float>& values,
                         DType type = DType::f32);
 
-std::string safetensors_file(const TestTensors& tensors);
+using TestMetadata = std::map<std::string, std::string>;
+
+std::string safetensors_file(const TestTensors& tensors, const TestMetadata& metadata = {});
 
 struct GgufOptions {
   uint32_t version = 3;
@@ -81,8 +84,19 @@ TestTensor q4_0_tensor(const std::string& name, const TestLayer& layer);
 TestTensors gptq_tensors(const std::string& stem, const TestLayer& layer, GptqWriter writer = GptqWriter::v1_gptqmodel);
 TestTensors awq_tensors(const std::string& stem, const TestLayer& layer);
 
+struct QuarkOptions {
+  bool is_signed = false;
+  bool ascending = false;  // its pack_method "order"
+  bool own_names = false;  // weight, weight_zero_point and weight_scale
+};
+
+TestTensors quark_tensors(const std::string& stem, const TestLayer& layer, const QuarkOptions& options);
+
 // weight_packed, weight_scale, weight_shape and then, if the layer has them, weight_zero_point and weight_g_idx.
 TestTensors compressed_tensors(const std::string& stem, const TestLayer& layer);
+
+// [rows, groups] bytes in the order of cuBLAS's tiles of 128 by 4, padded with zeros.
+std::string in_tiles(const std::string& scales, int64_t rows, int64_t groups);
 
 // The text of a config.json.
 std::string gptq_config(const TestLayer& layer, GptqWriter writer = GptqWriter::v1_gptqmodel);
