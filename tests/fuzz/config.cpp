@@ -17,18 +17,32 @@ std::string model_file() {
   const TestTensors mlx{{"mlx.weight", "U32", {1, 4}, std::string(16, 'x')},
                         float_tensor("mlx.scales", {1, 1}, {1}),
                         float_tensor("mlx.biases", {1, 1}, {1})};
-  return safetensors_file(gptq + awq_tensors("awq", ambiguous_layer()) + banded + mlx);
+  const TestTensors fp4{{"packed.weight_packed", "U8", {1, 16}, std::string(16, 'x')},
+                        {"packed.weight_scale", "U8", {1, 1}, "x"},
+                        {"fp4.weight", "U8", {1, 16}, std::string(16, 'x')},
+                        {"fp4.weight_scale", "U8", {1, 1}, "x"}};
+  const TestTensors quark = quark_tensors("quark", random_layer({.n = 8}), {.own_names = true});
+  return safetensors_file(gptq + awq_tensors("awq", ambiguous_layer()) + banded + mlx + fp4 + quark);
 }
 
 }  // namespace
 
 std::vector<std::string> seeds() {
-  return {gptq_config(ambiguous_layer()),
-          awq_config(ambiguous_layer()),
-          R"({"quantization": {"bits": 8, "mlx": {"bits": 4}}, "a": [NaN, -Infinity, "\u00e9"]})",
-          R"({"compression_config": {"g": {"weights": {"block_structure": [2, 32], "symmetric": true}}}})",
-          R"({"text_config": {"quantization_config": {"transform_config": {"apply": [{"location": "input"}]}}}})",
-          R"({"weight_map": {"mlx.weight": "a.safetensors", "mlx.scales": "./b"}})"};
+  return {
+      gptq_config(ambiguous_layer()),
+      awq_config(ambiguous_layer()),
+      R"({"quantization": {"bits": 8, "mlx": {"bits": 4}}, "a": [NaN, -Infinity, "\u00e9"]})",
+      R"({"compression_config": {"config_groups": {"g": {"weights": {"block_structure": [2, 32], "symmetric": true}}}}})",
+      R"({"text_config": {"quantization_config": {"quant_method": "compressed-tensors",
+              "transform_config": {"config_groups": {"u": {"apply": [{"location": "input"}]}}}}}})",
+      R"({"quantization_config": {"quant_method": "auto-round", "packing_format": "auto_round", "data_type": "mx_fp",
+              "extra_config": {"^pa.*\\.$": {"data_type": "mx_int"}, "gptq": {"data_type": "int", "sym": false}}}})",
+      R"({"quantization_config": {"quant_method": "quark", "export": {"pack_method": "order"},
+              "global_quant_config": {"weight": [{"dtype": "fp4", "scale_format": "e8m0"}]},
+              "layer_quant_config": {"q[a-z]*": {"weight": {"dtype": "int4", "ch_axis": 1}}}}})",
+      R"({"quantization_config": {"quant_method": "awq", "zero_point": false, "pack_method": "reorder", "x": 1}})",
+      R"({"quantization_config": {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "MXFP4"}}})",
+      R"({"weight_map": {"mlx.weight": "a.safetensors", "mlx.scales": "./b"}})"};
 }
 
 void feed(std::string_view input, const TemporaryFolder& folder) {

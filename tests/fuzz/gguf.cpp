@@ -15,6 +15,8 @@ std::vector<std::string> seeds() {
     if (std::string_view(type) == "NVFP4") tensors.push_back(float_tensor("a.scale", {2}, {1, 2}));
     files.push_back(gguf_file(tensors, options));
   }
+  const GgufOptions rotated{.settings = {gguf_string("prism.hadamard.version") + bytes_of<uint32_t>(0) + "\1"}};
+  files.push_back(gguf_file({q4_0_tensor("a.weight", random_layer({.n = 1}))}, rotated));
   return files;
 }
 

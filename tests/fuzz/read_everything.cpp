@@ -32,7 +32,7 @@ impl::View view_of(std::vector<float>& values, int64_t rows, int64_t columns) {
 void read_entry(const impl::formats::Checkpoint& checkpoint, const impl::formats::Entry& entry) {
   std::vector<float> values;
   const impl::formats::Layer& layer = entry.layer;
-  if (entry.kind() == NYBBLE_ENTRY_DENSE && entry.bytes != 0) {
+  if (entry.dense != nullptr && entry.bytes != 0) {
     const int64_t columns = layer.shape.empty() ? 1 : layer.shape.back();
     checkpoint.read_tensor(entry.name, view_of(values, entry.dense->elements() / columns, columns), one_thread);
   }
