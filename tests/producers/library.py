@@ -6,6 +6,7 @@ from ctypes import byref, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
 import numpy as np
+import torch
 
 BUILD = Path(os.environ.get("NYBBLE_BUILD", "build")).resolve()
 F32 = 1
@@ -44,6 +45,15 @@ class Arrays(ctypes.Structure):
     ]
 
 
+class CheckpointInfo(ctypes.Structure):
+    _fields_ = [
+        ("struct_size", c_size_t),
+        *_fields(c_char_p, "writer problem"),
+        ("warnings", ctypes.POINTER(c_char_p)),
+        ("warning_count", c_size_t),
+    ]
+
+
 def _call(name, *arguments):
     if getattr(_library, f"nybble_{name}")(*arguments) != 0:
         raise RuntimeError(_library.nybble_last_error().decode())
@@ -61,14 +71,33 @@ def _receive(shape, name, *arguments):
     return values
 
 
-def layer_weights(path, shape, name="layer", expert=0):
+def _open(path):
+    """No writer's own files may draw a warning."""
     checkpoint = _make("checkpoint_open", bytes(path))
+    info = CheckpointInfo(ctypes.sizeof(CheckpointInfo))
+    _call("checkpoint_describe", checkpoint, byref(info))
+    assert info.warnings[: info.warning_count] == []
+    return checkpoint, info
+
+
+def writer_of(path):
+    return (_open(path)[1].writer or b"").decode()
+
+
+def layer_weights(path, shape, name="layer", expert=0):
+    checkpoint, _ = _open(path)
     matrix = _make("checkpoint_expert", checkpoint, name.encode(), c_int64(expert), None)
     return _receive(shape, "matrix_dequantize", matrix)
 
 
 def dense_weights(path, shape, name="layer"):
     return _receive(shape, "checkpoint_read_tensor", _make("checkpoint_open", bytes(path)), name.encode())
+
+
+def assert_reads_as(path, expected, **where):
+    """Where a package dequantizes only to 16 bits, nybble's f32 weights are rounded to that type."""
+    ours = torch.from_numpy(layer_weights(path, tuple(expected.shape), **where))
+    torch.testing.assert_close(ours.to(expected.dtype), expected, rtol=0, atol=0)
 
 
 def array_weights(shape, group_size, code_row_stride, **arrays):

@@ -1,20 +1,14 @@
-"""Where a package dequantizes only to 16 bits, nybble's f32 weights are rounded to that type."""
-
+import json
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from library import layer_weights
+from library import assert_reads_as, layer_weights, writer_of
 from numpy.testing import assert_array_equal
 from safetensors.torch import save_file
 
 N, K = 64, 384
-
-
-def assert_reads_as(path, expected, **where):
-    ours = torch.from_numpy(layer_weights(path, tuple(expected.shape), **where))
-    torch.testing.assert_close(ours.to(expected.dtype), expected, rtol=0, atol=0)
 
 
 def on_levels(group_index, symmetric):
@@ -27,7 +21,7 @@ def on_levels(group_index, symmetric):
     return linear, scales, zeros
 
 
-@pytest.mark.parametrize("version", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize("version", ["gptq", "gptq_v2", "gptq_p"])
 @pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize(("group_size", "act_order"), [(32, False), (128, True), (-1, False)])
 def test_gptqmodel(save, version, symmetric, group_size, act_order):
@@ -42,17 +36,28 @@ def test_gptqmodel(save, version, symmetric, group_size, act_order):
     expected = package.nn_modules.qlinear.PackableQuantLinear.dequantize_weight(layer).T
     if version == "gptq":
         convert_gptq_v2_to_v1_format_module(layer, SimpleNamespace(bits=4, pack_dtype=torch.int32))
-    config = {"sym": symmetric, "checkpoint_format": version, "meta": {"quantizer": f"gptqmodel:{package.__version__}"}}
+    settings = {"sym": symmetric, "format": version, "group_size": group_size, "desc_act": act_order}
+    config = package.QuantizeConfig(**settings, meta={"quantizer": [f"gptqmodel:{package.__version__}"]}).to_dict()
     tensors = {part: getattr(layer, part) for part in ["qweight", "qzeros", "scales", "g_idx"]}
-    assert_reads_as(save(tensors, {"quantization_config": config}), expected)
+    path = save(tensors, {"quantization_config": config})
+    assert writer_of(path) == "GPTQModel"
+    assert_reads_as(path, expected)
 
 
-def test_awq_of_gptqmodel(save):
+def test_rotation_of_gptqmodel_is_refused(save):
+    config = pytest.importorskip("gptqmodel").QuantizeConfig(rotation="hadamard").to_dict()
+    with pytest.raises(RuntimeError, match="rotation is 'hadamard'"):
+        layer_weights(save({"qweight": torch.zeros(1, 8, dtype=torch.int32)}, {"quantization_config": config}), (8, 8))
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_awq_of_gptqmodel(save, symmetric):
+    config = pytest.importorskip("gptqmodel").QuantizeConfig(method="awq", format="gemm", sym=symmetric).to_dict()
     awq = pytest.importorskip("gptqmodel.nn_modules.qlinear.torch_awq")
     layer = awq.AwqTorchLinear(4, 128, False, False, K, N)
-    layer.pack(*on_levels(torch.arange(K) // 128, symmetric=False))
+    layer.pack(*on_levels(torch.arange(K) // 128, symmetric))
     expected = awq.dequantize_gemm(layer.qweight, layer.qzeros, layer.scales, 4, 128).T
-    assert_reads_as(save(layer.state_dict()), expected)
+    assert_reads_as(save(layer.state_dict(), {"quantization_config": config}), expected)
 
 
 @pytest.mark.parametrize("symmetric", [True, False])
@@ -72,7 +77,8 @@ def test_compressed_tensors_integers(save, symmetric, arguments, scale_shape):
     zeros = torch.zeros(scale_shape) if symmetric else torch.randint(-8, 8, scale_shape)
     state = {"weight": 4 * torch.randn(N, K), "weight_scale": torch.rand(scale_shape) + 0.5}
     tensors = package.PackedQuantizationCompressor.compress(state | {"weight_zero_point": zeros.to(torch.int8)}, scheme)
-    config = {"quantization_config": {"config_groups": {"group_0": scheme.model_dump(mode="json")}}}
+    settings = package.quantization.QuantizationConfig(config_groups={"group_0": scheme}, format="pack-quantized")
+    config = {"quantization_config": settings.model_dump(mode="json")}
     assert_reads_as(save(tensors, config), package.PackedQuantizationCompressor.decompress(tensors, scheme)["weight"])
 
 
@@ -92,12 +98,51 @@ def test_compressed_tensors_fp4(save, kind):
     assert_reads_as(save(tensors), compressor.decompress(tensors, scheme)["weight"])
 
 
-def test_modelopt(save, monkeypatch):
-    monkeypatch.setattr(torch.jit, "script", lambda function: function, raising=False)  # gone from newer PyTorch
+def test_modelopt_nvfp4(save):
     nvfp4 = pytest.importorskip("modelopt.torch.quantization.qtensor.nvfp4_tensor")
     tensor, scale, scale_2 = nvfp4.NVFP4QTensor.quantize(torch.randn(N, K), 16)
     path = save({"weight": tensor._quantized_data, "weight_scale": scale, "weight_scale_2": scale_2})
     assert_reads_as(path, tensor.dequantize(scale=scale, double_scale=scale_2, block_sizes={-1: 16}))
+
+
+def test_modelopt_mxfp4(save):
+    mxfp4 = pytest.importorskip("modelopt.torch.quantization.qtensor.mxfp4_tensor")
+    from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
+
+    tensor, scale = mxfp4.MXFP4QTensor.quantize(torch.randn(N, K), 32)
+    settings = {"quant_algo": "MXFP4", "group_size": 32, "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
+    config = convert_hf_quant_config_format({"producer": {"name": "modelopt"}, "quantization": settings})
+    path = save({"weight": tensor._quantized_data, "weight_scale": scale.view(N, -1)}, {"quantization_config": config})
+    assert writer_of(path) == "ModelOpt"
+    assert_reads_as(path, tensor.dequantize(scale=scale, block_sizes={-1: 32}))
+
+
+@pytest.mark.parametrize("shape", [(256, 128), (200, 400), (37, 70)])
+def test_comfy_kitchen(save, shape):
+    layout = pytest.importorskip("comfy_kitchen.tensor").TensorCoreNVFP4Layout
+    codes, parameters = layout.quantize(torch.randn(shape))
+    tensors = {f"weight{ending}": tensor for ending, tensor in layout.state_dict_tensors(codes, parameters).items()}
+    padded = layout.dequantize(codes, parameters)
+    for more, expected in (({}, padded), ({"orig_shape": shape}, padded[: shape[0], : shape[1]])):
+        marker = torch.tensor(list(json.dumps({"format": "nvfp4"} | more).encode()), dtype=torch.uint8)
+        assert_reads_as(save(tensors | {"comfy_quant": marker}), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "writer"),
+    [
+        ("GPTQConfig", {"bits": 4, "dataset": "c4", "model_seqlen": 512, "max_input_length": 64}, "GPTQ"),
+        ("AwqConfig", {"modules_to_not_convert": ["gate"]}, "AWQ"),
+        ("AutoRoundConfig", {}, "AutoRound"),
+        ("BitsAndBytesConfig", {"load_in_4bit": True, "llm_int8_skip_modules": ["gate"]}, "bitsandbytes"),
+        ("CompressedTensorsConfig", {"config_groups": {"W4A16": ["Linear"]}}, "compressed-tensors"),
+        ("Mxfp4Config", {"modules_to_not_convert": ["gate"]}, "gpt-oss"),
+        ("FineGrainedFP8Config", {}, "FP8"),
+    ],
+)
+def test_configs_of_transformers_have_only_known_keys(save, name, arguments, writer):
+    config = getattr(pytest.importorskip("transformers"), name)(**arguments)
+    assert writer_of(save({}, {"quantization_config": config.to_dict()})) == writer
 
 
 def test_gpt_oss_of_transformers(tmp_path):
@@ -128,3 +173,14 @@ def test_mlx(save, mode, group_size):
     named = dict(zip(["layer.weight", "layer.scales", "layer.biases"], arrays, strict=False))
     mx.save_safetensors(str(path / "model.safetensors"), named)
     assert_array_equal(layer_weights(path, (N, K)), np.array(mx.dequantize(*arrays, dtype=mx.float32, **options)))
+
+
+def test_mlx_global_scale(save):
+    mx = pytest.importorskip("mlx.core")
+    weight = mx.array(torch.randn(N, K).numpy())
+    options = {"mode": "nvfp4", "global_scale": mx.abs(weight).max()}
+    codes, scales = mx.quantize(weight, **options)
+    path = save({})
+    named = {"layer.weight": codes, "layer.scales": scales, "layer.global_scale": options["global_scale"]}
+    mx.save_safetensors(str(path / "model.safetensors"), named)
+    assert_array_equal(layer_weights(path, (N, K)), np.array(mx.dequantize(codes, scales, dtype=mx.float32, **options)))
