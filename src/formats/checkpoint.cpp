@@ -124,8 +124,10 @@ Checkpoint::Checkpoint(const std::filesystem::path& path)
 
 // An engine that asks for tensors by name would meet none of these.
 void Checkpoint::gather_warnings() {
-  if (writer_.warning) warnings_.push_back(*writer_.warning);
-  if (writer_.problem && std::ranges::all_of(entries_, &Entry::dense)) warnings_.emplace_back(writer_.problem->what());
+  const bool has_no_layer = std::ranges::all_of(entries_, &Entry::dense);
+  // Exporters to ONNX leave a quantize_config.json of their own beside plain weights.
+  if (writer_.warning && !(has_no_layer && writer_.name.empty())) warnings_.push_back(*writer_.warning);
+  if (writer_.problem && has_no_layer) warnings_.emplace_back(writer_.problem->what());
   const auto is_stray = [](const Entry& entry) { return entry.dense != nullptr && entry.problem; };
   if (const auto first = std::ranges::find_if(entries_, is_stray); first != entries_.end()) {
     const auto others = std::ranges::count_if(entries_, is_stray) - 1;

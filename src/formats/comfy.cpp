@@ -1,5 +1,9 @@
 // ComfyUI's NVFP4 has ModelOpt's names and formula, but the first code of a byte in its high nibble, and its scales in
 // tiles. N and K are padded to multiples of 16.
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
 #include "formats/dense.hpp"
 #include "formats/fp4.hpp"
 
@@ -16,12 +20,19 @@ const LayerRecord* find_comfy_record(const std::map<std::string, LayerRecord>& r
   }
 }
 
+bool is_padded_to(int64_t size, int64_t stored) { return size <= stored && size > stored - comfy_padding; }
+
 // ComfyUI itself takes the shape from the model. Some converters record it, and a bias tells N.
 Shape shape_before_padding(const Module& module, const LayerRecord& record, const Layer& layer) {
-  if (!record.shape.empty()) return record.shape;
+  if (layer.shape.size() != 2) return {};
+  if (!record.shape.empty()) {
+    if (std::ranges::equal(record.shape, layer.shape, is_padded_to)) return record.shape;
+    fail(NYBBLE_BAD_FILE, "its orig_shape is [{}], but its codes are [{}]", fmt::join(record.shape, ", "),
+         fmt::join(layer.shape, ", "));
+  }
   const Tensor* bias = module.find("bias");
-  if (bias == nullptr || bias->shape.size() != 1 || layer.shape.size() != 2) return {};
-  return round_up(bias->shape[0], comfy_padding) == layer.n() ? Shape{bias->shape[0], layer.k()} : Shape{};
+  const bool tells_n = bias != nullptr && bias->shape.size() == 1 && is_padded_to(bias->shape[0], layer.n());
+  return tells_n ? Shape{bias->shape[0], layer.k()} : Shape{};
 }
 
 }  // namespace

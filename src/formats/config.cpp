@@ -119,7 +119,7 @@ void Config::add(Json source) {
 }
 
 void Config::count(const Json& json, size_t key_bytes) {
-  if (settings_ == max_settings || key_bytes > max_key_bytes) {
+  if (settings_ >= max_settings || key_bytes > max_key_bytes) {
     fail(NYBBLE_BAD_FILE, "the quantization config has more than {} settings, or a key of more than {} bytes",
          max_settings, max_key_bytes);
   }
@@ -128,7 +128,10 @@ void Config::count(const Json& json, size_t key_bytes) {
       count(value, key_bytes + (key_bytes == 0 ? 0 : 1) + name.size());
     }
   } else if (json.is_array()) {
-    for (const Json& element : json) count(element, key_bytes);
+    for (const Json& element : json) {
+      count(element, key_bytes);
+      if (element.is_object()) ++settings_;
+    }
   } else if (!json.is_null()) {
     ++settings_;
   }

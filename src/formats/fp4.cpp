@@ -51,14 +51,6 @@ void require_subscales(const Fp4Tensors& tensors, const Format& kind, const Laye
   tensors.tiled_subscales ? require_tiles(subscales, layer, groups) : require_rows(subscales, kind, layer, groups);
 }
 
-void drop_padding(const Shape& true_shape, Layer& layer) {
-  if (!std::ranges::equal(true_shape, layer.shape, std::less_equal())) {
-    fail(NYBBLE_BAD_FILE, "it is said to be [{}], but its codes are [{}]", fmt::join(true_shape, ", "),
-         fmt::join(layer.shape, ", "));
-  }
-  layer.set_shape(true_shape);
-}
-
 }  // namespace
 
 GlobalScale::GlobalScale(const Tensor* tensor, const Layer& layer, float divisor) : tensor_(tensor), divisor_(divisor) {
@@ -88,7 +80,7 @@ void set_fp4_reader(const Format& kind, const Fp4Tensors& tensors, Layer& layer)
   const int64_t experts = layer.experts();
   const int64_t stored_row_bytes = layer.k() / 2;
   const int64_t stored_groups = ceil_div(layer.k(), kind.group_size);
-  if (!tensors.true_shape.empty()) drop_padding(tensors.true_shape, layer);
+  if (!tensors.true_shape.empty()) layer.set_shape(tensors.true_shape);
   const Format format = layer.complete(kind);
 
   layer.read = [=](int64_t expert, const Threads& threads) {

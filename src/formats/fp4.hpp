@@ -39,7 +39,7 @@ struct Fp4Tensors {
   float global_divisor = 1;
   bool high_nibble_first = false;
   bool tiled_subscales = false;  // as cuBLAS takes them
-  Shape true_shape = {};         // if the rows or columns of the codes are padded
+  Shape true_shape = {};         // no larger than that of the codes, if they are padded
 };
 
 // Whether the subscales of a layer could be in tiles without a change in their shape.

@@ -29,6 +29,7 @@ void transpose_blocks(int64_t rows, int64_t columns, const Fetch& fetch, std::sp
   constexpr int64_t band = Lanes<Value>::count;
   const int64_t stride = round_up(std::min(side, columns), cache_line) + cache_line / size;
   const int64_t to_row_bytes = std::ssize(to) / columns;
+  rows = std::min(rows, ceil_div(to_row_bytes, size));
   threads.for_each(ceil_div(columns, side), side * rows, [&](int64_t strip) {
     const auto block = std::make_unique_for_overwrite<Value[]>(std::min(side, rows) * stride);
     std::array<std::array<Value, side>, band> lines;

@@ -59,6 +59,7 @@ TEST_F(Comfy, PaddingIsDroppedWhereTheFileTellsIt) {
   EXPECT_EQ(with_shape("[130, 85]").find("a").shape, (std::vector<int64_t>{130, 85}));
   EXPECT_TRUE(weights_of(with_shape("[130, 85]").layer("a")) == weights(130, 85));
   EXPECT_TRUE(refuses_layer(with_shape("[145, 96]"), "a", NYBBLE_BAD_FILE, {"[145, 96]", "[144, 96]"}));
+  EXPECT_TRUE(refuses_layer(with_shape("[144, 48]"), "a", NYBBLE_BAD_FILE, {"orig_shape"}));
 
   const TestTensors bias{float_tensor("a.bias", {130}, std::vector<float>(130))};
   EXPECT_TRUE(weights_of(file(layer("a") + bias, header(R"("a": "nvfp4")")).layer("a")) == weights(130));

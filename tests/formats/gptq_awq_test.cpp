@@ -212,11 +212,13 @@ TEST_F(Gptq, FourBitLayersBesideFiveBitOnesAreVersion2) {
 }
 
 TEST_F(Gptq, GroupIndexTellsThePaddingOfTheLastGroup) {
-  const TestLayer layer = random_layer({.k = 72});
-  TestTensors tensors = gptq_tensors("a", layer);
-  tensors[0].shape[0] = 96 / 8;
-  tensors[0].bytes.resize(96 / 2 * layer.n, '\x88');
-  EXPECT_TRUE(holds(model(tensors, gptq_config(layer)), "a", layer));
+  for (const auto& [k, padded] : {std::pair{104, 192}, {2024, 2112}}) {  // the second, into a block of the transpose
+    const TestLayer layer = random_layer({.k = k, .group_size = 96});
+    TestTensors tensors = gptq_tensors("a", layer);
+    tensors[0].shape[0] = padded / 8;
+    tensors[0].bytes.resize(padded / 2 * layer.n, '\x88');
+    EXPECT_TRUE(holds(model(tensors, gptq_config(layer)), "a", layer)) << k;
+  }
 }
 
 TEST_F(Gptq, RefusesTensorsThatContradictEachOther) {

@@ -88,6 +88,10 @@ TEST_F(Writers, KeysThatAreNotSetSayNothing) {
   }
 }
 
+TEST_F(Writers, AnotherToolsConfigBesidePlainWeightsSaysNothing) {
+  EXPECT_TRUE(is_by(model({blank_halves("a.weight", 2, 2)}, R"({"per_channel": true})", "quantize_config.json"), ""));
+}
+
 TEST_F(Writers, WhatNeedsMoreThanAProductIsRefusedByName) {
   for (const auto& [settings, key] : std::vector<std::pair<std::string, std::string>>{
            {R"("quant_method": "gptq", "rotation": "random")", "rotation is 'random'"},
@@ -140,6 +144,7 @@ TEST_F(Writers, HadamardKeysInAnyPartOfAGgufModelRefuseItsQuantizedTensors) {
 TEST_F(Writers, AConfigInTheHeaderCounts) {
   EXPECT_TRUE(refuses_layer(file(two_layers, {{"quantization_config", R"({"method": "svdquant"})"}}), "a",
                             NYBBLE_UNSUPPORTED, {"'svdquant'"}));
+  EXPECT_TRUE(refuses_layer(file(two_layers, {{"quant_method", "newq"}}), "a", NYBBLE_UNSUPPORTED, {"'newq'"}));
   EXPECT_TRUE(refuses_layer(file(two_layers, {{"quantization_config", "{"}}), "a", NYBBLE_BAD_FILE, {"not JSON"}));
 }
 

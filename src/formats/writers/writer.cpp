@@ -15,6 +15,17 @@ constexpr std::array known_writers{
     &quark_writer,    &gptqmodel_writer,    &awq_writer,     &gptq_writer, &compressed_tensors_writer,
     &modelopt_writer, &bitsandbytes_writer, &gpt_oss_writer, &fp8_writer};
 
+void add_settings_in_headers(Model& model) {
+  if (model.is_gguf) return;
+  for (const std::string_view text : model.metadata_under("quantization_config")) {
+    model.config.add(parse_json_object(text, "the header's quantization_config"));
+  }
+  if (model.metadata_under("quant_method").empty()) return;
+  for (const char* key : {"quant_method", "checkpoint_format"}) {
+    for (const std::string_view text : model.metadata_under(key)) model.config.add({{key, std::string(text)}});
+  }
+}
+
 std::vector<const KnownWriter*> writers_of(const Model& model, Writer& writer) {
   const std::string method = method_of(model.config);
   const auto has_method = [&](const KnownWriter* known) { return is_one_of(method, known->methods); };
@@ -41,9 +52,7 @@ Writer identify_writer(Model& model) {
   Writer writer;
   writer.may_scale_activations = model.has_part("qweight");
   try {
-    for (const std::string_view text : model.metadata_under("quantization_config")) {
-      model.config.add(parse_json_object(text, "the header's quantization_config"));
-    }
+    add_settings_in_headers(model);
     forget_origin_of_mlx(model);
     std::vector<const KeyTable*> tables;
     for (const KnownWriter* known : writers_of(model, writer)) {
