@@ -118,8 +118,9 @@ const Tensor* find_group_index(const Module& module, const Layer& layer) {
 
 void recognize_integers(const Module& module, const Writer& writer, const Tensor& codes, Layer& layer) {
   module.allow_only({"weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"});
-  Shape shape = unpacked_shape(codes, 1);
-  shape.back() = inputs_of(module.get("weight_shape"), shape[shape.size() - 2]);
+  Layer words;
+  words.set_shape(codes.shape);
+  const Shape shape = words.with_columns(inputs_of(module.get("weight_shape"), words.n()));
   layer.set_shape(shape);
   require_4_bits(codes, layer);
 

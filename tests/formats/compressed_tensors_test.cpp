@@ -51,6 +51,12 @@ TEST_F(CompressedTensors, RefusesAShapeWithOtherRows) {
   EXPECT_TRUE(refuses_layer(model(tensors), "a", NYBBLE_BAD_FILE, {"16 rows", "has 8"}));
 }
 
+TEST_F(CompressedTensors, RefusesCodesWithoutRows) {
+  TestTensors tensors = compressed_tensors("a", random_layer());
+  tensors[0].shape = {128};
+  EXPECT_TRUE(refuses_layer(model(tensors), "a", NYBBLE_UNSUPPORTED, {"neither a matrix"}));
+}
+
 TEST_F(CompressedTensors, IndexOfMinusOnesMeansInOrder) {
   const TestLayer layer = random_layer();
   const TestTensors index{{"a.weight_g_idx", "I32", {64}, bytes_of(std::vector(64, -1))}};

@@ -22,18 +22,16 @@ const KnownWriter modelopt_writer{
     .methods = "modelopt|modelopt_fp4|modelopt_mixed|modelopt_mxfp8",
     .has_signed = has_modelopt_signed,
     .describe = describe_modelopt,
-    .keys = {
-        .used = {"producer|quant_algo"},
-        .harmless = {
-            // The tensors tell these.
-            "moe_quant_algo|exclude_modules|ignore|group_size|has_zero_point|pre_quant_scale|lora_rank",
-            "packing|effective_bits|block_payload_bytes",
-            "quantized_layers|config_groups.*.quant_algo|group_size|has_zero_point|pre_quant_scale|lora_rank|packing|"
-            "effective_bits|block_payload_bytes|targets",
-            "config_groups.*.weights.num_bits|type|dynamic|group_size|strategy|block_structure|symmetric",
-            // For engines that also quantize activations or the KV cache.
-            "config_groups.*.input_activations",
-            "kv_cache_quant_algo|kv_cache_scheme|kv_cache_quantized_layers|kv_cache_schema_version|"
-            "kv_cache_deployment_supported"}}};
+    .keys = {.used = {"producer|quant_algo"},
+             .harmless = {
+                 // The tensors tell these.
+                 "moe_quant_algo|exclude_modules|ignore|group_size|has_zero_point|pre_quant_scale|lora_rank",
+                 "packing|effective_bits|block_payload_bytes",
+                 "quantized_layers|config_groups.*.quant_algo|group_size|has_zero_point|pre_quant_scale|lora_rank",
+                 "quantized_layers|config_groups.*.packing|effective_bits|block_payload_bytes|targets",
+                 "config_groups.*.weights.num_bits|type|dynamic|group_size|strategy|block_structure|symmetric",
+                 // For engines that also quantize activations or the KV cache.
+                 "config_groups.*.input_activations", "kv_cache_quant_algo|kv_cache_scheme|kv_cache_quantized_layers",
+                 "kv_cache_schema_version|kv_cache_deployment_supported"}}};
 
 }  // namespace nybble::impl::formats

@@ -75,16 +75,21 @@ const KnownWriter quark_writer{
     .describe = describe_quark,
     .keys = {
         .used = {"global_quant_config.weight.dtype|qscheme|ch_axis|axis|scale_format|zero_point_type",
-                 "layer_quant_config|layer_type_quant_config.*.weight.dtype|qscheme|ch_axis|axis|scale_format|"
-                 "zero_point_type"},
+                 "layer_quant_config|layer_type_quant_config.*.weight.dtype|qscheme|ch_axis|axis",
+                 "layer_quant_config|layer_type_quant_config.*.weight.scale_format|zero_point_type"},
         .harmless =
-            {// The tensors tell these, or they say how the codes were chosen.
-             "exclude|version|quant_mode|algo_config", "export.weight_format|weight_merge_groups",
-             "global_quant_config.weight.group_size|block_size|symmetric|scale_type|mx_element_dtype|is_scale_quant|"
-             "is_dynamic|dynamic|round_method|scale_calculation_mode|observer_cls|enable_buffer_reuse|max_input_numel",
-             "layer_quant_config|layer_type_quant_config.*.weight.group_size|block_size|symmetric|scale_type|"
-             "mx_element_dtype|is_scale_quant|is_dynamic|dynamic|round_method|scale_calculation_mode|observer_cls|"
-             "enable_buffer_reuse|max_input_numel",
+            {// The tensors tell these.
+             "exclude|version", "export.weight_format",
+             "global_quant_config.weight.group_size|block_size|symmetric|scale_type|mx_element_dtype|is_scale_quant",
+             "layer_quant_config|layer_type_quant_config.*.weight.group_size|block_size|symmetric|scale_type",
+             "layer_quant_config|layer_type_quant_config.*.weight.mx_element_dtype|is_scale_quant",
+             // How the codes were chosen.
+             "quant_mode|algo_config", "export.weight_merge_groups",
+             "global_quant_config.weight.is_dynamic|dynamic|round_method|observer_cls",
+             "global_quant_config.weight.scale_calculation_mode|enable_buffer_reuse|max_input_numel",
+             "layer_quant_config|layer_type_quant_config.*.weight.is_dynamic|dynamic|round_method|observer_cls",
+             "layer_quant_config|layer_type_quant_config.*.weight.scale_calculation_mode",
+             "layer_quant_config|layer_type_quant_config.*.weight.enable_buffer_reuse|max_input_numel",
              // For engines that also quantize activations or the KV cache. A quantized bias shows in its tensors.
              "global_quant_config.input_tensors|output_tensors|bias|target_device",
              "layer_quant_config|layer_type_quant_config.*.input_tensors|output_tensors|bias|target_device",
