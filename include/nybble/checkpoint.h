@@ -78,3 +78,8 @@ NYBBLE_API nybble_status nybble_checkpoint_warning(const nybble_checkpoint* chec
  * model's arithmetic, such as AWQ's act.scales, so that an engine can apply it. */
 NYBBLE_API nybble_status nybble_checkpoint_read_tensor(const nybble_checkpoint* checkpoint, const char* name,
                                                        const nybble_view* values, const nybble_threads* threads);
+
+/* For quantizing a dense matrix without calibration data: guesses each input's importance from the weights around it,
+ * and writes that to a [1, k] host view. The mean is 1, and so is each value where the model gives no sign. */
+NYBBLE_API nybble_status nybble_checkpoint_importance(const nybble_checkpoint* checkpoint, const char* name,
+                                                      const nybble_view* importance, const nybble_threads* threads);

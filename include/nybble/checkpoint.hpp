@@ -98,6 +98,16 @@ class Checkpoint {
     check(nybble_checkpoint_read_tensor(handle(), name.c_str(), address(to_c(values)), address(to_c(threads))));
   }
 
+  // [k], for QuantizeOptions::importance.
+  std::vector<float> importance(const std::string& name, const Threads& threads = {}) const {
+    using namespace detail;
+    const Entry entry = find(name);
+    std::vector<float> values(entry.shape.size() == 2 ? entry.k() : 0);
+    const View view{values.data(), DType::f32, 1, std::ssize(values)};
+    check(nybble_checkpoint_importance(handle(), name.c_str(), address(to_c(view)), address(to_c(threads))));
+    return values;
+  }
+
   const nybble_checkpoint* handle() const { return handle_.get(); }
 
  private:

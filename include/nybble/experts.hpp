@@ -34,8 +34,8 @@ struct CExpertLayer {
   explicit CExpertLayer(const ExpertLayer& from)
       : gate_up_bias(to_c(from.gate_up_bias)),
         down_bias(to_c(from.down_bias)),
-        layer{sizeof(nybble_expert_layer), from.gate_up.handle(), from.down.handle(),
-              CMatmulOptions::if_given(gate_up_bias), CMatmulOptions::if_given(down_bias)} {}
+        layer{sizeof(nybble_expert_layer), from.gate_up.handle(), from.down.handle(), if_given(gate_up_bias),
+              if_given(down_bias)} {}
   CExpertLayer(const CExpertLayer&) = delete;
   CExpertLayer& operator=(const CExpertLayer&) = delete;
 

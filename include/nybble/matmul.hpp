@@ -52,9 +52,6 @@ struct CMatmulOptions {
   CMatmulOptions(const CMatmulOptions&) = delete;
   CMatmulOptions& operator=(const CMatmulOptions&) = delete;
 
-  static const nybble_view* if_given(const nybble_view& view) {
-    return view.data != nullptr || view.rows != 0 || view.columns != 0 ? &view : nullptr;
-  }
   const nybble_matmul_options* get() const { return &options; }
 
   nybble_view c;

@@ -90,13 +90,15 @@ NYBBLE_API nybble_status nybble_matrix_join(const nybble_matrix* const* parts, s
 typedef struct nybble_quantize_options {
   size_t struct_size;
   int64_t group_size;
-  nybble_dtype scale_type;
+  nybble_dtype scale_type; /* f16 gives way to bf16 if a group of wider weights is too small for it */
   bool zero_points;
   bool search_scales; /* for the least squared error; otherwise the levels just span each group's range */
   const nybble_threads* threads;
+  /* [1, k] on the host: how much the search minds each input's errors, ideally its mean square. Null: all alike. */
+  const nybble_view* importance;
 } nybble_quantize_options;
 #define NYBBLE_QUANTIZE_OPTIONS_INIT \
-  { sizeof(nybble_quantize_options), 128, NYBBLE_F16, false, true, NULL }
+  { sizeof(nybble_quantize_options), 128, NYBBLE_F16, false, true, NULL, NULL }
 
 /* Rounds an [n, k] host view of finite weights to 4 bits. */
 NYBBLE_API nybble_status nybble_quantize(const nybble_view* weights, const nybble_quantize_options* options,

@@ -142,17 +142,20 @@ struct QuantizeOptions {
   bool zero_points = false;
   bool search_scales = true;
   Threads threads = {};
+  View importance = {};  // left as 0 x 0 if there is none
 };
 
 inline QuantizedMatrix quantize(const View& weights, const QuantizeOptions& options = {}) {
   const nybble_view view = detail::to_c(weights);
   const nybble_threads threads = detail::to_c(options.threads);
+  const nybble_view importance = detail::to_c(options.importance);
   const nybble_quantize_options c_options{sizeof(nybble_quantize_options),
                                           options.group_size,
                                           static_cast<nybble_dtype>(options.scale_type),
                                           options.zero_points,
                                           options.search_scales,
-                                          &threads};
+                                          &threads,
+                                          detail::if_given(importance)};
   return QuantizedMatrix(detail::make(nybble_matrix_free, nybble_quantize, &view, &c_options));
 }
 

@@ -68,6 +68,10 @@ inline nybble_view to_c(const View& view) {
           view.offset};
 }
 
+inline const nybble_view* if_given(const nybble_view& view) {
+  return view.data != nullptr || view.rows != 0 || view.columns != 0 ? &view : nullptr;
+}
+
 inline nybble_threads to_c(const Threads& threads) {
   return {sizeof(nybble_threads), threads.count, threads.parallel_for, threads.context};
 }

@@ -1,11 +1,13 @@
 #include "formats/checkpoint.hpp"
 
 #include "api/boundary.hpp"
+#include "formats/importance.hpp"
 
 using namespace nybble::impl;
 
 struct nybble_checkpoint {
   formats::Checkpoint checkpoint;
+  formats::ImportanceEstimator importance{checkpoint};
 };
 
 namespace {
@@ -99,5 +101,16 @@ nybble_status nybble_checkpoint_bias(const nybble_checkpoint* checkpoint, const 
   return guarded([&] {
     checkpoint_of(checkpoint)
         .read_bias(not_null("the name", name), read_view("the bias's view", bias, Types::with_f64));
+  });
+}
+
+nybble_status nybble_checkpoint_importance(const nybble_checkpoint* checkpoint, const char* name,
+                                           const nybble_view* importance, const nybble_threads* threads) {
+  return guarded([&] {
+    const View view = read_view("the importance", importance);
+    std::vector<float> values =
+        not_null("the checkpoint", checkpoint)->importance.estimate(not_null("the name", name), read_threads(threads));
+    require_shape("the importance", view, 1, std::ssize(values));
+    convert({reinterpret_cast<std::byte*>(values.data()), DType::f32, 1, view.columns, view.columns}, view);
   });
 }

@@ -53,8 +53,10 @@ nybble_status nybble_quantize(const nybble_view* weights, const nybble_quantize_
                               nybble_matrix** matrix) {
   return create(matrix, [&] {
     const auto given = options_or_defaults(options);
-    return quantize(read_view("the weights' view", weights),
-                    {given.group_size, static_cast<DType>(given.scale_type), given.zero_points, given.search_scales},
-                    read_threads(given.threads));
+    const View importance = given.importance != nullptr ? read_view("the importance", given.importance) : View{};
+    return quantize(
+        read_view("the weights' view", weights),
+        {given.group_size, static_cast<DType>(given.scale_type), given.zero_points, given.search_scales, importance},
+        read_threads(given.threads));
   });
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cmath>
 #include <numeric>
 #include <span>
@@ -16,6 +17,16 @@ namespace {
 
 // Fractions of the step that spans the range. On Gaussian weights the best one is 0.92 to 0.98, by the group's size.
 constexpr std::array trial_steps{1.05F, 0.97F, 0.94F, 0.91F, 0.87F, 0.82F};
+
+constexpr float finest_scale(DType type) {
+  return type == DType::f16 ? 0x1p-24F : type == DType::bf16 ? 0x1p-133F : 0x1p-149F;
+}
+
+// Below this many times the finest, a scale has too few bits to fit its group.
+constexpr float coarse_scales = 16;
+
+// Of the most important input's. No input counts for nothing, or a group of them would take any scale.
+constexpr float least_importance = 0x1p-40F;
 
 struct Levels {
   // Adding 1.5 * 2^23 leaves no bit for a fraction, and so rounds without a call or a branch.
@@ -32,13 +43,15 @@ struct Levels {
 // How some levels fit a group.
 struct Fit {
   Levels levels;
-  float squared_error;   // in units of the group's range, so that it cannot overflow or vanish
+  float
+      squared_error;  // weighted by importance, and in units of the group's range, so that it cannot overflow or vanish
   float refitted_scale;  // the least-squares scale for the same codes
 };
 
 class Group {
  public:
-  Group(std::span<const float> weights, const Format& format) : weights_(weights), format_(format) {
+  Group(std::span<const float> weights, const float* importance, const Format& format)
+      : weights_(weights), importance_(importance), format_(format) {
     for (const float weight : weights) {
       low_ = std::min(low_, weight);
       high_ = std::max(high_, weight);
@@ -48,10 +61,11 @@ class Group {
   float peak() const { return high_ > -low_ ? high_ : low_; }
 
   // Around a fixed zero the levels run from -8 to 7, so the scale's sign turns the longer side to the larger weight.
+  float spanning_step() const { return format_.has_zeros ? high_ / 15 - low_ / 15 : peak() / -8; }
+
   Levels spanning() const {
-    if (!format_.has_zeros) return {storable(peak() / -8), 8};
-    const float scale = storable(high_ / 15 - low_ / 15);
-    return {scale, Levels{scale, 0}.nearest(-low_)};
+    const float scale = storable(spanning_step());
+    return {scale, format_.has_zeros ? Levels{scale, 0}.nearest(-low_) : 8};
   }
 
   Levels best() const {
@@ -72,7 +86,11 @@ class Group {
   }
 
  private:
+  // Among the smallest numbers of a type, the nearest may be 0, or so much smaller that it would clip most weights.
   float storable(float scale) const {
+    const float finest = finest_scale(format_.scale_type);
+    if (std::abs(scale) < coarse_scales * finest)
+      return std::copysign(std::ceil(std::abs(scale) / finest) * finest, scale);
     std::array<std::byte, sizeof(double)> stored{};
     store(format_.scale_type, stored.data(), 0, scale);
     return load(format_.scale_type, stored.data(), 0);
@@ -92,22 +110,41 @@ class Group {
         const float weight = weights_[first + lane];
         const float level = levels.nearest(weight);
         const float error = (weight - levels.scale * level) * per_unit;
-        errors[lane] += error * error;
-        products[lane] += error * level;
-        squares[lane] += level * level;
+        const float importance = importance_[first + lane];
+        errors[lane] += importance * error * error;
+        products[lane] += importance * error * level;
+        squares[lane] += importance * level * level;
       }
     }
     const auto sum = [](const auto& terms) { return std::accumulate(terms.begin(), terms.end(), 0.0F); };
-    return {levels, sum(errors), levels.scale + sum(products) / std::max(sum(squares), 1.0F) * unit};
+    return {levels, sum(errors), levels.scale + sum(products) / std::max(sum(squares), least_importance) * unit};
   }
 
   std::span<const float> weights_;  // padded with zeros to a multiple of group_granule
+  const float* importance_;
   const Format& format_;
   float low_ = 0;  // the range always holds 0, which then stays exact
   float high_ = 0;
 };
 
-void quantize_row(const View& weights, int64_t row, bool search_scales, QuantizedMatrix& matrix) {
+// Padded like a row.
+std::vector<float> relative_importance(const View& given, int64_t k) {
+  std::vector<float> importance(round_up(k, group_granule), 1);
+  if (given.rows == 0 && given.columns == 0) return importance;
+  require_shape("the importance", given, 1, k);
+  for (int64_t input = 0; input < k; ++input) {
+    const float value = importance[input] = load(given.dtype, given.row(0), input);
+    require(std::isfinite(value) && value >= 0, "input {} has an importance of {}; it must be finite, and not negative",
+            input, value);
+  }
+  const float most = *std::max_element(importance.begin(), importance.begin() + k);
+  for (float& value : std::span(importance).first(k)) value = std::max(most > 0 ? value / most : 1, least_importance);
+  return importance;
+}
+
+// Returns whether a group was too small for the type of the scales.
+bool quantize_row(const View& weights, int64_t row, std::span<const float> importance, bool search_scales,
+                  QuantizedMatrix& matrix) {
   const Format& format = matrix.format;
   std::vector<float> values(round_up(format.k, group_granule));
   for (int64_t input = 0; input < format.k; ++input) {
@@ -116,12 +153,16 @@ void quantize_row(const View& weights, int64_t row, bool search_scales, Quantize
             values[input]);
   }
   uint8_t* codes = matrix.code_row(row);
+  bool underflows = false;
   for (int64_t index = 0; index < format.groups; ++index) {
     const int64_t first = index * format.group_width();
     const int64_t end = std::min(first + format.group_width(), format.k);
-    const Group group({&values[first], static_cast<size_t>(round_up(end - first, group_granule))}, format);
+    const Group group({&values[first], static_cast<size_t>(round_up(end - first, group_granule))}, &importance[first],
+                      format);
     require(std::isfinite(group.spanning().scale), "row {} has a weight of {}, too large for {} scales; use f32 scales",
             row, group.peak(), name_of(format.scale_type));
+    const float step = std::abs(group.spanning_step());
+    underflows = underflows || (step > 0 && step < coarse_scales * finest_scale(format.scale_type));
 
     const Levels levels = search_scales ? group.best() : group.spanning();
     store(format.scale_type, matrix.plane_row(scale_plane, row), index, levels.scale);
@@ -131,6 +172,7 @@ void quantize_row(const View& weights, int64_t row, bool search_scales, Quantize
       codes[pair] = static_cast<uint8_t>(code(2 * pair) | code(2 * pair + 1) << 4);
     }
   }
+  return underflows;
 }
 
 }  // namespace
@@ -142,8 +184,17 @@ QuantizedMatrix quantize(const View& weights, const QuantizeOptions& options, co
                           .groups = count_groups(weights.columns, options.group_size),
                           .scale_type = options.scale_type,
                           .has_zeros = options.zero_points});
-  threads.for_each(weights.rows, weights.columns,
-                   [&](int64_t row) { quantize_row(weights, row, options.search_scales, matrix); });
+  const std::vector<float> importance = relative_importance(options.importance, weights.columns);
+  std::atomic<bool> underflows = false;
+  threads.for_each(weights.rows, weights.columns, [&](int64_t row) {
+    if (quantize_row(weights, row, importance, options.search_scales, matrix)) underflows = true;
+  });
+  // f16 weights are whole multiples of the finest f16 scale, and so are never too small for it.
+  if (underflows && options.scale_type == DType::f16 && weights.dtype != DType::f16) {
+    QuantizeOptions with_more_range = options;
+    with_more_range.scale_type = DType::bf16;
+    return quantize(weights, with_more_range, threads);
+  }
   matrix.normalize();
   return matrix;
 }

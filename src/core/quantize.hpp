@@ -9,6 +9,7 @@ struct QuantizeOptions {
   DType scale_type = DType::f16;
   bool zero_points = false;
   bool search_scales = true;
+  View importance = {};  // empty if all inputs are alike
 };
 
 // Chooses 16 levels for each group, among which is 0, and rounds each weight to the nearest.

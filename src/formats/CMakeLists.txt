@@ -12,6 +12,7 @@ target_sources(nybble_internal PRIVATE
   gpt_oss.cpp
   gptq.cpp
   group_size.cpp
+  importance.cpp
   json.cpp
   mapped_file.cpp
   mlx.cpp

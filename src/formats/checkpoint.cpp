@@ -148,6 +148,11 @@ const Entry& Checkpoint::find(std::string_view name) const {
        nearest != nullptr ? fmt::format("the nearest name is '{}'", nearest->name) : "it has none that nybble reads");
 }
 
+const Tensor* Checkpoint::find_dense(std::string_view exact_name) const {
+  const auto found = by_name_.find(exact_name);
+  return found != by_name_.end() ? found->second->dense : nullptr;
+}
+
 const Entry& Checkpoint::find_layer(std::string_view name) const {
   const Entry& entry = find(name);
   if (entry.problem) throw Error(*entry.problem);

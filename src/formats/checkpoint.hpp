@@ -40,6 +40,7 @@ class Checkpoint {
   std::span<const char* const> warnings() const { return warning_texts_; }
 
   const Entry& find(std::string_view name) const;
+  const Tensor* find_dense(std::string_view exact_name) const;  // null if there is none
   QuantizedMatrix read_layer(std::string_view name, std::optional<int64_t> expert, const Threads& threads) const;
   void read_bias(std::string_view name, const View& bias) const;
   void read_tensor(std::string_view name, const View& values, const Threads& threads) const;

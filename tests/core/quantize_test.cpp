@@ -85,12 +85,52 @@ TEST(Quantize, SearchBeatsSpanningOverallAndLosesInNoGroup) {
   }
 }
 
-TEST(Quantize, GivesZerosForGroupsTooSmallForTheirScales) {
-  HostArray weights(DType::f32, 2, 32);
-  weights.set(1, 3, 1e-30);
-  for (const bool zero_points : {false, true}) {
-    EXPECT_EQ(round_trip(weights, {.zero_points = zero_points}).values(), std::vector<double>(64));
+HostArray times(double factor, const HostArray& values, DType type) {
+  std::vector<double> scaled = values.values();
+  for (double& value : scaled) value *= factor;
+  return {type, {scaled.data(), DType::f64, values.rows(), values.columns()}};
+}
+
+TEST(Quantize, LosesNoMoreOfWeightsThatAreTiny) {
+  for (const auto& [type, factor] : {std::pair{DType::f32, 1e-5},
+                                     {DType::f32, 1e-7},
+                                     {DType::bf16, 1e-30},
+                                     {DType::f16, 1e-5},
+                                     {DType::f16, 1e-7}}) {
+    const HostArray weights = times(factor, gaussian(DType::f32, 16, 256, 4), type);
+    for (const bool zero_points : {false, true}) {
+      EXPECT_LT(relative_error(round_trip(weights, {.zero_points = zero_points}), weights), 0.11) << factor;
+    }
   }
+}
+
+TEST(Quantize, TakesBf16ScalesOnlyForAGroupThatNeedsThem) {
+  HostArray weights(DType::f32, 2, 256);
+  weights.set(0, 0, 1);
+  EXPECT_EQ(quantize(weights.view()).arrays().scale_type, DType::f16);
+  weights.set(0, 200, 0x1p-40);
+  EXPECT_EQ(quantize(weights.view()).arrays().scale_type, DType::bf16);
+  EXPECT_EQ(round_trip(weights, {}).values(), weights.values());
+}
+
+TEST(Quantize, SparesTheInputsThatMatter) {
+  const HostArray weights = gaussian(DType::f32, 200, 64, 5);
+  HostArray importance(DType::f32, 1, 64);
+  importance.fill(1);
+  EXPECT_TRUE(same_matrix(quantize(weights.view(), {.importance = importance.view()}), quantize(weights.view())));
+  importance.set(0, 7, 1000);
+  const auto error_of_input = [&](const QuantizeOptions& options) {
+    const HostArray rounded = round_trip(weights, options);
+    double sum = 0;
+    for (int64_t row = 0; row < 200; ++row) sum += std::pow(rounded.get(row, 7) - weights.get(row, 7), 2);
+    return sum;
+  };
+  EXPECT_LT(error_of_input({.importance = importance.view()}), 0.5 * error_of_input({}));
+
+  importance.set(0, 7, -1);
+  EXPECT_TRUE(
+      refuses([&] { quantize(weights.view(), {.importance = importance.view()}); }, "input 7 has an importance of -1"));
+  EXPECT_TRUE(refuses([&] { quantize(weights.view(), {.importance = weights.view()}); }, "the importance"));
 }
 
 TEST(Quantize, IgnoresTheThreadCount) {

@@ -7,6 +7,7 @@ nybble_add_test(formats_test
     gguf_test.cpp
     gguf_types_test.cpp
     gptq_awq_test.cpp
+    importance_test.cpp
     memory_test.cpp
     packings_test.cpp
     published_test.cpp
