@@ -54,6 +54,7 @@ class MatrixBench {
     const auto dense_call = [&] { timer_.dense_product()->multiply(x.view(), dense_->next(), dense_y.view()); };
     for (const Launch launch : settings_.launches) {
       options.overlap_launches = launch != Launch::serial;
+      options.blob_unchanged = launch != Launch::rewritable;
       std::vector<TimedWork> works{{call, rotation_.size(), launch, y.view()}};
       if (dense_) works.push_back({dense_call, dense_->size(), launch, dense_y.view()});
       const std::vector<double> seconds = timer_.seconds_per_call(works);
@@ -99,8 +100,7 @@ MatmulOptions options_of(const BenchSettings& settings, const Timer& timer, cons
   return {.stream = timer.stream(),
           .scratch = {scratch.data(), scratch.bytes()},
           .batch_invariant = settings.batch_invariant,
-          .activations = settings.activations,
-          .blob_unchanged = true};
+          .activations = settings.activations};
 }
 
 std::vector<Measurement> measure(const Workload& workload, const BenchSettings& settings, const Device& device,

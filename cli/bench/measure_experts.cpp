@@ -107,6 +107,7 @@ class BlockBench {
     }
     for (const Launch launch : settings_.launches) {
       options.overlap_launches = launch != Launch::serial;
+      options.blob_unchanged = launch != Launch::rewritable;
       result.launch = launch;
       result.speed.read_seconds = timer_.seconds_per_call({{read, routings, launch}}).front();
       result.speed.seconds = timer_.seconds_per_call({{call, routings, launch, y.view()}}).front();

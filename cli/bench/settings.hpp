@@ -51,15 +51,16 @@ struct GeneratedFormat {
 
 // How calls follow each other on a GPU.
 enum class Launch {
-  chain,   // back to back, each free to start while the last one drains
-  spaced,  // with a small elementwise kernel after each, whose time is included
-  serial   // back to back, with overlap of launches off
+  chain,      // back to back, each free to start while the last one drains
+  spaced,     // with a small elementwise kernel after each, whose time is included
+  serial,     // back to back, with overlap of launches off
+  rewritable  // as chain, but the weights are not declared unchanged
 };
 
-inline constexpr std::array launches{Launch::chain, Launch::spaced, Launch::serial};
+inline constexpr std::array launches{Launch::chain, Launch::spaced, Launch::serial, Launch::rewritable};
 
 constexpr const char* name_of(Launch launch) {
-  return launch == Launch::chain ? "chain" : launch == Launch::spaced ? "spaced" : "serial";
+  return std::array{"chain", "spaced", "serial", "rewritable"}.at(static_cast<size_t>(launch));
 }
 
 constexpr const char* name_of(Activations activations) {
