@@ -3,6 +3,7 @@
 #   make         build build/nybble, and whatever CMAKE_OPTIONS add
 #   make demo    install what is missing, build, and multiply a layer of a real model's size on the best device
 #   make test    install what is missing, build, and run the tests: test-cpp and test-python
+#   make test-architectures    quantize a tiny model of every causal architecture, and open it in transformers
 #   make test-install      install the Python package in each way, and use it
 #   make test-producers    compare the readers with the Python packages that write the formats; installs gigabytes
 #   make test-llama LLAMA=FOLDER    test the backend with the llama.cpp that is built in FOLDER/build
@@ -16,10 +17,11 @@ BUILD = build
 JOBS = $(shell nproc)
 CMAKE_OPTIONS =
 CTEST_OPTIONS =
+PYTESTS = tests/python
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all demo test test-cpp test-python test-install test-producers test-llama test-vllm test-arm test-races test-oclgrind clean
+.PHONY: all demo test test-cpp test-python test-architectures test-install test-producers test-llama test-vllm test-arm test-races test-oclgrind clean
 
 all:
 	@scripts/configure $(BUILD) $(CMAKE_OPTIONS)
@@ -44,7 +46,10 @@ test-python:
 	scripts/python-environment $(BUILD)/venv
 	@scripts/configure $(BUILD) -DNYBBLE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(BUILD))/venv/bin/python $(CMAKE_OPTIONS)
 	cmake --build $(BUILD) --parallel $(JOBS) --target _core nybble_cli
-	PYTHONPATH=$(abspath $(BUILD))/python $(BUILD)/venv/bin/pytest tests/python -q -rsf
+	PYTHONPATH=$(abspath $(BUILD))/python $(BUILD)/venv/bin/pytest $(PYTESTS) -q -rsfx
+
+test-architectures:
+	NYBBLE_ALL_ARCHITECTURES=1 $(MAKE) test-python PYTESTS=tests/python/test_architectures.py
 
 test-install:
 	@scripts/install-packages build python

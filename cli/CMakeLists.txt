@@ -20,7 +20,10 @@ add_executable(nybble_cli
   output_folder.cpp
   progress.cpp
   quantize.cpp
+  quantize/anatomy.cpp
+  quantize/companions.cpp
   quantize/compressed_tensors.cpp
+  quantize/model_types.cpp
   quantize/safetensors_writer.cpp
   quantize/selection.cpp
   text.cpp

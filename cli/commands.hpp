@@ -47,8 +47,9 @@ void run_bench(const BenchArguments& arguments, const Device& device);
 struct QuantizeArguments {
   std::string model;
   std::string output;
-  int64_t group_size = 128;
+  std::optional<int64_t> group_size;
   bool zero_points = false;
+  bool not_for_transformers = false;
   std::vector<std::string> ignored;
 };
 void run_quantize(const QuantizeArguments& arguments);

@@ -124,7 +124,8 @@ void add_bench(CLI::App& app) {
   add_value(command, "--activations", settings.activations, parse_activations,
             "On the CPU: int16 (the default), int8 or f32")
       ->type_name("TYPE");
-  add_list(command, "--launch", settings.launches, parse_launch, "On a GPU: chain (the default), spaced or serial")
+  add_list(command, "--launch", settings.launches, parse_launch,
+           "On a GPU: chain (the default), spaced, serial or rewritable")
       ->type_name("MODE");
   add_text(command, "--plan", settings.plan, "Force \"kernel setting=value ...\"; may change in any release")
       ->type_name("PLAN");
@@ -149,14 +150,16 @@ void add_quantize(CLI::App& app) {
   add_text(command, "MODEL", arguments->model, "A model folder or a .safetensors file")->type_name("")->required();
   add_text(command, "--output", arguments->output, "A new or empty folder")->type_name("FOLDER")->required();
   add_value(command, "--group-size", arguments->group_size, parse_quantize_group,
-            "Weights per scale: 32, 64 or 128 (the default)")
+            "Weights per scale: 32, 64 or 128. Without this, groups of 32 with zero points")
       ->type_name("SIZE");
   command.add_flag("--zero-points", arguments->zero_points, "Give each group a zero point");
+  command.add_flag("--not-for-transformers", arguments->not_for_transformers,
+                   "Also write what transformers cannot open, such as any stack of experts");
   add_list(command, "--ignore", arguments->ignored, std::identity(),
            "Leave layers whose names hold this text as they are")
       ->type_name("TEXT");
   command.callback([=] { run_quantize(*arguments); });
-  command.footer("Example:\n  nybble quantize Qwen3-8B --output Qwen3-8B-4bit --group-size 64 --zero-points");
+  command.footer("Example:\n  nybble quantize Qwen3-8B --output Qwen3-8B-4bit");
 }
 
 void run(int argc, char** argv) {

@@ -1,7 +1,9 @@
 #include "output_folder.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <csignal>
+#include <vector>
 
 #include "error.hpp"
 #include "output_file.hpp"
@@ -22,14 +24,20 @@ void handle_stop_signals(void (*handler)(int)) {
   }
 }
 
+// A new file system has its lost+found.
+bool is_empty_folder(const fs::path& path) {
+  return fs::is_directory(path) && std::ranges::all_of(fs::directory_iterator(path), [](const fs::path& entry) {
+           return entry.filename() == "lost+found";
+         });
+}
+
 }  // namespace
 
-OutputFolder::OutputFolder(const fs::path& path) : path_(fs::weakly_canonical(fs::absolute(path))) {
+OutputFolder::OutputFolder(const fs::path& path)
+    : path_(fs::weakly_canonical(fs::absolute(path))), existed_(fs::exists(path_)) {
   if (!path_.has_filename()) path_ = path_.parent_path();
-  if (fs::exists(path_) && !(fs::is_directory(path_) && fs::is_empty(path_))) {
-    fail("{} already exists; name a new or empty folder", path.string());
-  }
-  partial_ = partial_path_beside(path_);
+  if (existed_ && !is_empty_folder(path_)) fail("{} already exists; name a new or empty folder", path.string());
+  partial_ = partial_path_beside(existed_ ? path_ / "config.json" : path_);
   handle_stop_signals(hold);
   std::error_code error;
   if (!fs::create_directory(partial_, error)) fail("cannot write {}: {}", path.string(), error.message());
@@ -37,7 +45,7 @@ OutputFolder::OutputFolder(const fs::path& path) : path_(fs::weakly_canonical(fs
 
 OutputFolder::~OutputFolder() {
   std::error_code ignored;
-  fs::remove_all(partial_, ignored);  // already gone after a commit
+  fs::remove_all(partial_, ignored);  // gone or empty after a commit
   handle_stop_signals(SIG_DFL);
   if (held_signal != 0) static_cast<void>(std::raise(held_signal));
 }
@@ -48,9 +56,27 @@ void OutputFolder::stop_if_interrupted() const {
 
 void OutputFolder::commit() {
   stop_if_interrupted();
-  std::error_code error;
-  fs::rename(partial_, path_, error);
-  if (error) fail("cannot write {}: {}", path_.string(), error.message());
+  try {
+    existed_ ? move_files_in() : fs::rename(partial_, path_);
+  } catch (const fs::filesystem_error& error) {
+    fail("cannot write {}: {}", path_.string(), error.code().message());
+  }
+}
+
+void OutputFolder::move_files_in() const {
+  const std::vector<fs::path> files(fs::directory_iterator(partial_), {});
+  for (const fs::path& file : files) {
+    if (!fs::exists(path_ / file.filename())) continue;
+    fail("{} has appeared in {} meanwhile; nothing was written", file.filename().string(), path_.string());
+  }
+  for (size_t moved = 0; moved < files.size(); ++moved) {
+    try {
+      fs::rename(files[moved], path_ / files[moved].filename());
+    } catch (const fs::filesystem_error&) {
+      while (moved > 0) fs::remove_all(path_ / files[--moved].filename());
+      throw;
+    }
+  }
 }
 
 }  // namespace nybble::cli

@@ -1,11 +1,9 @@
 #include "quantize/compressed_tensors.hpp"
 
-#include <algorithm>
 #include <array>
-#include <fstream>
-#include <iterator>
 
 #include "json.hpp"
+#include "quantize/anatomy.hpp"
 
 namespace nybble::cli {
 namespace {
@@ -27,73 +25,77 @@ std::vector<uint32_t> zeros_along_n(const Arrays& arrays) {
   return words;
 }
 
-// The commonest group size is for the class Linear. A module's own name outranks that.
-Json config_groups(const Selection& selection, bool zero_points) {
-  std::map<int64_t, std::vector<std::string>, std::greater<>> targets;
-  for (const SelectedLayer& layer : selection.layers) targets[layer.group_size].push_back(layer.stem);
-  std::ranges::max_element(targets, {}, [](const auto& group) { return group.second.size(); })->second = {"Linear"};
-
-  Json groups = Json::object();
-  for (const auto& [group_size, names] : targets) {
-    const std::string key = fmt::format("group_{}", groups.size());
-    groups[key] = {{"targets", names},
-                   {"weights",
-                    {{"num_bits", 4},
-                     {"type", "int"},
-                     {"symmetric", !zero_points},
-                     {"strategy", "group"},
-                     {"group_size", group_size}}}};
+// A head that is tied to the embedding has no tensor, and so no name here, but is a Linear all the same.
+std::vector<std::string> ignored_modules(const Selection& selection) {
+  std::vector<std::string> ignored{"lm_head"};
+  if (selection.has_layers) ignored.emplace_back(R"(re:(?!(.*\.)?\d+\.))");
+  for (const KeptTensor& kept : selection.kept) {
+    const std::string_view stem = stem_of(*kept.tensor);
+    if (stem != kept.tensor->name && stem != ignored[0]) ignored.emplace_back(stem);
   }
-  return groups;
+  return ignored;
 }
 
-Json quantization_config(const Selection& selection, bool zero_points) {
-  // A head that is tied to the embedding has no tensor, but is a Linear all the same.
-  std::vector<std::string> ignored{"lm_head"};
-  for (const KeptMatrix& matrix : selection.kept_matrices) {
-    if (matrix.stem != ignored[0]) ignored.push_back(matrix.stem);
-  }
+// With "dequantize", transformers turns each layer back as it reads it, and not at the first forward pass. Otherwise it
+// builds the model without their `weight`, which many a model's own code needs, and goes by the modules' names, which
+// need not be the file's.
+Json quantization_config(const Selection& selection) {
+  const Json weights{{"num_bits", 4},
+                     {"type", "int"},
+                     {"symmetric", !selection.zero_points},
+                     {"strategy", "group"},
+                     {"group_size", selection.group_size}};
   return {{"quant_method", "compressed-tensors"},
           {"format", "pack-quantized"},
           {"quantization_status", "compressed"},
-          {"config_groups", config_groups(selection, zero_points)},
-          {"ignore", ignored}};
+          {"dequantize", selection.dequantize_on_load},
+          {"config_groups", {{"group_0", {{"targets", {"Linear"}}, {"weights", weights}}}}},
+          {"ignore", ignored_modules(selection)}};
 }
 
 }  // namespace
 
-std::vector<SafetensorsWriter::Record> records_of(const Selection& selection, bool zero_points) {
+std::vector<SafetensorsWriter::Record> records_of(const Selection& selection) {
   std::vector<SafetensorsWriter::Record> records;
-  for (const Entry& entry : selection.copied) records.push_back({entry.name, entry.format, entry.shape, entry.bytes});
+  for (const auto& [name, parts] : selection.copied) {
+    auto& record =
+        records.emplace_back(SafetensorsWriter::Record{name, parts[0]->format, parts[0]->shape, parts[0]->bytes});
+    for (const Entry* part : std::span(parts).subspan(1)) {
+      record.shape[0] += part->shape[0];
+      record.bytes += part->bytes;
+    }
+  }
   for (const SelectedLayer& layer : selection.layers) {
-    const auto add = [&](const char* part, const std::string& type, int64_t rows, int64_t columns, size_t size) {
-      records.push_back({layer.stem + part, type, {rows, columns}, rows * columns * size});
+    const auto add = [&](const char* part, const std::string& type, std::vector<int64_t> shape, uint64_t bytes) {
+      shape.insert(shape.begin(), layer.shape.begin(), layer.shape.end() - 2);
+      for (const int64_t size : shape) bytes *= size;
+      records.push_back({layer.stem + part, type, shape, bytes});
     };
-    const int64_t n = layer.weight.n();
-    const int64_t groups = layer.weight.k() / layer.group_size;
-    add(".weight_packed", "I32", n, words_for(layer.weight.k()), 4);
-    add(".weight_scale", layer.weight.format, n, groups, size_of(layer.dtype));
-    if (zero_points) add(".weight_zero_point", "I32", words_for(n), groups, 4);
-    records.push_back({layer.stem + ".weight_shape", "I64", {2}, 16});
+    const int64_t groups = layer.k() / selection.group_size;
+    add(".weight_packed", "I32", {layer.n(), words_for(layer.k())}, 4);
+    add(".weight_scale", layer.source->format, {layer.n(), groups}, size_of(layer.dtype));
+    if (selection.zero_points) add(".weight_zero_point", "I32", {words_for(layer.n()), groups}, 4);
+    add(".weight_shape", "I64", {2}, 8);
   }
   return records;
 }
 
 // The format's signed values plus 8 are nybble's unsigned codes, in the same order.
-void write_layer(const std::string& stem, const QuantizedMatrix& matrix, SafetensorsWriter& file) {
+void write_matrix(const SelectedLayer& layer, const QuantizedMatrix& matrix, SafetensorsWriter& file) {
   const Arrays arrays = matrix.arrays();
-  file.write(stem + ".weight_packed", arrays.codes);
-  file.write(stem + ".weight_scale", arrays.scales);
-  if (arrays.zeros != nullptr) file.write(stem + ".weight_zero_point", zeros_along_n(arrays).data());
-  file.write(stem + ".weight_shape", std::array{arrays.n, arrays.k}.data());
+  const auto write = [&](const char* part, const void* data) {
+    file.append_slab(layer.stem + part, data, layer.experts());
+  };
+  write(".weight_packed", arrays.codes);
+  write(".weight_scale", arrays.scales);
+  if (arrays.zeros != nullptr) write(".weight_zero_point", zeros_along_n(arrays).data());
+  write(".weight_shape", std::array{arrays.n, arrays.k}.data());
 }
 
 // Spliced as text, since parsing would lose the NaN and Infinity that Python writes. Opening the model has shown it to
 // be one JSON object.
-std::string config_text(const std::filesystem::path& original, const Selection& selection, bool zero_points) {
-  std::string ours = Json{{"quantization_config", quantization_config(selection, zero_points)}}.dump(2) + "\n";
-  std::ifstream file(original, std::ios::binary);
-  std::string theirs(std::istreambuf_iterator<char>(file), {});
+std::string config_text(std::string theirs, const Selection& selection) {
+  std::string ours = Json{{"quantization_config", quantization_config(selection)}}.dump(2) + "\n";
   if (theirs.find('"') == std::string::npos) return ours;
   theirs.erase(0, theirs.find('{'));
   theirs.erase(theirs.find_last_not_of(" \t\r\n", theirs.rfind('}') - 1) + 1);

@@ -1,18 +1,17 @@
 // Writing the "pack-quantized" format of compressed-tensors.
 #pragma once
 
-#include <filesystem>
-
 #include "quantize/safetensors_writer.hpp"
 #include "quantize/selection.hpp"
 
 namespace nybble::cli {
 
-std::vector<SafetensorsWriter::Record> records_of(const Selection& selection, bool zero_points);
+std::vector<SafetensorsWriter::Record> records_of(const Selection& selection);
 
-void write_layer(const std::string& stem, const QuantizedMatrix& matrix, SafetensorsWriter& file);
+// Once for each of the layer's experts, in their order.
+void write_matrix(const SelectedLayer& layer, const QuantizedMatrix& matrix, SafetensorsWriter& file);
 
-// The text of a config.json that keeps all that the model's own says, if it has one.
-std::string config_text(const std::filesystem::path& original, const Selection& selection, bool zero_points);
+// The text of a config.json that keeps all that the model's own says, which may be nothing.
+std::string config_text(std::string theirs, const Selection& selection);
 
 }  // namespace nybble::cli

@@ -30,10 +30,11 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, std::vec
   data_start_ = sizeof length + length;
 }
 
-void SafetensorsWriter::write(const std::string& name, const void* data) {
-  const Extent& extent = extents_.at(name);
-  file_.seek(data_start_ + extent.offset);
-  file_.write(data, extent.bytes);
+void SafetensorsWriter::append(const std::string& name, const void* data, uint64_t bytes) {
+  uint64_t& offset = extents_.at(name).offset;
+  file_.seek(data_start_ + offset);
+  file_.write(data, bytes);
+  offset += bytes;
 }
 
 }  // namespace nybble::cli

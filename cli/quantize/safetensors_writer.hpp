@@ -22,12 +22,18 @@ class SafetensorsWriter {
 
   SafetensorsWriter(const std::filesystem::path& path, std::vector<Record> records);
 
-  void write(const std::string& name, const void* data);
+  // Adds to what has been written of a tensor.
+  void append(const std::string& name, const void* data, uint64_t bytes);
+  // Fills the next of its equal parts, or all of it.
+  void append_slab(const std::string& name, const void* data, uint64_t slabs) {
+    append(name, data, extents_.at(name).bytes / slabs);
+  }
+
   void commit() { file_.commit(); }
 
  private:
   struct Extent {
-    uint64_t offset;
+    uint64_t offset;  // of what is still to be written
     uint64_t bytes;
   };
 

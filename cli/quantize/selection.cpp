@@ -4,8 +4,10 @@
 #include <map>
 #include <numeric>
 #include <optional>
+#include <utility>
 
 #include "error.hpp"
+#include "quantize/anatomy.hpp"
 
 namespace nybble::cli {
 namespace {
@@ -19,19 +21,6 @@ std::optional<DType> float_type(const Entry& entry) {
 }
 
 bool holds(std::string_view text, std::string_view part) { return text.find(part) != std::string::npos; }
-
-// A file does not say what kind of module a matrix belongs to, so its name must.
-const char* role_of(std::string_view stem) {
-  const std::string_view name = stem.substr(stem.rfind('.') + 1);
-  const auto is_one_of = [name](std::initializer_list<std::string_view> names) {
-    return std::ranges::count(names, name) != 0;
-  };
-  if (holds(name, "emb") || is_one_of({"wte", "wpe", "shared", "relative_attention_bias"})) return "an embedding";
-  if (stem == "output" || is_one_of({"lm_head", "output_layer", "head", "score", "classifier"})) {
-    return "an output head";
-  }
-  return is_one_of({"gate", "router", "shared_expert_gate"}) ? "a router" : nullptr;
-}
 
 // A bias shows which side of a matrix holds its outputs.
 void require_not_transposed(const std::vector<Entry>& entries) {
@@ -54,41 +43,195 @@ void require_plain(const Entry& entry) {
   }
 }
 
+bool looks_like_a_layer(const Entry& entry) {
+  return float_type(entry) && entry.bytes != 0 &&
+         (entry.shape.size() == 2 || (entry.shape.size() == 3 && std::min(entry.n(), entry.k()) >= smallest_group));
+}
+
+// "q_conv1d.weight", and its like for k and v, become one "conv1d.weight".
+void join_convolutions(std::vector<CopiedTensor>& tensors) {
+  constexpr std::string_view ending = "conv1d.weight";
+  for (CopiedTensor& first : tensors) {
+    if (!first.name.ends_with(fmt::format(".q_{}", ending))) continue;
+    const std::string module = first.name.substr(0, first.name.rfind("q_"));
+    for (const char letter : {'k', 'v'}) {
+      const auto next = std::ranges::find(tensors, fmt::format("{}{}_{}", module, letter, ending), &CopiedTensor::name);
+      const auto is_alike = [like = first.parts[0]](const Entry& part) {
+        return part.format == like->format && part.shape.size() == 3 && like->shape.size() == 3 &&
+               part.n() == like->n() && part.k() == like->k();
+      };
+      if (next == tensors.end() || !is_alike(*next->parts.at(0)))
+        fail("{} has no {}_{} like it", first.name, letter, ending);
+      first.parts.push_back(std::exchange(next->parts, {}).front());
+    }
+    first.name = fmt::format("{}{}", module, ending);
+  }
+  std::erase_if(tensors, [](const CopiedTensor& tensor) { return tensor.parts.empty(); });
+}
+
+class Selector {
+ public:
+  Selector(std::span<const Entry* const> floats, const ModelTypes& types, const QuantizeArguments& arguments)
+      : anatomy_(floats), types_(types), arguments_(arguments) {}
+
+  void add(const Entry& entry) {
+    if (looks_like_a_layer(entry)) {
+      const char* reason = entry.shape.size() == 2 ? add_matrix(entry) : add_stack(entry);
+      if (reason == nullptr) return;
+      selection_.kept.push_back({&entry, reason});
+    }
+    selection_.copied.push_back({entry.name, {&entry}});
+  }
+
+  Selection finish() && {
+    choose_groups();
+    selection_.has_layers = anatomy_.has_layers();
+    selection_.dequantize_on_load = types_.can_dequantize_on_load();
+    if (kept_stacks_) {
+      warn(
+          "the experts stay as they are, since transformers cannot open this architecture's in 4 bits; "
+          "--not-for-transformers quantizes them");
+    }
+    if (for_transformers() && only_for_others_) {
+      warn("transformers by itself would give these 4-bit experts random weights; open the model with nybble");
+    }
+    if (for_transformers() && types_.joins_convolutions()) join_convolutions(selection_.copied);
+    return std::move(selection_);
+  }
+
+ private:
+  bool for_transformers() const { return !arguments_.not_for_transformers; }
+
+  bool is_ignored(const Entry& entry) const {
+    return std::ranges::any_of(arguments_.ignored, [&](const std::string& text) { return holds(entry.name, text); });
+  }
+
+  void warn(std::string text) { selection_.warnings.push_back(std::move(text)); }
+
+  // These two give the reason for adding nothing.
+  const char* add_matrix(const Entry& entry) {
+    const std::string_view stem = stem_of(entry);
+    if (is_ignored(entry)) return "ignored";
+    if (stem == entry.name) return "not a linear layer's weight";
+    if (const char* reason = anatomy_.reason_to_keep(entry)) return reason;
+    if (entry.k() % smallest_group != 0) return "K is no multiple of 32";
+    if (for_transformers() && holds(stem, "weight"))
+      return "transformers misreads a 4-bit layer with 'weight' in its name";
+
+    const SelectedLayer whole{std::string(stem), entry.shape, &entry, float_type(entry).value()};
+    const FusedMatrix* fused = for_transformers() ? types_.fused_matrix(stem) : nullptr;
+    if (fused == nullptr) {
+      selection_.layers.push_back(whole);
+    } else if (fused->parts.empty() || entry.n() % std::ssize(fused->parts) != 0) {
+      return "transformers cuts it apart as it loads";
+    } else {
+      add_parts(whole, stem.substr(0, stem.size() - fused->ending.size()), fused->parts);
+    }
+    return nullptr;
+  }
+
+  // Both stacks of a block are quantized, or neither.
+  const char* add_stack(const Entry& entry) {
+    const auto stacks = anatomy_.stacks_with(entry);
+    if (!stacks) return is_ignored(entry) ? "ignored" : "its shape does not show it to be gated experts";
+    if (is_ignored(*stacks->gate_up) || is_ignored(*stacks->down)) return "ignored";
+    if (stacks->down->n() % smallest_group != 0 || stacks->down->k() % smallest_group != 0) {
+      return "the experts' K is no multiple of 32";
+    }
+    SelectedLayer whole{.stem = std::string(stem_of(entry)),
+                        .shape = entry.shape,
+                        .source = &entry,
+                        .dtype = float_type(entry).value(),
+                        .inputs_first = stacks->inputs_first};
+    if (whole.inputs_first) std::swap(whole.shape[1], whole.shape[2]);
+
+    if (const auto names = types_.expert_names(); names && stacks->down->name.ends_with(".experts.down_proj")) {
+      const std::span all(names->gate_up_down);
+      const std::string module = whole.stem.substr(0, whole.stem.rfind('.'));
+      for (; whole.first_expert < whole.experts(); ++whole.first_expert) {
+        add_parts(whole, fmt::format("{}.{}.", module, whole.first_expert),
+                  &entry == stacks->down ? all.subspan(2) : all.first(2));
+      }
+      only_for_others_ = only_for_others_ || !names->opens_in_transformers;
+    } else if (!for_transformers()) {
+      selection_.layers.push_back(std::move(whole));
+    } else {
+      kept_stacks_ = true;
+      return "experts that transformers cannot open in 4 bits";
+    }
+    return nullptr;
+  }
+
+  // They share the outputs of one matrix evenly.
+  void add_parts(SelectedLayer layer, std::string_view prefix, std::span<const std::string_view> parts) {
+    layer.shape = {layer.n() / std::ssize(parts), layer.k()};
+    for (const std::string_view part : parts) {
+      layer.stem = fmt::format("{}{}", prefix, part);
+      selection_.layers.push_back(layer);
+      layer.first_output += layer.n();
+    }
+  }
+
+  // The format's library takes only whole groups.
+  void choose_groups() {
+    const int64_t asked = arguments_.group_size.value_or(smallest_group);
+    int64_t& size = selection_.group_size = asked;
+    for (const SelectedLayer& layer : selection_.layers) size = std::gcd(size, layer.k());
+    if (size != asked) warn(fmt::format("the groups are of {}, since {} does not divide every layer's K", size, asked));
+
+    const auto is_expert = [](const SelectedLayer& layer) {
+      return layer.source->shape.size() == 3 || Anatomy::is_expert(*layer.source);
+    };
+    const bool needs_symmetry = for_transformers() && std::ranges::any_of(selection_.layers, is_expert);
+    selection_.zero_points = !needs_symmetry && (arguments_.zero_points || !arguments_.group_size);
+    if (needs_symmetry && arguments_.zero_points) {
+      warn("there are no zero points, since transformers cannot open experts that have them");
+    }
+  }
+
+  Anatomy anatomy_;
+  const ModelTypes& types_;
+  const QuantizeArguments& arguments_;
+  Selection selection_;
+  bool kept_stacks_ = false;
+  bool only_for_others_ = false;
+};
+
 }  // namespace
 
-Selection select_layers(const Checkpoint& model, int64_t group_size, std::span<const std::string> ignored) {
-  const std::vector<Entry> entries = model.entries();
+Selection select_layers(const std::vector<Entry>& entries, const ModelTypes& types,
+                        const QuantizeArguments& arguments) {
   std::ranges::for_each(entries, require_plain);
   require_not_transposed(entries);
-  for (const std::string& text : ignored) {
-    if (std::ranges::any_of(entries, [&](const Entry& entry) { return holds(entry.name, text); })) continue;
-    fail<UsageError>("--ignore has '{}', which is in no tensor's name; `nybble inspect` lists them", text);
+  if (const auto type = types.hopeless_type(); type && !arguments.not_for_transformers) {
+    fail(
+        "transformers cannot open a 4-bit {}, whose head it trims as it loads; --not-for-transformers writes one all "
+        "the same",
+        *type);
   }
-
-  constexpr std::string_view suffix = ".weight";
-  Selection selection;
+  std::vector<const Entry*> floats;
   for (const Entry& entry : entries) {
-    const auto dtype = float_type(entry);
-    if (dtype && entry.name.ends_with(suffix) && entry.shape.size() == 2 && entry.bytes != 0) {
-      const std::string stem = entry.name.substr(0, entry.name.size() - suffix.size());
-      const char* reason = role_of(stem);
-      if (std::ranges::any_of(ignored, [&](const std::string& text) { return holds(entry.name, text); })) {
-        reason = "ignored";
-      }
-      if (reason == nullptr && entry.k() % smallest_group != 0) reason = "K is no multiple of 32";
-      if (reason == nullptr) {
-        // The format's library takes only whole groups.
-        selection.layers.push_back({entry, stem, *dtype, std::gcd(group_size, entry.k())});
-        continue;
-      }
-      selection.kept_matrices.push_back({stem, reason});
+    if (looks_like_a_layer(entry)) floats.push_back(&entry);
+  }
+  Selector selector(floats, types, arguments);
+  for (const Entry& entry : entries) selector.add(entry);
+  Selection selection = std::move(selector).finish();
+
+  for (const std::string& text : arguments.ignored) {
+    const auto holds_text = [&](const Entry& entry) { return holds(entry.name, text); };
+    if (std::ranges::none_of(entries, holds_text)) {
+      fail<UsageError>("--ignore has '{}', which is in no tensor's name; `nybble inspect` lists them", text);
     }
-    selection.copied.push_back(entry);
+    if (std::ranges::none_of(floats, [&](const Entry* entry) { return holds_text(*entry); })) {
+      selection.warnings.push_back(fmt::format("--ignore has '{}', which is in no matrix's name", text));
+    }
   }
   if (selection.layers.empty()) {
-    fail(
-        "the model has no layer to quantize: no F16, BF16 or F32 matrix called *.weight whose K is a multiple of 32, "
-        "but for embeddings, heads, routers and ignored ones");
+    const std::string example = selection.kept.empty()
+                                    ? "it has no matrix of F16, BF16 or F32"
+                                    : fmt::format("the last matrix, {}, stays as it is ({})",
+                                                  selection.kept.back().tensor->name, selection.kept.back().reason);
+    fail("the model has no layer to quantize; {}", example);
   }
   return selection;
 }
