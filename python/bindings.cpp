@@ -22,8 +22,8 @@ using PyFormat = std::tuple<int64_t, int64_t, int64_t, int64_t, int, bool, int, 
 using PyAddresses = std::array<uintptr_t, 9>;
 using PyGate = std::tuple<int, int, float, float>;
 using PyRouting = std::tuple<int64_t, int64_t, uintptr_t, uintptr_t>;
-using PyOptions =
-    std::tuple<float, float, std::optional<PyView>, std::optional<PyView>, uintptr_t, PyMemory, bool, int64_t, int>;
+using PyOptions = std::tuple<float, float, std::optional<PyView>, std::optional<PyView>, uintptr_t, PyMemory, bool,
+                             int64_t, int, bool>;
 
 template <class Value = void>
 Value* pointer(uintptr_t address) {
@@ -46,12 +46,13 @@ Routing routing_of(const PyRouting& routing) {
 }
 
 MatmulOptions options_of(const PyOptions& options) {
-  const auto& [alpha, beta, c, bias, stream, scratch, batch_invariant, threads, activations] = options;
+  const auto& [alpha, beta, c, bias, stream, scratch, batch_invariant, threads, activations, blob_unchanged] = options;
   return {alpha,           beta,
           view_of(c),      view_of(bias),
           pointer(stream), memory_of(scratch),
           batch_invariant, true,
-          {threads},       static_cast<Activations>(activations)};
+          {threads},       static_cast<Activations>(activations),
+          blob_unchanged};
 }
 
 // Names in a file need not be UTF-8.
@@ -108,8 +109,11 @@ void bind_matrix(nb::module_& module) {
   module.def("join", join, WithoutGil());
   module.def(
       "quantize",
-      [](const PyView& weights, int64_t group_size, int scale_type, bool zero_points, bool search_scales) {
-        return quantize(view_of(weights), {group_size, static_cast<DType>(scale_type), zero_points, search_scales});
+      [](const PyView& weights, int64_t group_size, int scale_type, bool zero_points, bool search_scales,
+         const PyView& importance) {
+        return quantize(
+            view_of(weights),
+            {group_size, static_cast<DType>(scale_type), zero_points, search_scales, {}, view_of(importance)});
       },
       WithoutGil());
 }
@@ -141,6 +145,9 @@ void bind_checkpoint(nb::module_& module) {
           [](const Checkpoint& file, const std::string& name, int64_t index) { return file.expert(name, index); },
           WithoutGil())
       .def("bias", &Checkpoint::bias, WithoutGil())
+      .def(
+          "importance", [](const Checkpoint& file, const std::string& name) { return file.importance(name); },
+          WithoutGil())
       .def("warning", &Checkpoint::warning, WithoutGil())
       .def(
           "read_tensor",

@@ -113,6 +113,10 @@ class Checkpoint:
         self._handle.read_tensor(name, framework_of("the tensor", values).view("the tensor", values, CPU, None))
         return values.reshape(shape)
 
+    def importance(self, name: str) -> NDArray[np.float32]:
+        """For `quantize`: a guess at how large each input of a dense matrix is, from the weights around it."""
+        return np.array(self._handle.importance(name), np.float32)
+
     def _warn(self, name: str) -> None:
         if name not in self._examined and (text := self._handle.warning(name)) is not None:
             warnings.warn(text, stacklevel=3)

@@ -177,12 +177,18 @@ def quantize(
     zero_points: bool = False,
     scale_type: Any = "float16",
     search_scales: bool = True,
+    importance: Array | None = None,
 ) -> QuantizedMatrix:
-    """Rounds [n, k] weights to 4 bits, on the CPU. `group_size` is a multiple of 16, or 0 for the whole row."""
+    """Rounds [n, k] weights to 4 bits, on the CPU. `group_size` is a multiple of 16, or 0 for the whole row.
+
+    `importance`, [k], says how much the search for scales minds each input's errors.
+    """
     framework = framework_of("the array of weights", weights)
     if weights.ndim != 2:
         raise ValueError(f"the weights have the shape {tuple(weights.shape)}; it must be (outputs, inputs)")
     copies = [weights if isinstance(weights, np.ndarray) else weights.detach().cpu()]
     view = framework.view("the array of weights", copies[0], CPU, copies)
     scale_code = choose("scale_type", dtype_name(scale_type), DTYPES)
-    return QuantizedMatrix(_core.quantize(view, group_size, scale_code, zero_points, search_scales))
+    by_input = np.array([1] * weights.shape[1] if importance is None else importance.tolist(), np.float32)
+    importance_view = framework_of("the importance", by_input).view("the importance", by_input, CPU, copies)
+    return QuantizedMatrix(_core.quantize(view, group_size, scale_code, zero_points, search_scales, importance_view))

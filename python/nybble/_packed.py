@@ -54,10 +54,11 @@ def open_device(device: int) -> _core.Device:
 class PackedMatrix:
     """A matrix, or a stack of experts, in the layout of one device. Only `pack` and `pack_experts` make one."""
 
-    def __init__(self, handle: _core.Packed, device: int, blob: Any) -> None:
+    def __init__(self, handle: _core.Packed, device: int, blob: Any, unchanged: bool) -> None:
         self._handle = handle
         self._device = device
         self._blob = blob
+        self._unchanged = unchanged  # by any work that may still be running
         self._experts, self._n, self._k, self._outputs, self._has_group_index = handle.describe()
 
     @property
@@ -86,7 +87,7 @@ class PackedMatrix:
 
     def expert(self, index: int) -> PackedMatrix:
         """One matrix of a stack, over the same memory. `matmul`, `unpack` and `dequantize` take no larger stack."""
-        return PackedMatrix(self._handle.expert(index), self._device, self._blob)
+        return PackedMatrix(self._handle.expert(index), self._device, self._blob, self._unchanged)
 
     def unpack(self) -> QuantizedMatrix:
         return QuantizedMatrix(self._handle.unpack(self._stream()))
@@ -122,7 +123,8 @@ def pack_experts(
     framework = framework_of("the blob", blob)
     memory = framework.address(blob), size
     fields = None if gate is None else _gate_fields(gate)
-    return PackedMatrix(_core.pack(handles, open_device(index), memory, framework.stream(index), fields), index, blob)
+    handle = _core.pack(handles, open_device(index), memory, framework.stream(index), fields)
+    return PackedMatrix(handle, index, blob, unchanged=True)
 
 
 def pack(matrix: QuantizedMatrix, device: str | torch.device, *, gate: Gate | None = None) -> PackedMatrix:

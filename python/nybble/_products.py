@@ -71,6 +71,7 @@ def matmul(
         batch_invariant,
         framework.threads() if device == CPU else 0,
         choose("activations", activations, _ACTIVATIONS),
+        w._unchanged,
     )
     _core.matmul(x_view, w._handle, framework.view("the result", y, device, None), options)
     return y  # type: ignore[no-any-return]
@@ -97,6 +98,8 @@ def _multiply_routed(
         raise TypeError(f"ids is {ids.dtype} {tuple(ids.shape)}; it must be int32 or int64, of [..., choices]")
     if x.shape[:-1] not in (ids.shape[:-1], ids.shape):
         raise ValueError(f"x is {tuple(x.shape)} and ids {tuple(ids.shape)}; x needs a row for each token or each id")
+    if dtype_name(ids.dtype) == "int64":
+        ids = ids.clip(-1, stages[0].experts)  # or one far outside the stack would wrap into it
     ids = framework.dense("ids", ids, "int32", device)
     if weights is not None:
         weights = framework.dense("weights", weights, "float32", device)
@@ -124,6 +127,7 @@ def _multiply_routed(
                 batch_invariant,
                 framework.threads(),
                 activations_code,
+                stages[0]._unchanged and stages[-1]._unchanged,
             ),
         )
     return y

@@ -30,7 +30,8 @@ class Checkpoint:
     """A layer has its node's name, or else that of the node's output. External data is read when it is asked for."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._folder = str(Path(path).parent)
+        path = Path(path).expanduser()
+        self._folder = str(path.parent)
         graphs = _graphs(onnx.load(path, load_external_data=False).graph)
         nodes = [node for graph in graphs for node in graph.node]
         self._nodes = {node.name or node.output[0]: node for node in nodes if node.op_type == "MatMulNBits"}

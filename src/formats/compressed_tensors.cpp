@@ -77,7 +77,7 @@ struct IntegerLayer {
       std::memcpy(matrix.plane_row(scale_plane, row), expert_scales + row / band_rows * scale_bytes, scale_bytes);
       if (zeros != nullptr) read_zeros(zeros->slab(expert, experts), row, matrix.zero_row(row));
     });
-    if (group_index != nullptr) read_group_index(*group_index, matrix);
+    if (group_index != nullptr) read_group_index(*group_index, matrix, expert);
     return matrix;
   }
 
@@ -112,7 +112,9 @@ const Tensor* find_zeros(const Module& module, const Writer& writer, const Tenso
 // Where the groups are in order, the library fills it with -1 or leaves it out, whatever the config's actorder.
 const Tensor* find_group_index(const Module& module, const Layer& layer) {
   if (module.find("weight_g_idx") == nullptr) return nullptr;
-  const Tensor& index = module.get("weight_g_idx", "I32", {layer.k()});
+  const bool for_each_expert = layer.shape.size() == 3 && module.get("weight_g_idx").shape.size() == 2;
+  const Tensor& index =
+      module.get("weight_g_idx", "I32", for_each_expert ? Shape{layer.experts(), layer.k()} : Shape{layer.k()});
   return load_unaligned<int32_t>(index.contents().data()) != -1 ? &index : nullptr;
 }
 

@@ -63,9 +63,10 @@ void copy_swapping_nibbles(std::span<const uint8_t> from, uint8_t* to) {
   std::ranges::transform(from, to, [](uint8_t pair) { return static_cast<uint8_t>(pair << 4 | pair >> 4); });
 }
 
-void read_group_index(const Tensor& from, QuantizedMatrix& matrix) {
+void read_group_index(const Tensor& from, QuantizedMatrix& matrix, int64_t expert) {
   matrix.group_index.resize(matrix.format.k);
-  std::memcpy(matrix.group_index.data(), from.data, from.bytes);
+  std::memcpy(matrix.group_index.data(), from.shape.size() == 2 ? from.slab(expert, from.shape[0]) : from.data,
+              std::span(matrix.group_index).size_bytes());
   if (matrix.format.groups > 1 && std::ranges::count(matrix.group_index, 0) == matrix.format.k) {
     fail(NYBBLE_BAD_FILE, "tensor '{}' is all zeros, but the scales have {} groups", from.name, matrix.format.groups);
   }

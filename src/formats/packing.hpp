@@ -62,7 +62,7 @@ void copy_rows(const uint8_t* from, int64_t from_row_bytes, int64_t rows, std::s
 // For writers that put the first code of a byte in its high nibble.
 void copy_swapping_nibbles(std::span<const uint8_t> from, uint8_t* to);
 
-// From I32 [k].
-void read_group_index(const Tensor& from, QuantizedMatrix& matrix);
+// From I32 [k], or [experts, k].
+void read_group_index(const Tensor& from, QuantizedMatrix& matrix, int64_t expert = 0);
 
 }  // namespace nybble::impl::formats

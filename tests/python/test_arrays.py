@@ -26,6 +26,22 @@ def test_needs_only_numpy():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+@pytest.mark.parametrize("imported", ["before", "after"])
+def test_a_child_that_is_forked_after_torch_used_threads_multiplies(imported):
+    program = (
+        f"import os, signal, numpy as np, torch{', nybble' if imported == 'before' else ''}\n"
+        "torch.set_num_threads(2)\n"
+        "torch.ones(1 << 22).sum()\n"
+        "if os.fork() == 0:\n"
+        "    signal.alarm(60)\n"
+        "    import nybble\n"
+        "    w = nybble.pack(nybble.quantize(np.ones((1024, 1024), np.float32)), 'cpu')\n"
+        "    os._exit(0 if np.allclose(nybble.matmul(np.ones(1024, np.float32), w), 1024) else 1)\n"
+        "assert os.wait()[1] == 0"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | {"OMP_NUM_THREADS": "2"})
+
+
 def test_the_command_is_the_program():
     assert nybble.__version__ in subprocess.check_output([sys.executable, "-m", "nybble", "--version"], text=True)
 

@@ -2,17 +2,19 @@ import copy
 import json
 import subprocess
 import sys
+import warnings
 
 import huggingface_hub
 import peft
 import pytest
 import torch
 import transformers
-from model_files import awq, bitsandbytes, compressed_tensors, gptq, mxfp4, tiny_model, write_quantized
+from model_files import CONFIGS, awq, bitsandbytes, compressed_tensors, gptq, mxfp4, tiny_model, write_quantized
 from safetensors.torch import load_file, save_file
-from support import error
+from support import error, matrix_of
 
 import nybble
+from nybble._models.quantizing import is_head_or_router
 from nybble.torch import Experts, Linear
 
 TOKENS = torch.arange(3, 23).view(2, 10)
@@ -84,6 +86,27 @@ def test_quantizes_while_it_loads(kind, settings, device, tmp_path):
     assert error(logits(model), logits(dequantized(model, dense))) < 3e-4
 
 
+def test_quantizes_as_the_program_does(tmp_path, monkeypatch):
+    tiny_model("llama").bfloat16().save_pretrained(tmp_path / "16bit")
+    subprocess.run([sys.executable, "-m", "nybble", "quantize", "16bit", "--output", "4bit"], check=True, cwd=tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    model = nybble.from_pretrained("~/16bit", device="cpu")
+    arrays = model.model.layers[0].mlp.down_proj.packed().unpack().arrays()
+    assert (arrays.group_size, arrays.zeros is not None) == (32, True)
+    assert torch.equal(logits(model), logits(nybble.from_pretrained("~/4bit", device="cpu")))
+    with pytest.warns(UserWarning, match="'qproj', which is in no module's name"):
+        nybble.from_pretrained("~/16bit", device="cpu", ignore=["qproj", "mlp"])
+
+
+def test_a_router_is_known_by_its_place():
+    model = tiny_model("mixtral", **MIXTRAL)
+    block = model.model.layers[0].mlp
+    block.chooser, block.other = torch.nn.Linear(64, 4), torch.nn.Linear(64, 64)
+    block.wrapped = torch.nn.Sequential(torch.nn.Linear(64, 4))
+    found = [is_head_or_router(model, f"model.layers.0.mlp.{name}") for name in ("chooser", "wrapped.0", "other")]
+    assert found == [True, True, False]
+
+
 def test_fused_layers_compile_and_copy(device, tmp_path):
     folder, dense = write_quantized(tiny_model("qwen2"), awq, tmp_path)
     model = nybble.from_pretrained(folder, device=device, fuse=True)
@@ -97,22 +120,50 @@ def test_fused_layers_compile_and_copy(device, tmp_path):
     assert error(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), logits(dense)) < 3e-4
 
 
-@pytest.mark.parametrize(("kind", "settings"), [("llama", {"tie_word_embeddings": True}), ("mixtral", MIXTRAL)])
-def test_a_saved_model_loads_again(kind, settings, tmp_path):
-    model = nybble.from_pretrained(
-        write_quantized(tiny_model(kind, **settings), gptq if kind == "llama" else awq, tmp_path)[0], device="cpu"
-    )
+@pytest.mark.parametrize(
+    ("kind", "settings", "writer"), [("llama", {"tie_word_embeddings": True}, gptq), ("mixtral", MIXTRAL, awq)]
+)
+def test_a_saved_model_loads_again(kind, settings, writer, tmp_path):
+    model = nybble.from_pretrained(write_quantized(tiny_model(kind, **settings), writer, tmp_path)[0], device="cpu")
     model.save_pretrained(tmp_path / "saved")
     assert torch.equal(logits(nybble.from_pretrained(tmp_path / "saved", device="cpu")), logits(model))
+
+
+def test_saved_experts_keep_their_own_act_order(tmp_path):
+    model = nybble.from_pretrained(write_quantized(tiny_model("mixtral", **MIXTRAL), awq, tmp_path)[0], device="cpu")
+    gate_up = [matrix_of("act_order" if i == 1 else "zero_points", n=192, k=64, seed=i) for i in range(4)]
+    model.model.layers[0].mlp.experts = Experts(gate_up, [matrix_of(n=64, k=96)] * 4)
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(nybble.from_pretrained(tmp_path / "saved", device="cpu")), logits(model))
+
+
+def test_k_that_was_padded_to_whole_groups_is_cut_back(tmp_path):
+    def padded(n, k):
+        tensors, weights = awq(n, -(-k // 32) * 32)
+        return tensors, weights[:, :k]
+
+    folder, dense = write_quantized(tiny_model("llama", intermediate_size=72), padded, tmp_path, CONFIGS[awq])
+    for ignored in ((), "down_proj"):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* dequantized")
+            assert error(logits(nybble.from_pretrained(folder, device="cpu", ignore=ignored)), logits(dense)) < 3e-4
+
+
+def test_a_rotation_is_refused_even_with_no_4_bit_layer(tmp_path):
+    model = tiny_model("llama")
+    model.config.quantization_config = CONFIGS[gptq] | {"rotation": "hadamard"}
+    model.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="rotat"), pytest.raises(NotImplementedError, match="rotat"):
+        nybble.from_pretrained(tmp_path)
 
 
 def test_saves_what_it_quantized_and_refuses_the_rest(tmp_path):
     tiny_model("llama", hidden_size=192).save_pretrained(tmp_path / "wide")
-    model = nybble.from_pretrained(tmp_path / "wide", device="cpu")
+    model = nybble.from_pretrained(tmp_path / "wide", device="cpu", quantize={"group_size": 64})
     model.save_pretrained(tmp_path / "saved")
     assert torch.equal(logits(nybble.from_pretrained(tmp_path / "saved", device="cpu")), logits(model))
     config = json.loads((tmp_path / "saved/config.json").read_text())["quantization_config"]
-    assert {group["weights"]["group_size"] for group in config["config_groups"].values()} == {32, 64}
+    assert {group["weights"]["group_size"] for group in config["config_groups"].values()} == {32}
     assert config["ignore"] == ["lm_head"]
     with pytest.raises(NotImplementedError, match="fuse=False"):
         nybble.from_pretrained(tmp_path / "wide", fuse=True).save_pretrained(tmp_path / "no")
@@ -182,6 +233,11 @@ def test_errors_name_their_cause(tmp_path):
 
     with pytest.warns(UserWarning, match="no place for, such as 'extra'"):
         load_with({"extra": torch.ones(1)})
+    with pytest.warns(UserWarning, match="no place for, such as 'model.layers.2.norm.weight'"):
+        load_with({"model.layers.2.norm.weight": torch.ones(1), "model.layers.0.self_attn.k_scale": torch.ones(1)})
+    for stray in ("model.layers.0.mlp.act_fn.scales", "model.layers.1.mlp.gelu.divisor", "model.norm.bias"):
+        with pytest.raises(NotImplementedError, match=stray):
+            load_with({stray: torch.ones(64)})
     with pytest.raises(FileNotFoundError, match="no folder"):
         nybble.from_pretrained(tmp_path / "absent")
     with pytest.raises(ValueError, match="lacks 1 of the weights .* 'model.norm.weight'"):
@@ -203,7 +259,7 @@ def test_a_real_model_writes_sense(tmp_path):
     except OSError as problem:
         pytest.skip(f"the model cannot be downloaded: {problem}")
     subprocess.run(
-        [sys.executable, "-m", "nybble", "quantize", original, "--output", tmp_path / "4bit", "--group-size", "32"],
+        [sys.executable, "-m", "nybble", "quantize", original, "--output", tmp_path / "4bit"],
         check=True,
     )
     model = nybble.from_pretrained(tmp_path / "4bit", dtype=torch.float32)

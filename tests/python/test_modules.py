@@ -1,23 +1,15 @@
 import copy
+import dataclasses
 import io
 
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import KINDS, dense_block, error, matrix_of
+from support import KINDS, dense_block, error, make_experts, matrix_of, route
 
 import nybble
 from nybble.torch import Experts, Linear
-
-
-def make_experts(device, seed=0):
-    gate_up = [matrix_of(n=128, seed=seed + i) for i in range(3)]
-    down = [matrix_of(n=256, k=64, seed=seed + i) for i in range(3)]
-    return Experts(gate_up, down, device=device), gate_up, down
-
-
-def route(device, tokens=5):
-    return torch.randint(0, 3, (tokens, 2), device=device), torch.rand(tokens, 2, device=device)
+from nybble.torch._blobs import attach
 
 
 def test_gradients_are_those_of_the_dense_layer(device):
@@ -31,14 +23,6 @@ def test_gradients_are_those_of_the_dense_layer(device):
         assert error(ours, theirs) < 1e-5
     with torch.no_grad():
         assert torch.equal(layer(x), y)
-
-
-def test_what_has_no_gradient_says_so(device):
-    x = torch.randn(5, 256, device=device, requires_grad=True)
-    with pytest.raises(NotImplementedError, match="fused gate"):
-        Linear(matrix_of(), gate=nybble.Gate(), device=device)(x).sum().backward()
-    with pytest.raises(NotImplementedError, match="experts have no gradient"):
-        make_experts(device)[0](x, *route(device)).sum().backward()
 
 
 def test_operators_pass_opcheck(device):
@@ -129,6 +113,61 @@ def test_experts_round_trip(device):
     x, routing = torch.randn(5, 256, device=device), route(device)
     assert error(other(x, *routing), dense_block(x, gate_up, down, *routing)) < 2e-4
     assert torch.equal(copy.deepcopy(experts).to(device)(x, *routing), other(x, *routing))
+
+
+def regrouped(matrix, group_index):
+    return nybble.QuantizedMatrix(dataclasses.replace(matrix.arrays(), group_index=group_index.int().numpy()))
+
+
+@pytest.mark.parametrize("kind", ["symmetric", "zero_points", "ragged", "offsets", "subscales"])
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 1, 0), (0, 0, 1)])
+def test_each_expert_keeps_its_own_grouping(kind, order, device):
+    plain = matrix_of(kind, n=128)
+    shuffled = torch.randperm(256) // plain.arrays().group_size
+    matrices = plain, regrouped(plain, shuffled), regrouped(plain, shuffled.clamp(1, 3))
+    gate_up = [matrices[i] for i in order]
+    experts, _, down = make_experts(device)
+    experts.load_state_dict(Experts(gate_up, down).state_dict())
+    for expert, matrix in enumerate(gate_up):
+        weights = experts.gate_up_proj.packed().expert(expert).dequantize(torch.float32)
+        assert torch.equal(weights.cpu(), matrix.dequantize(torch.float32))
+
+
+def test_ids_far_outside_the_stack_add_nothing(device):
+    ids = torch.tensor([[2**32], [2**32 + 1], [-(2**32)], [2**63 - 1], [-(2**63)]], device=device)
+    assert not make_experts(device)[0](torch.randn(5, 256, device=device), ids, torch.ones(5, 1, device=device)).any()
+    stack = nybble.pack_experts([matrix_of()] * 2, "cpu")
+    assert not nybble.routed_matmul(torch.randn(5, 256).numpy(), stack, ids.cpu().numpy()).any()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_blob_is_read_early_only_until_torch_writes_to_it(mode, device):
+    def is_declared(blob=None):
+        return attach(layer.weight if blob is None else blob, layer._descriptor)._unchanged
+
+    with mode():
+        layer, other = Linear(matrix_of(), device=device), Linear(matrix_of(seed=1), device=device)
+        assert is_declared()
+        assert not is_declared(layer.weight.clone())
+        layer.weight.copy_(other.weight)
+        assert not is_declared()
+        x = torch.randn(256, device=device)
+        assert torch.equal(layer(x), other(x))
+        layer.load_state_dict(other.state_dict())
+        assert is_declared(layer.half().weight)
+        layer.weight.data = other.weight.clone()
+        assert not is_declared()
+
+
+def test_another_layers_blob_is_refused(device):
+    layer, x = Linear(matrix_of("zero_points"), device=device), torch.randn(256, device=device)
+    layer.weight = Linear(matrix_of("act_order"), device=device).weight.clone()
+    with pytest.raises(ValueError, match="do not belong together"):
+        layer(x)
+    layer = Linear(matrix_of("symmetric"), device=device)
+    layer.weight = Linear(matrix_of("bf16"), device=device).weight
+    with pytest.raises(ValueError, match="another descriptor"):
+        layer(x)
 
 
 def test_quantizes_a_dense_layer(device):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +13,10 @@ from transformers.pytorch_utils import Conv1D
 from nybble._checkpoint import Checkpoint, Entry
 from nybble._matrix import QuantizedMatrix, join, quantize
 from nybble._models.probing import is_plain_product, recognize_gate
+from nybble._models.quantizing import complete_options, is_head_or_router
 from nybble._models.sources import Sources
 from nybble.torch import Experts, Linear
 
-# As `nybble quantize` has it: these are small, or decide too much.
-_KEPT_DENSE = {"gate", "router", "shared_expert_gate", "lm_head", "output_layer", "head", "score", "classifier"}
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
@@ -38,6 +37,15 @@ class Filler:
         self.dequantized: list[str] = []
         self.sources = Sources(checkpoint, model)
         self._kept_in_f32 = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+        self._linears = {name for name, module in self.modules() if self._becomes_linear(name, module)}
+        self._options = complete_options(quantizing or {}, self._inputs_to_quantize())
+
+    def _inputs_to_quantize(self) -> Iterator[int]:
+        for name, module in self.modules():
+            if name in self._linears:
+                yield module.weight.shape[0 if isinstance(module, Conv1D) else 1]
+            elif _STACKS.keys() <= module._parameters.keys():
+                yield from module.down_proj.shape[1:]
 
     def modules(self) -> list[tuple[str, torch.nn.Module]]:
         return [(name, module) for name, module in self.model.named_modules() if module._parameters or module._buffers]
@@ -47,7 +55,7 @@ class Filler:
         weight = self.sources.by_parameter.get(prefix + "weight")
         if _STACKS.keys() <= module._parameters.keys():
             self._fill_experts(name, module)
-        elif weight is not None and self._becomes_linear(name, module, weight):
+        elif weight is not None and name in self._linears:
             self.model.set_submodule(name, self._linear(name, module, weight))
         else:
             for leaf in (*module._parameters, *module._buffers):
@@ -57,11 +65,11 @@ class Filler:
             if weight is not None and weight.has_bias:
                 self._set(module, "bias", self._bias(prefix + "bias", weight, module.bias))
 
-    def _becomes_linear(self, name: str, module: Any, weight: Entry) -> bool:
-        if not is_plain_product(module) or any(text in name for text in self.ignored):
+    def _becomes_linear(self, name: str, module: Any) -> bool:
+        weight = self.sources.by_parameter.get(f"{name}.weight")
+        if weight is None or not is_plain_product(module) or any(text in name for text in self.ignored):
             return False
-        is_kept = _KEPT_DENSE & {*name.split(".")[-2:]} or module is self.model.get_output_embeddings()
-        return weight.kind == "layer" or (self.quantizing is not None and not is_kept)
+        return weight.kind == "layer" or (self.quantizing is not None and not is_head_or_router(self.model, name))
 
     def _linear(self, name: str, module: Any, weight: Entry) -> Linear:
         is_transposed = isinstance(module, Conv1D)
@@ -71,17 +79,23 @@ class Filler:
     def _matrices(self, entry: Entry, is_transposed: bool, shape: tuple[int, ...]) -> Callable[[int], QuantizedMatrix]:
         """Reads or quantizes each matrix of an entry. `shape` is the model's own; a 4-bit layer is never transposed."""
         if entry.kind == "layer":
-            _require_shape(entry, (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape)
-            return lambda expert: self.checkpoint.expert(entry.name, expert)
+            return self._reader(entry, (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape)
         _require_shape(entry, shape)
         stored_type = {"F16": torch.float16, "BF16": torch.bfloat16}.get(entry.format, torch.float32)
         values = self.checkpoint.read_tensor(entry.name, stored_type).reshape(-1, *shape[-2:])
         values = values.mT if is_transposed else values
-        options = {"group_size": 128, **(self.quantizing or {})}
-        # Whole groups where K allows, as in `nybble quantize`: compressed-tensors can hold no others.
-        if options["group_size"] > 0 and (whole := math.gcd(options["group_size"], values.shape[-1])) >= 32:
-            options["group_size"] = whole
+        options = {"scale_type": torch.bfloat16 if stored_type == torch.bfloat16 else torch.float16, **self._options}
+        if len(shape) == 2 and not is_transposed and entry.format in ("F16", "BF16", "F32"):
+            options.setdefault("importance", self.checkpoint.importance(entry.name))
         return lambda expert: quantize(values[expert], **options)
+
+    def _reader(self, layer: Entry, shape: tuple[int, ...]) -> Callable[[int], QuantizedMatrix]:
+        """A writer may pad K to whole groups, and leave it to the model to know better."""
+        k, padding = shape[-1], layer.shape[-1] - shape[-1]
+        is_padded = 0 < padding < (layer.group_size or layer.shape[-1])
+        _require_shape(layer, (*shape[:-1], k + padding) if is_padded else shape)
+        read = functools.partial(self.checkpoint.expert, layer.name)
+        return (lambda expert: read(expert).slice_k(0, k)) if is_padded else read
 
     def _bias(self, name: str, weight: Entry | None, like: Tensor | None) -> Tensor | None:
         if weight is not None and weight.has_bias:
@@ -97,12 +111,13 @@ class Filler:
         return self._dense(name, self.sources.by_parameter[name], like)
 
     def _dense(self, name: str, entry: Entry, like: Tensor) -> Tensor:
-        _require_shape(entry, like.shape)
         dtype = torch.float32 if not like.is_floating_point() or self._kept_in_f32 & {*name.split(".")} else like.dtype
         if entry.kind == "layer":
             self.dequantized.append(entry.name)
-            values = self.checkpoint.layer(entry.name).dequantize(dtype)
+            read = self._reader(entry, like.shape)
+            values = torch.cat([read(i).dequantize(dtype) for i in range(like.shape[:-2].numel())]).view(like.shape)
         else:
+            _require_shape(entry, like.shape)
             values = self.checkpoint.read_tensor(entry.name, dtype)
         return torch.as_tensor(values, dtype=dtype if like.is_floating_point() else like.dtype, device=self.device)
 

@@ -46,7 +46,8 @@ def from_pretrained(
         device: by default CUDA if there is one.
         dtype: of the activations and the other weights. By default the config's, but float32 on the CPU.
         quantize: whether to quantize the 16-bit layers, or the options of `nybble.quantize` for that. By default they
-            are quantized only if the checkpoint has no 4-bit layer. Embeddings, heads and routers never are.
+            are quantized only if the checkpoint has no 4-bit layer. Embeddings, heads and routers never are. Without
+            a `group_size`, the groups are of 32 and have zero points.
         ignore: layers whose names hold any of these texts stay, or become, ordinary ones.
         fuse: join q, k and v into `qkv_proj`, and gate and up into `gate_up_proj`, where they allow it. For inference.
         auto_class: this and the rest are as in transformers.
@@ -58,6 +59,8 @@ def from_pretrained(
         name_or_path, revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only
     )
     checkpoint = Checkpoint(folder)
+    if checkpoint.problem is not None:
+        raise NotImplementedError(f"cannot load {folder}: {checkpoint.problem}")
     config = transformers.AutoConfig.from_pretrained(folder)
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
@@ -71,6 +74,8 @@ def from_pretrained(
         quantize = all(entry.kind == "dense" for entry in checkpoint.entries())
     options = {} if quantize is True else None if quantize is False else quantize
     filler = Filler(checkpoint, model, torch.device(device), options, [ignore] if isinstance(ignore, str) else ignore)
+    _require_all_applied(filler)
+    _warn_of_idle_ignores(filler)
     for name, module in tqdm(filler.modules(), desc="Loading weights"):
         filler.fill(name, module)
     _tie(model)
@@ -89,7 +94,7 @@ def from_pretrained(
 
 
 def _find_folder(name_or_path: str | os.PathLike[str], **hub_options: Any) -> Path:
-    path = Path(name_or_path)
+    path = Path(os.path.expanduser(name_or_path))
     if path.is_dir():
         return path
     if path.exists():
@@ -139,11 +144,36 @@ def _require_complete(filler: Filler, folder: Path) -> None:
         )
 
 
+def _require_all_applied(filler: Filler) -> None:
+    """A quantizer may add a tensor that its own code applies, as AWQ does to a GELU.
+
+    A spare part, such as a second head or a vision tower, lies outside the modules that run.
+    """
+    if all(entry.kind == "dense" for entry in filler.checkpoint.entries()):
+        return
+    modules = dict(filler.model.named_modules(remove_duplicate=False))
+    for name, place in filler.sources.unused.items():
+        for path in (place, f"{filler.model.base_model_prefix}.{place}"):
+            layer, owner = re.match(r".*?\.\d+(?=\.)", path), modules.get(path.rpartition(".")[0])
+            if (layer is not None and layer[0] in modules) or (owner is not None and not owner._modules):
+                if filler.checkpoint.find(name).kind == "unsupported":
+                    filler.checkpoint.layer(name)  # which raises the exception that suits its problem
+                raise NotImplementedError(
+                    f"the checkpoint has a tensor {name!r} that {type(filler.model).__name__} has no place for; it "
+                    "lies in a module that runs, whose results would be wrong without it"
+                )
+
+
+def _warn_of_idle_ignores(filler: Filler) -> None:
+    names = [name for name, _ in filler.model.named_modules()]
+    for text in filler.ignored:
+        if not any(text in name for name in names):
+            warnings.warn(f"ignore has {text!r}, which is in no module's name", stacklevel=3)
+
+
 def _report(filler: Filler) -> None:
-    expected = [r"rotary_emb\.inv_freq$", *(filler.model._keys_to_ignore_on_load_unexpected or ())]
-    unused = [entry.name for entry in filler.sources.unused if not any(re.search(one, entry.name) for one in expected)]
     for names, what in (
-        (unused, "tensors that the model has no place for"),
+        (list(filler.sources.unused), "tensors that the model has no place for"),
         (filler.dequantized, "layers that were dequantized"),
     ):
         if names:

@@ -10,7 +10,6 @@ import torch
 
 from nybble._models.fusing import GatedMLP, Part
 from nybble.torch._module import PackedModule
-from nybble.torch._saving import to_tensors
 
 _STANDARD = {"weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"}
 
@@ -33,13 +32,12 @@ def _describe(model: torch.nn.Module) -> dict[str, Any]:
         if isinstance(module, (GatedMLP, Part)):
             raise NotImplementedError(f"{name} is fused, which no checkpoint can say; load with fuse=False to save")
         if isinstance(module, PackedModule):
-            matrix = module.packed().expert(0).unpack()
-            saved = to_tensors(matrix)
+            saved = module._tensors()
             if not saved.keys() <= _STANDARD:
                 raise NotImplementedError(
                     f"{name} is not in whole groups with integer zero points; save the state_dict"
                 )
-            group_size = -(-matrix.k // saved["weight_scale"].shape[1])
+            group_size = -(-module.packed().k // saved["weight_scale"].shape[-1])
             targets[group_size, "weight_zero_point" in saved, "weight_g_idx" in saved].append(name)
         elif isinstance(module, torch.nn.Linear):
             ignored.append(name)

@@ -14,6 +14,14 @@ from nybble._checkpoint import Checkpoint, Entry
 _ONE_EXPERT = re.compile(r"(.*)\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.weight")
 _EXPERT_PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
+# What a model works out for itself, and statistics for quantizing its activations or its cache.
+_NOT_NEEDED = (
+    r"\.(inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask)$",
+    r"(attn|attention)\.bias$",
+    r"\.([qkv]|kv|prob|input|output)_(global_)?(scale|zero_point)$",
+    r"_(bmm|input|output)_quantizer\._amax$",
+)
+
 
 class Sources:
     def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
@@ -21,7 +29,7 @@ class Sources:
         self.by_parameter: dict[str, Entry] = {}
         # Where each expert is three layers: by the module of all experts, the part and the expert.
         self.by_expert: dict[str, dict[str, dict[int, Entry]]] = defaultdict(lambda: defaultdict(dict))
-        self.unused: list[Entry] = []
+        self.unused: dict[str, str] = {}  # each entry's name, and what transformers would call it
 
         transforms = get_model_conversion_mapping(model)
         renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
@@ -32,6 +40,7 @@ class Sources:
             name, converter = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
             return (key, False) if name not in state and key in state else (name, converter is not None)
 
+        not_needed = [*_NOT_NEEDED, *(model._keys_to_ignore_on_load_unexpected or ())]
         for entry in checkpoint.entries():
             # A layer's name is only the stem of its tensors', and so may that of an unsupported one be.
             for key in [entry.name] if entry.kind == "dense" else [f"{entry.name}.weight", entry.name]:
@@ -40,7 +49,11 @@ class Sources:
                     self._add(entry, key, name, is_converted, state[name].ndim)
                     break
             else:
-                self.unused.append(entry)
+                name = rename(key := entry.name if entry.kind == "dense" else f"{entry.name}.weight")[0]
+                if (stack := _stack_of(name)) in state:  # transformers has no rule that stacks this model's experts
+                    self._add(entry, key, stack, True, state[stack].ndim)
+                elif not any(re.search(pattern, one) for pattern in not_needed for one in (key, name)):
+                    self.unused[entry.name] = name
 
     def _add(self, entry: Entry, key: str, name: str, is_converted: bool, dimensions: int) -> None:
         if entry.kind == "unsupported":
@@ -52,3 +65,10 @@ class Sources:
             raise NotImplementedError(f"transformers rearranges {entry.name!r} as it loads it, which nybble cannot do")
         else:
             self.by_parameter[name] = entry
+
+
+def _stack_of(name: str) -> str:
+    """The parameter that would hold this layer of one expert; empty if it is none."""
+    if (expert := _ONE_EXPERT.fullmatch(name)) is None:
+        return ""
+    return f"{expert[1]}.{'down_proj' if _EXPERT_PARTS.get(expert[3], expert[3]) == 'down_proj' else 'gate_up_proj'}"

@@ -18,6 +18,7 @@ from vllm.scalar_type import scalar_types
 from nybble._matrix import QuantizedMatrix
 from nybble._packed import device_index, open_device
 from nybble.torch import Linear
+from nybble.torch._blobs import mark_unchanged
 from nybble.torch._saving import from_tensors
 
 _logger = init_logger("vllm.nybble")
@@ -92,6 +93,7 @@ class NybbleLinearKernel(MPLinearKernel):  # type: ignore[misc]
 
         # Every parameter keeps its name, by which vLLM's LoRA code finds the layer's device.
         self._transform_param(layer, self.w_q_name, lambda _: packed.weight)
+        mark_unchanged(getattr(layer, self.w_q_name), self._descriptor)
         for name in (self.w_s_name, self.w_zp_name, getattr(self, "w_gidx_name", None)):
             self._transform_param(layer, name, lambda old: old.data.new_empty(0))
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from nybble._frameworks import Array
 from nybble._matrix import QuantizedMatrix
 from nybble._packed import Gate
+from nybble.torch._derivatives import is_transformed, transformed_expert_block
 from nybble.torch._module import PackedModule
 
 
@@ -35,7 +36,6 @@ class Experts(torch.nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """For x of [..., hidden], and the router's ids and weights of [..., choices]."""
         stacks = [part for w in (self.gate_up_proj, self.down_proj) for part in (w.weight, w._descriptor, w.bias)]
-        y: Tensor = torch.ops.nybble.expert_block(
-            hidden_states, top_k_index, top_k_weights, *stacks, self.batch_invariant
-        )
+        block = transformed_expert_block if is_transformed() else torch.ops.nybble.expert_block
+        y: Tensor = block(hidden_states, top_k_index, top_k_weights, *stacks, self.batch_invariant)
         return y

@@ -9,12 +9,13 @@ from nybble._frameworks import Array
 from nybble._matrix import QuantizedMatrix, quantize
 from nybble._packed import Gate
 from nybble._products import matmul
+from nybble.torch._blobs import attach
+from nybble.torch._derivatives import is_transformed, transformed_linear
 from nybble.torch._module import PackedModule
-from nybble.torch._operators import attach
 
 
 class Linear(PackedModule, torch.nn.Linear):
-    """A `torch.nn.Linear` whose weights have 4 bits and are frozen. It gives the gradients of x and the bias."""
+    """A `torch.nn.Linear` whose weights have 4 bits and are frozen. It has derivatives in x and the bias."""
 
     def __init__(
         self,
@@ -42,10 +43,14 @@ class Linear(PackedModule, torch.nn.Linear):
         # Module.__getattr__ and the dispatcher would together take longer than the launch.
         blob: Any = self._buffers["weight"]
         bias = self._parameters["bias"]
-        if _is_plain(input, bias):
+        transformed = is_transformed()
+        if not transformed and _is_plain(input, bias):
             return matmul(input, attach(blob, self._descriptor), bias=bias, batch_invariant=self.batch_invariant)
-        y: Tensor = torch.ops.nybble.linear(
-            input, blob, self._descriptor, self.out_features, bias, self.batch_invariant
+        arguments = input, blob, self._descriptor, self.out_features, bias, self.batch_invariant
+        y: Tensor = (
+            transformed_linear(self.gate is not None, *arguments)
+            if transformed
+            else torch.ops.nybble.linear(*arguments)
         )
         return y
 
@@ -54,6 +59,6 @@ def _is_plain(x: Tensor, bias: Tensor | None) -> bool:
     """Whether nothing is recording this call."""
     if torch.compiler.is_compiling() or type(x) is not Tensor or torch._C._len_torch_dispatch_stack() > 0:
         return False
-    if torch._C._is_tracing() or x.is_meta or torch._C._are_functorch_transforms_active():
+    if torch._C._is_tracing() or x.is_meta:
         return False
     return not ((x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled())

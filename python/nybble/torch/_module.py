@@ -12,7 +12,7 @@ from nybble._frameworks import Array
 from nybble._matrix import QuantizedMatrix
 from nybble._packed import Gate, PackedMatrix, pack_experts
 from nybble.torch import _saving
-from nybble.torch._operators import attach
+from nybble.torch._blobs import attach, mark_unchanged, marked_descriptor
 
 
 class PackedModule(torch.nn.Module):
@@ -46,22 +46,31 @@ class PackedModule(torch.nn.Module):
 
     def packed(self) -> PackedMatrix:
         attached = attach(self.weight, self._descriptor)
-        return PackedMatrix(attached._handle, attached._device, self.weight)
+        return PackedMatrix(attached._handle, attached._device, self.weight, unchanged=False)
 
     def _unpack(self) -> list[QuantizedMatrix]:
         packed = self.packed()
         return [packed.expert(index).unpack() for index in range(packed.experts)]
 
     def _pack(self, matrices: Sequence[QuantizedMatrix], device: str | torch.device) -> None:
-        packed = pack_experts(matrices, device, gate=self.gate)
-        self.weight = torch.as_tensor(packed._blob, device=packed.device)
+        with torch.inference_mode(False):
+            packed = pack_experts(matrices, device, gate=self.gate)
+            self.weight = torch.as_tensor(packed._blob, device=packed.device)
         self._descriptor = packed._handle.descriptor().hex()
+        mark_unchanged(self.weight, self._descriptor)
 
     # Each kind of device has its own layout, so moving to another is packing anew.
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         source, target = self.weight.device, fn(self.weight[:0]).device
-        if source.type == target.type or "meta" in (source.type, target.type):
+        if source == target or "meta" in (source.type, target.type):
             return super()._apply(fn, recurse)
+        if source.type == target.type:
+            was_marked = marked_descriptor(self.weight) is not None
+            super()._apply(fn, recurse)
+            if was_marked:
+                torch.cuda.synchronize(target)
+                mark_unchanged(self.weight, self._descriptor)
+            return self
         self._pack(self._unpack(), target)
         blob, self._buffers["weight"] = self.weight, None
         super()._apply(fn, recurse)
@@ -80,9 +89,12 @@ class PackedModule(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        saved = [_saving.to_tensors(matrix) for matrix in self._unpack()]
-        for name, tensor in saved[0].items():
-            destination[prefix + name] = torch.stack([one[name] for one in saved]) if self._is_stack else tensor
+        for name, tensor in self._tensors().items():
+            destination[prefix + name] = tensor
+
+    def _tensors(self) -> dict[str, Tensor]:
+        matrices = self._unpack()
+        return _saving.stack_to_tensors(matrices) if self._is_stack else _saving.to_tensors(matrices[0])
 
     def _load_from_state_dict(
         self,
@@ -102,8 +114,7 @@ class PackedModule(torch.nn.Module):
             missing_keys += missing
             return
         try:
-            parts = zip(*saved.values(), strict=True) if self._is_stack else [tuple(saved.values())]
-            matrices = [_saving.from_tensors(dict(zip(saved, part, strict=True))) for part in parts]
+            matrices = _saving.stack_from_tensors(saved) if self._is_stack else [_saving.from_tensors(saved)]
             if (shape := (len(matrices), matrices[0].n, matrices[0].k)) != self._shape:
                 raise ValueError(f"they have (experts, n, k) of {shape}, and the module has {self._shape}")
             self._pack(matrices, self.weight.device)

@@ -5,7 +5,7 @@ Integer zero points are saved as compressed-tensors does. The other families add
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,9 +58,12 @@ def to_tensors(matrix: QuantizedMatrix) -> dict[str, Tensor]:
     if arrays.zeros is not None:
         saved["weight_zero_point"] = _as_words(_transpose_nibbles(arrays.zeros ^ to_unsigned, groups)).T
     if arrays.subscales is not None or arrays.group_size != _implied_group_size(matrix.k, groups):
-        subscale_type = SUBSCALE_TYPES[arrays.subscale_type]
-        saved["weight_format"] = np.array([arrays.group_size, subscale_type, arrays.scale_span, arrays.scales_divide])
+        saved["weight_format"] = _format_of(arrays)
     return {name: _as_tensor(array) for name, array in saved.items()}
+
+
+def _format_of(arrays: Arrays) -> NDArray[np.int64]:
+    return np.array([arrays.group_size, SUBSCALE_TYPES[arrays.subscale_type], arrays.scale_span, arrays.scales_divide])
 
 
 def _implied_group_size(k: int, groups: int) -> int:
@@ -78,3 +81,37 @@ def from_tensors(tensors: Mapping[str, Tensor], group_size: int | None = None) -
     if "weight_zero_point" in saved:
         fields["zeros"] = _transpose_nibbles(np.ascontiguousarray(saved["weight_zero_point"].T).view(np.uint8), n)
     return QuantizedMatrix(Arrays(k, saved["weight_packed"].view(np.uint8)[:, : (k + 1) // 2], **fields))
+
+
+def stack_to_tensors(matrices: Sequence[QuantizedMatrix]) -> dict[str, Tensor]:
+    """Where one expert has a group index, all get one. Those with fewer groups are padded."""
+    saved = [to_tensors(matrix) for matrix in matrices]
+    names = dict.fromkeys(name for one in saved for name in one)
+    if len({one.get("weight_subscale", one["weight_scale"]).shape for one in saved}) > 1:
+        names |= {"weight_g_idx": None, "weight_format": None}
+    for matrix, one in zip(matrices, saved, strict=True):
+        if one.keys() != names.keys():
+            arrays = matrix.arrays()
+            one.setdefault(
+                "weight_g_idx", torch.arange(matrix.k, device="cpu").int() // (arrays.group_size or matrix.k)
+            )
+            one.setdefault("weight_format", _as_tensor(_format_of(arrays)))
+    return {name: _padded_stack([one[name] for one in saved]) for name in names}
+
+
+def _padded_stack(tensors: Sequence[Tensor]) -> Tensor:
+    columns = max(tensor.shape[-1] for tensor in tensors)
+    return torch.stack([torch.nn.functional.pad(tensor, (0, columns - tensor.shape[-1])) for tensor in tensors])
+
+
+def stack_from_tensors(tensors: Mapping[str, Tensor]) -> list[QuantizedMatrix]:
+    experts = [dict(zip(tensors, parts, strict=True)) for parts in zip(*tensors.values(), strict=True)]
+    return [from_tensors(_without_padding(one) if "weight_g_idx" in one else one) for one in experts]
+
+
+def _without_padding(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    groups = int(tensors["weight_g_idx"].max()) + 1
+    span = int(tensors["weight_format"][2]) if "weight_format" in tensors else 1
+    columns = dict.fromkeys(("weight_zero_point", "weight_subscale", "weight_suboffset"), groups)
+    columns |= dict.fromkeys(("weight_scale", "weight_offset", "weight_float_zero"), -(-groups // (span or groups)))
+    return {name: tensor[..., : columns.get(name)] for name, tensor in tensors.items()}
