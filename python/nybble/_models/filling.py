@@ -47,7 +47,7 @@ class Filler:
             elif _STACKS.keys() <= module._parameters.keys():
                 yield from module.down_proj.shape[1:]
 
-    def modules(self) -> list[tuple[str, torch.nn.Module]]:
+    def modules(self) -> list[tuple[str, Any]]:
         return [(name, module) for name, module in self.model.named_modules() if module._parameters or module._buffers]
 
     def fill(self, name: str, module: Any) -> None:

@@ -91,12 +91,12 @@ class _NotLinear(torch.autograd.Function):
 
 
 # The compiler would trace through these functions, and lose their rules for tangents.
-@torch._disable_dynamo  # type: ignore[untyped-decorator]
+@torch._disable_dynamo  # type: ignore[attr-defined, untyped-decorator]
 def transformed_linear(is_gated: bool, *arguments: Any) -> Any:
     return _NotLinear.apply(torch.ops.nybble.linear, *arguments) if is_gated else _Linear.apply(*arguments)
 
 
-@torch._disable_dynamo  # type: ignore[untyped-decorator]
+@torch._disable_dynamo  # type: ignore[attr-defined, untyped-decorator]
 def transformed_expert_block(*arguments: Any) -> Any:
     return _NotLinear.apply(torch.ops.nybble.expert_block, *arguments)
 
