@@ -23,6 +23,7 @@ add_executable(nybble_cli
   quantize/anatomy.cpp
   quantize/companions.cpp
   quantize/compressed_tensors.cpp
+  quantize/joining.cpp
   quantize/model_types.cpp
   quantize/safetensors_writer.cpp
   quantize/selection.cpp

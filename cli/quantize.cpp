@@ -130,6 +130,7 @@ void print_report(const Selection& selection, const std::map<const Entry*, Loss>
 }  // namespace
 
 void run_quantize(const QuantizeArguments& arguments) {
+  if (arguments.output.empty()) fail<UsageError>("--output is empty; name a folder");
   const Checkpoint model(arguments.model);
   require_apart(arguments.model, arguments.output);
   require_no_bare_adapter(arguments.model);
@@ -156,7 +157,7 @@ void run_quantize(const QuantizeArguments& arguments) {
         losses[layer.source].add(quantize_matrix(model, layer, expert, selection, file));
       }
     }
-    for (const auto& [name, parts] : selection.copied) {
+    for (const auto& [name, shape, parts] : selection.copied) {
       output.stop_if_interrupted();
       progress.begin_step(name);
       for (const Entry* part : parts) file.append(name, part->data, part->bytes);
@@ -166,7 +167,7 @@ void run_quantize(const QuantizeArguments& arguments) {
     output.commit();
   }
   print_report(selection, losses);
-  for (const std::string& name : left_out) fmt::print("Not copied: {} (it holds other weights)\n", printable(name));
+  for (const std::string& name : left_out) fmt::print("Not copied: {} (it holds weights)\n", printable(name));
   fmt::print("Wrote {}: {} of tensors\n", printable(arguments.output),
              format_bytes(fs::file_size(fs::path(arguments.output) / "model.safetensors")));
 }

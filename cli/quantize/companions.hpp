@@ -10,7 +10,7 @@ namespace nybble::cli {
 // An adapter's matrices are no model's layers.
 void require_no_bare_adapter(const std::filesystem::path& model);
 
-// Returns the subfolders that it left out, because they hold weights, and their configs would be of no use alone.
+// Returns what it left out: other weights, and subfolders that hold some, whose configs would be of no use alone.
 std::vector<std::string> copy_companions(const std::filesystem::path& from, const std::filesystem::path& to);
 
 }  // namespace nybble::cli

@@ -57,13 +57,10 @@ Json quantization_config(const Selection& selection) {
 
 std::vector<SafetensorsWriter::Record> records_of(const Selection& selection) {
   std::vector<SafetensorsWriter::Record> records;
-  for (const auto& [name, parts] : selection.copied) {
-    auto& record =
-        records.emplace_back(SafetensorsWriter::Record{name, parts[0]->format, parts[0]->shape, parts[0]->bytes});
-    for (const Entry* part : std::span(parts).subspan(1)) {
-      record.shape[0] += part->shape[0];
-      record.bytes += part->bytes;
-    }
+  for (const auto& [name, shape, parts] : selection.copied) {
+    uint64_t bytes = 0;
+    for (const Entry* part : parts) bytes += part->bytes;
+    records.push_back({name, parts[0]->format, shape, bytes});
   }
   for (const SelectedLayer& layer : selection.layers) {
     const auto add = [&](const char* part, const std::string& type, std::vector<int64_t> shape, uint64_t bytes) {
@@ -95,7 +92,10 @@ void write_matrix(const SelectedLayer& layer, const QuantizedMatrix& matrix, Saf
 // Spliced as text, since parsing would lose the NaN and Infinity that Python writes. Opening the model has shown it to
 // be one JSON object.
 std::string config_text(std::string theirs, const Selection& selection) {
-  std::string ours = Json{{"quantization_config", quantization_config(selection)}}.dump(2) + "\n";
+  Json settings{{"quantization_config", quantization_config(selection)}};
+  if (theirs.find("\"transformers_weights\"") != std::string::npos)
+    settings["transformers_weights"] = "model.safetensors";
+  std::string ours = settings.dump(2) + "\n";
   if (theirs.find('"') == std::string::npos) return ours;
   theirs.erase(0, theirs.find('{'));
   theirs.erase(theirs.find_last_not_of(" \t\r\n", theirs.rfind('}') - 1) + 1);

@@ -12,10 +12,13 @@
 
 namespace nybble::cli {
 
-// How a 4-bit checkpoint names the three layers of each expert.
+// What transformers does with a layer for each expert, in a 4-bit model.
+enum class ExpertLoader { stacks_them, needs_layers, none };
+
+// How a checkpoint names the layers of each expert. The gate's name is empty if there is none.
 struct ExpertNames {
   std::array<std::string_view, 3> gate_up_down;
-  bool opens_in_transformers = true;
+  ExpertLoader loader = ExpertLoader::stacks_them;
 };
 
 // A fused matrix, by the end of its stem, and the ends of those that share its outputs evenly. With none, their sizes

@@ -4,15 +4,18 @@
 #include <map>
 #include <numeric>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "error.hpp"
 #include "quantize/anatomy.hpp"
+#include "quantize/joining.hpp"
 
 namespace nybble::cli {
 namespace {
 
 constexpr int64_t smallest_group = 32;
+constexpr const char* way_out = "--not-for-transformers writes the model all the same";
 
 std::optional<DType> float_type(const Entry& entry) {
   if (entry.format == "F16") return DType::f16;
@@ -48,31 +51,15 @@ bool looks_like_a_layer(const Entry& entry) {
          (entry.shape.size() == 2 || (entry.shape.size() == 3 && std::min(entry.n(), entry.k()) >= smallest_group));
 }
 
-// "q_conv1d.weight", and its like for k and v, become one "conv1d.weight".
-void join_convolutions(std::vector<CopiedTensor>& tensors) {
-  constexpr std::string_view ending = "conv1d.weight";
-  for (CopiedTensor& first : tensors) {
-    if (!first.name.ends_with(fmt::format(".q_{}", ending))) continue;
-    const std::string module = first.name.substr(0, first.name.rfind("q_"));
-    for (const char letter : {'k', 'v'}) {
-      const auto next = std::ranges::find(tensors, fmt::format("{}{}_{}", module, letter, ending), &CopiedTensor::name);
-      const auto is_alike = [like = first.parts[0]](const Entry& part) {
-        return part.format == like->format && part.shape.size() == 3 && like->shape.size() == 3 &&
-               part.n() == like->n() && part.k() == like->k();
-      };
-      if (next == tensors.end() || !is_alike(*next->parts.at(0)))
-        fail("{} has no {}_{} like it", first.name, letter, ending);
-      first.parts.push_back(std::exchange(next->parts, {}).front());
-    }
-    first.name = fmt::format("{}{}", module, ending);
-  }
-  std::erase_if(tensors, [](const CopiedTensor& tensor) { return tensor.parts.empty(); });
-}
-
 class Selector {
  public:
   Selector(std::span<const Entry* const> floats, const ModelTypes& types, const QuantizeArguments& arguments)
-      : anatomy_(floats), types_(types), arguments_(arguments) {}
+      : anatomy_(floats), types_(types), expert_names_(types.expert_names()), arguments_(arguments) {
+    for (const Entry* entry : floats) {
+      const auto experts = experts_with(*entry);
+      if (experts && reason_to_keep(*entry) != nullptr) kept_experts_.insert(*experts);
+    }
+  }
 
   void add(const Entry& entry) {
     if (looks_like_a_layer(entry)) {
@@ -80,7 +67,7 @@ class Selector {
       if (reason == nullptr) return;
       selection_.kept.push_back({&entry, reason});
     }
-    selection_.copied.push_back({entry.name, {&entry}});
+    selection_.copied.push_back({entry.name, entry.shape, {&entry}});
   }
 
   Selection finish() && {
@@ -96,6 +83,9 @@ class Selector {
       warn("transformers by itself would give these 4-bit experts random weights; open the model with nybble");
     }
     if (for_transformers() && types_.joins_convolutions()) join_convolutions(selection_.copied);
+    if (for_transformers() && expert_names_ && expert_names_->loader == ExpertLoader::stacks_them) {
+      stack_experts(selection_.copied, *expert_names_);
+    }
     return std::move(selection_);
   }
 
@@ -108,35 +98,53 @@ class Selector {
 
   void warn(std::string text) { selection_.warnings.push_back(std::move(text)); }
 
-  // These two give the reason for adding nothing.
-  const char* add_matrix(const Entry& entry) {
+  std::optional<std::string_view> experts_with(const Entry& matrix) const {
+    return expert_names_ && matrix.shape.size() == 2 ? experts_of(matrix.name, *expert_names_) : std::nullopt;
+  }
+
+  // Of a matrix by itself; null if there is none.
+  const char* reason_to_keep(const Entry& entry) const {
     const std::string_view stem = stem_of(entry);
     if (is_ignored(entry)) return "ignored";
     if (stem == entry.name) return "not a linear layer's weight";
-    if (const char* reason = anatomy_.reason_to_keep(entry)) return reason;
+    if (const char* reason = experts_with(entry) ? nullptr : anatomy_.reason_to_keep(entry)) return reason;
     if (entry.k() % smallest_group != 0) return "K is no multiple of 32";
-    if (for_transformers() && holds(stem, "weight"))
-      return "transformers misreads a 4-bit layer with 'weight' in its name";
+    const bool is_misread = for_transformers() && holds(stem, "weight");
+    return is_misread ? "transformers misreads a 4-bit layer with 'weight' in its name" : nullptr;
+  }
 
+  // These two give the reason for adding nothing. The experts of a block are all quantized, or none.
+  const char* add_matrix(const Entry& entry) {
+    if (const char* reason = reason_to_keep(entry)) return reason;
+    if (const auto experts = experts_with(entry); experts && kept_experts_.contains(*experts)) {
+      return "another layer of these experts stays as it is";
+    }
+    const std::string_view stem = stem_of(entry);
     const SelectedLayer whole{std::string(stem), entry.shape, &entry, float_type(entry).value()};
     const FusedMatrix* fused = for_transformers() ? types_.fused_matrix(stem) : nullptr;
     if (fused == nullptr) {
       selection_.layers.push_back(whole);
     } else if (fused->parts.empty() || entry.n() % std::ssize(fused->parts) != 0) {
-      return "transformers cuts it apart as it loads";
+      return "transformers rearranges it as it loads";
     } else {
       add_parts(whole, stem.substr(0, stem.size() - fused->ending.size()), fused->parts);
     }
     return nullptr;
   }
 
-  // Both stacks of a block are quantized, or neither.
   const char* add_stack(const Entry& entry) {
     const auto stacks = anatomy_.stacks_with(entry);
     if (!stacks) return is_ignored(entry) ? "ignored" : "its shape does not show it to be gated experts";
-    if (is_ignored(*stacks->gate_up) || is_ignored(*stacks->down)) return "ignored";
-    if (stacks->down->n() % smallest_group != 0 || stacks->down->k() % smallest_group != 0) {
-      return "the experts' K is no multiple of 32";
+    const bool is_odd = stacks->down->n() % smallest_group != 0 || stacks->down->k() % smallest_group != 0;
+    if (is_odd || is_ignored(*stacks->gate_up) || is_ignored(*stacks->down)) {
+      const char* reason = is_odd ? "the experts' K is no multiple of 32" : "ignored";
+      if (for_transformers() && expert_names_ && expert_names_->loader == ExpertLoader::needs_layers) {
+        fail(
+            "{} would stay as it is ({}), but transformers opens this architecture only with all its experts in 4 "
+            "bits; {}",
+            entry.name, reason, way_out);
+      }
+      return reason;
     }
     SelectedLayer whole{.stem = std::string(stem_of(entry)),
                         .shape = entry.shape,
@@ -145,14 +153,14 @@ class Selector {
                         .inputs_first = stacks->inputs_first};
     if (whole.inputs_first) std::swap(whole.shape[1], whole.shape[2]);
 
-    if (const auto names = types_.expert_names(); names && stacks->down->name.ends_with(".experts.down_proj")) {
-      const std::span all(names->gate_up_down);
+    if (expert_names_ && stacks->down->name.ends_with(".experts.down_proj")) {
+      const std::span all(expert_names_->gate_up_down);
       const std::string module = whole.stem.substr(0, whole.stem.rfind('.'));
       for (; whole.first_expert < whole.experts(); ++whole.first_expert) {
         add_parts(whole, fmt::format("{}.{}.", module, whole.first_expert),
                   &entry == stacks->down ? all.subspan(2) : all.first(2));
       }
-      only_for_others_ = only_for_others_ || !names->opens_in_transformers;
+      only_for_others_ = only_for_others_ || expert_names_->loader == ExpertLoader::none;
     } else if (!for_transformers()) {
       selection_.layers.push_back(std::move(whole));
     } else {
@@ -191,7 +199,9 @@ class Selector {
 
   Anatomy anatomy_;
   const ModelTypes& types_;
+  std::optional<ExpertNames> expert_names_;
   const QuantizeArguments& arguments_;
+  std::set<std::string_view> kept_experts_;
   Selection selection_;
   bool kept_stacks_ = false;
   bool only_for_others_ = false;
@@ -204,10 +214,8 @@ Selection select_layers(const std::vector<Entry>& entries, const ModelTypes& typ
   std::ranges::for_each(entries, require_plain);
   require_not_transposed(entries);
   if (const auto type = types.hopeless_type(); type && !arguments.not_for_transformers) {
-    fail(
-        "transformers cannot open a 4-bit {}, whose head it trims as it loads; --not-for-transformers writes one all "
-        "the same",
-        *type);
+    fail("transformers cannot open a 4-bit {}, since it rearranges some of its layers as it loads them; {}", *type,
+         way_out);
   }
   std::vector<const Entry*> floats;
   for (const Entry& entry : entries) {

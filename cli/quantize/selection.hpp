@@ -29,6 +29,7 @@ struct SelectedLayer {
 // A tensor of the output whose bytes are those of its parts, one after the other.
 struct CopiedTensor {
   std::string name;
+  std::vector<int64_t> shape;
   std::vector<const Entry*> parts;
 };
 

@@ -54,6 +54,9 @@ class Framework(Protocol):
     def stream(self, device: int) -> int: ...
     def threads(self) -> int: ...
 
+    def require_no_tangents(self) -> None:
+        """Refuses a product whose derivative would be lost without a word."""
+
 
 class NumPy:
     def view(self, name: str, array: Any, device: int, copies: list[Any] | None) -> View:
@@ -88,6 +91,9 @@ class NumPy:
     def threads(self) -> int:
         return 0
 
+    def require_no_tangents(self) -> None:
+        pass
+
     @staticmethod
     def _require_on(name: str, array: Any, device: int) -> None:
         if not isinstance(array, np.ndarray):
@@ -104,6 +110,7 @@ class Torch:
 
         self._torch = torch
         self._tensor = torch.Tensor
+        self._forward_ad = torch.autograd.forward_ad
         self._dtypes = {getattr(torch, name): code for name, code in DTYPES.items()}
 
     def view(self, name: str, array: Any, device: int, copies: list[Any] | None) -> View:
@@ -144,6 +151,14 @@ class Torch:
 
     def threads(self) -> int:
         return self._torch.get_num_threads()
+
+    # The modules' own rules run their products with forward mode switched off.
+    def require_no_tangents(self) -> None:
+        if self._forward_ad._current_level >= 0 and self._torch._C._is_fwd_grad_enabled():
+            raise NotImplementedError(
+                "a bare or exported product gives no tangent in forward-mode differentiation; call the modules of "
+                "nybble.torch"
+            )
 
     def _require_on(self, name: str, array: Any, device: int) -> None:
         if not isinstance(array, self._tensor):

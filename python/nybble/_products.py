@@ -52,6 +52,7 @@ def matmul(
     """alpha * x @ w.T + beta * c + bias, for an x of [..., k] on w's device. The result has x's type, or `dtype`."""
     _require_packed(w)
     framework = framework_of("x", x)
+    framework.require_no_tangents()
     device = w._device
     alive: list[Any] = []
     x_view = framework.view("x", x, device, alive)
@@ -90,6 +91,7 @@ def _multiply_routed(
     for w in stages:
         _require_packed(w)
     framework = framework_of("x", x)
+    framework.require_no_tangents()
     device = stages[0]._device
     alive: list[Any] = []
     x_view = framework.view("x", x, device, alive)

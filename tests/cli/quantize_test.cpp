@@ -168,16 +168,19 @@ TEST_F(Quantize, KeepsTinyF16Weights) {
 }
 
 TEST_F(Quantize, CopiesAnAdapterWholeAndNoConfigWithoutItsWeights) {
-  for (const char* name : {"adapter_config.json", "adapter_model.safetensors", "quantize_config.json",
-                           "templates/tools.jinja", "onnx/config.json", "onnx/model.onnx"}) {
+  for (const char* name :
+       {"adapter_config.json", "adapter_model.safetensors", "quantize_config.json", "templates/tools.jinja",
+        "onnx/config.json", "onnx/model.onnx", "voices.pt", "mtp.safetensors", "model.safetensors.index.fp16.json"}) {
     folder().write(fmt::format("model/{}", name), "{}");
   }
-  EXPECT_TRUE(contains(output_of("quantize model --output out"), "Not copied: onnx"));
+  EXPECT_TRUE(contains(output_of("quantize model --output out"),
+                       "Not copied: mtp.safetensors (it holds weights)\nNot copied: onnx"));
   EXPECT_EQ(names_in("out"), (Names{"adapter_config.json", "adapter_model.safetensors", "config.json",
-                                    "model.safetensors", "templates", "tokenizer.json"}));
+                                    "model.safetensors", "templates", "tokenizer.json", "voices.pt"}));
   EXPECT_EQ(names_in("out/templates"), Names{"tools.jinja"});
-  fs::remove(folder().path() / "model/config.json");
-  EXPECT_TRUE(failed_with(run("quantize model --output other"), 1, "is an adapter"));
+  fs::remove(folder().path() / "model/mtp.safetensors");
+  fs::rename(folder().path() / "model/model.safetensors", folder().path() / "model/adapter_model.safetensors");
+  EXPECT_TRUE(failed_with(run("quantize model --output other"), 1, "are an adapter's"));
 }
 
 // A mount point cannot be replaced, and a shell inside a folder would be left in the old one.

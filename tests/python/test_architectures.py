@@ -22,10 +22,11 @@ SAMPLE = (
     "bert ctrl falcon gpt2 granitemoe hrm_text hunyuan_v1_moe llama llama4_text mixtral olmo_hybrid phimoe qwen3_moe"
 )
 KINDS = CAUSAL if os.environ.get("NYBBLE_ALL_ARCHITECTURES") else SAMPLE.split()
+WITH_EXPERTS = CAUSAL if KINDS is CAUSAL else ["mixtral", "qwen3_moe"]
 
 REFUSED = {
     **dict.fromkeys(["gpt2", "gpt-sw3", "openai-gpt"], "stored inputs first"),
-    **dict.fromkeys(["inkling2_text", "inkling2_loop_text"], "whose head it trims"),
+    **dict.fromkeys(["inkling2_text", "inkling2_loop_text"], "rearranges some of its layers"),
 }
 
 
@@ -34,7 +35,7 @@ def quantize(folder, *options):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def with_dequantized_weights(folder):
+def with_dequantized_weights(folder, stay=None):
     """The source, with each row replaced by the nearest of the 4-bit layers' rows. So it needs none of their names."""
     checkpoint = nybble.Checkpoint(folder / "4bit")
     matrices = [
@@ -48,7 +49,7 @@ def with_dequantized_weights(folder):
     kept = load_file(folder / "4bit/model.safetensors").keys()
     tensors = {name: one.clone() for name, one in load_file(folder / "source/model.safetensors").items()}
     for name, tensor in tensors.items():
-        if name in kept or "conv1d" in name:
+        if name in kept or "conv1d" in name or (stay and stay in name):
             continue
         for view in (one for one in (tensor, tensor.mT) if one.shape[-1] in rows):
             wanted, k = view.flatten(0, -2), view.shape[-1]
@@ -67,18 +68,20 @@ def save_tiny(kind, folder, **options):
     try:
         model = tiny_architecture(kind)
         logits(model)
+        model.save_pretrained(folder / "source", **options)
+        report = transformers.AutoModelForCausalLM.from_pretrained(folder / "source", output_loading_info=True)[1]
+        assert not report["missing_keys"]
     except Exception as problem:
         if kind in SAMPLE.split():
             raise
-        pytest.skip(f"no tiny {kind} can be built: {' '.join(repr(problem).split())[:120]}")
-    model.save_pretrained(folder / "source", **options)
+        pytest.skip(f"transformers cannot build and reopen a tiny {kind}: {' '.join(repr(problem).split())[:120]}")
     return model
 
 
-def check_in_transformers(folder):
+def check_in_transformers(folder, stay=None):
     opened, report = transformers.AutoModelForCausalLM.from_pretrained(folder / "4bit", output_loading_info=True)
     assert not report["missing_keys"]
-    assert error(logits(opened), logits(with_dequantized_weights(folder))) < 1e-4
+    assert error(logits(opened), logits(with_dequantized_weights(folder, stay))) < 1e-4
     return opened
 
 
@@ -95,17 +98,32 @@ def test_transformers_opens_the_output(kind, tmp_path):
         pytest.xfail("transformers cannot open this architecture's 4-bit experts")
     opened = check_in_transformers(tmp_path)
     for name, module in original.named_modules():
-        is_router = any(word in type(module).__name__ for word in ("Router", "Gating", "MoEV1Gate"))
+        is_router = any(word in type(module).__name__ for word in ("Router", "TopKGating", "MoEV1Gate"))
         if is_router or isinstance(module, torch.nn.Embedding) or module is original.get_output_embeddings():
             torch.testing.assert_close(opened.get_submodule(name).state_dict(), module.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_stacks_become_a_layer_for_each_expert_wherever_transformers_takes_that(kind, tmp_path):
-    model = save_tiny(kind, tmp_path)
-    if not any(".experts.0." in entry.name for entry in nybble.Checkpoint(tmp_path / "source").entries()):
+def save_with_a_layer_for_each_expert(kind, folder):
+    """Gives the name of the last such layer."""
+    save_tiny(kind, folder)
+    layers = [entry.name for entry in nybble.Checkpoint(folder / "source").entries() if ".experts.0." in entry.name]
+    if not layers:
         pytest.skip(f"transformers does not save {kind} with a layer for each expert")
-    model.save_pretrained(tmp_path / "source", save_original_format=False)
+    return layers[-1]
+
+
+@pytest.mark.parametrize("kind", WITH_EXPERTS)
+def test_one_ignored_layer_keeps_all_the_experts_of_its_block(kind, tmp_path):
+    layer = save_with_a_layer_for_each_expert(kind, tmp_path)
+    run = quantize(tmp_path, "--ignore", layer)
+    assert run.returncode == 0, run.stderr
+    check_in_transformers(tmp_path, stay=layer.partition(".experts.")[0] + ".experts.")
+
+
+@pytest.mark.parametrize("kind", WITH_EXPERTS)
+def test_stacks_become_a_layer_for_each_expert_wherever_transformers_takes_that(kind, tmp_path):
+    save_with_a_layer_for_each_expert(kind, tmp_path)
+    save_tiny(kind, tmp_path, save_original_format=False)
     run = quantize(tmp_path)
     assert run.returncode == 0, run.stderr
     assert "experts stay" not in run.stderr

@@ -78,6 +78,15 @@ def test_gates_say_that_they_have_no_derivative(name, device):
         TRANSFORMS[name](lambda x: experts(x, *routing), x)
 
 
+@pytest.mark.parametrize("name", ["tangent", "jvp"])
+def test_bare_and_exported_products_refuse_tangents(name, device):
+    layer, x = Linear(matrix_of(), device=device), torch.randn(3, 256, device=device)
+    packed = layer.packed()
+    for product in (torch.export.export(layer, (x,)).module(), lambda x: nybble.matmul(x, packed)):
+        with pytest.raises(NotImplementedError, match="gives no tangent"):
+            TRANSFORMS[name](product, x)
+
+
 def test_vmap_takes_the_inputs_of_experts_but_no_layers_own_tensors(device):
     x, experts, (ids, weights) = torch.randn(4, 5, 256, device=device), make_experts(device)[0], route(device)
     each = torch.stack([experts(one, ids, weights) for one in x])

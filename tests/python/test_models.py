@@ -235,6 +235,9 @@ def test_errors_name_their_cause(tmp_path):
         load_with({"extra": torch.ones(1)})
     with pytest.warns(UserWarning, match="no place for, such as 'model.layers.2.norm.weight'"):
         load_with({"model.layers.2.norm.weight": torch.ones(1), "model.layers.0.self_attn.k_scale": torch.ones(1)})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        load_with({"model.norm.bias": torch.zeros(64), "model.layers.0.self_attn.prob_output_scale": torch.ones(1)})
     for stray in ("model.layers.0.mlp.act_fn.scales", "model.layers.1.mlp.gelu.divisor", "model.norm.bias"):
         with pytest.raises(NotImplementedError, match=stray):
             load_with({stray: torch.ones(64)})

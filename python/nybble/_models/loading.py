@@ -160,7 +160,7 @@ def _require_all_applied(filler: Filler) -> None:
                     filler.checkpoint.layer(name)  # which raises the exception that suits its problem
                 raise NotImplementedError(
                     f"the checkpoint has a tensor {name!r} that {type(filler.model).__name__} has no place for; it "
-                    "lies in a module that runs, whose results would be wrong without it"
+                    "lies in a module that runs, whose results it may change"
                 )
 
 

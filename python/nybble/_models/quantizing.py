@@ -1,4 +1,4 @@
-"""Which layers of a 16-bit model are quantized as it loads, and how. The choices are those of `nybble quantize`."""
+"""Which layers of a 16-bit model are quantized as it loads, and how."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 _SMALLEST_GROUP = 32
-_HEADS_AND_ROUTERS = {"gate", "router", "shared_expert_gate", "lm_head", "output_layer", "head", "score", "classifier"}
+_FEW_OUTPUTS = 64
+_HEADS = {"lm_head", "output_layer", "head", "score", "classifier"}
+_ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
 def complete_options(given: Mapping[str, Any], inputs: Iterable[int]) -> dict[str, Any]:
@@ -21,17 +23,24 @@ def complete_options(given: Mapping[str, Any], inputs: Iterable[int]) -> dict[st
 
 
 def is_head_or_router(model: Any, name: str) -> bool:
+    """Small gates count too. All of these decide much."""
     layer = model.get_submodule(name)
-    if _HEADS_AND_ROUTERS & {*name.split(".")[-2:]} or layer is model.get_output_embeddings():
+    path = name.split(".")
+    if (
+        _HEADS & {*path[-2:]}
+        or layer is model.get_output_embeddings()
+        or f"{name}.weight" in model.all_tied_weights_keys
+    ):
         return True
-    if f"{name}.weight" in model.all_tied_weights_keys:
+    outputs, inputs = layer.weight.shape
+    if _ROUTERS & {*path} or (outputs < _FEW_OUTPUTS and 32 * outputs <= inputs):
         return True
     # A router has an output for each of the experts beside it, or beside the module that it is alone in.
     owner = name.rpartition(".")[0]
     is_alone = sum(isinstance(one, torch.nn.Linear) for one in model.get_submodule(owner).children()) == 1
     blocks = [owner, owner.rpartition(".")[0]] if is_alone else [owner]
     return any(
-        stack.ndim == 3 and len(stack) == len(layer.weight) and stack.shape[-1] >= _SMALLEST_GROUP
+        stack.ndim == 3 and len(stack) == outputs and stack.shape[-1] >= _SMALLEST_GROUP
         for block in blocks
         for sibling in model.get_submodule(block).children()
         for stack in sibling.parameters(recurse=False)

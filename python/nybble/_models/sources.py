@@ -14,12 +14,13 @@ from nybble._checkpoint import Checkpoint, Entry
 _ONE_EXPERT = re.compile(r"(.*)\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.weight")
 _EXPERT_PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
-# What a model works out for itself, and statistics for quantizing its activations or its cache.
+# What a model works out for itself, statistics for quantizing its activations or its cache, and rotations that cancel.
 _NOT_NEEDED = (
-    r"\.(inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask)$",
+    r"(inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask)$",
     r"(attn|attention)\.bias$",
-    r"\.([qkv]|kv|prob|input|output)_(global_)?(scale|zero_point)$",
-    r"_(bmm|input|output)_quantizer\._amax$",
+    r"\.([qkv]|kv|prob|prob_output|input|output)_(global_)?(scale|zero_point)$",
+    r"_quantizer\._amax$",
+    r"_(q_attn|k_cache)\.weight$",
 )
 
 
@@ -52,8 +53,14 @@ class Sources:
                 name = rename(key := entry.name if entry.kind == "dense" else f"{entry.name}.weight")[0]
                 if (stack := _stack_of(name)) in state:  # transformers has no rule that stacks this model's experts
                     self._add(entry, key, stack, True, state[stack].ndim)
-                elif not any(re.search(pattern, one) for pattern in not_needed for one in (key, name)):
+                elif not any(
+                    re.search(pattern, one) for pattern in not_needed for one in (key, name)
+                ) and not self._is_zero_bias(entry):
                     self.unused[entry.name] = name
+
+    def _is_zero_bias(self, entry: Entry) -> bool:
+        is_bias = entry.kind == "dense" and entry.name.endswith(".bias")
+        return is_bias and not self._checkpoint.read_tensor(entry.name).any()
 
     def _add(self, entry: Entry, key: str, name: str, is_converted: bool, dimensions: int) -> None:
         if entry.kind == "unsupported":
