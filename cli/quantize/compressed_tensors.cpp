@@ -95,6 +95,10 @@ std::string config_text(std::string theirs, const Selection& selection) {
   Json settings{{"quantization_config", quantization_config(selection)}};
   if (theirs.find("\"transformers_weights\"") != std::string::npos)
     settings["transformers_weights"] = "model.safetensors";
+  // Only transformers reads this key. It fails on a file that is missing, and its message names the file.
+  if (selection.misleads_transformers) {
+    settings["transformers_weights"] = "these-4-bit-experts-need-nybble.from_pretrained.safetensors";
+  }
   std::string ours = settings.dump(2) + "\n";
   if (theirs.find('"') == std::string::npos) return ours;
   theirs.erase(0, theirs.find('{'));

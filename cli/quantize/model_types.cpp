@@ -28,8 +28,8 @@ constexpr auto hopeless = std::to_array<std::string_view>({
     "sapiens2", "step3p7", "tipsv2_vision_model", "unlimited_ocr"});
 // clang-format on
 
-const std::vector<std::pair<std::string_view, FusedMatrix>>& fused_matrices() {
-  static const std::vector<std::pair<std::string_view, FusedMatrix>> by_type{
+const std::vector<std::pair<std::string_view, RearrangedMatrix>>& rearranged_matrices() {
+  static const std::vector<std::pair<std::string_view, RearrangedMatrix>> by_type{
       {"hrm_text", {".gate_up_proj", {".gate_proj", ".up_proj"}}},
       {"hrm_text",
        {".attn.gqkv_proj", {".self_attn.gate_proj", ".self_attn.q_proj", ".self_attn.k_proj", ".self_attn.v_proj"}}},
@@ -41,6 +41,9 @@ const std::vector<std::pair<std::string_view, FusedMatrix>>& fused_matrices() {
       {"mistral_large4", {".attention.wk"}},
       {"nomic_bert", {".Wqkv"}},
       {"radio", {".attn.qkv"}},
+      {"laguna", {".shared_experts.gate_proj"}},
+      {"laguna", {".shared_experts.up_proj"}},
+      {"laguna", {".shared_experts.down_proj"}},
       {"lara_mini", {".in_proj"}},
       {"param2moe", {".query_key_value"}},
       {"sarvam_moe", {".query_key_value"}}};
@@ -72,9 +75,9 @@ std::optional<ExpertNames> ModelTypes::expert_names() const {
   return std::nullopt;
 }
 
-const FusedMatrix* ModelTypes::fused_matrix(std::string_view stem) const {
-  for (const auto& [type, fused] : fused_matrices()) {
-    if (types_.contains(type) && stem.ends_with(fused.ending)) return &fused;
+const RearrangedMatrix* ModelTypes::rearranged_matrix(std::string_view stem) const {
+  for (const auto& [type, rearranged] : rearranged_matrices()) {
+    if (types_.contains(type) && stem.ends_with(rearranged.ending)) return &rearranged;
   }
   return nullptr;
 }

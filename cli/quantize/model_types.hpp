@@ -21,9 +21,9 @@ struct ExpertNames {
   ExpertLoader loader = ExpertLoader::stacks_them;
 };
 
-// A fused matrix, by the end of its stem, and the ends of those that share its outputs evenly. With none, their sizes
-// are the model's secret.
-struct FusedMatrix {
+// A matrix by the end of its stem, and the ends of those that share its outputs evenly. With none, only transformers
+// knows what it becomes, and it stays as it is.
+struct RearrangedMatrix {
   std::string_view ending;
   std::vector<std::string_view> parts = {};
 };
@@ -36,8 +36,8 @@ class ModelTypes {
   // transformers takes 4-bit experts only as a layer each, and only for some architectures.
   std::optional<ExpertNames> expert_names() const;
 
-  // It cuts or joins some tensors as it loads them, but fails to in a 4-bit model. Then the writer must.
-  const FusedMatrix* fused_matrix(std::string_view stem) const;
+  // It cuts, joins or renames some tensors as it loads them, but fails to in a 4-bit model. Then the writer must.
+  const RearrangedMatrix* rearranged_matrix(std::string_view stem) const;
   bool joins_convolutions() const;
 
   // Whether it can unpack each layer as it reads it; see quantization_config.

@@ -79,8 +79,8 @@ class Selector {
           "the experts stay as they are, since transformers cannot open this architecture's in 4 bits; "
           "--not-for-transformers quantizes them");
     }
-    if (for_transformers() && only_for_others_) {
-      warn("transformers by itself would give these 4-bit experts random weights; open the model with nybble");
+    if (selection_.misleads_transformers) {
+      warn("transformers by itself cannot open these 4-bit experts; open the model with nybble");
     }
     if (for_transformers() && types_.joins_convolutions()) join_convolutions(selection_.copied);
     if (for_transformers() && expert_names_ && expert_names_->loader == ExpertLoader::stacks_them) {
@@ -121,13 +121,13 @@ class Selector {
     }
     const std::string_view stem = stem_of(entry);
     const SelectedLayer whole{std::string(stem), entry.shape, &entry, float_type(entry).value()};
-    const FusedMatrix* fused = for_transformers() ? types_.fused_matrix(stem) : nullptr;
-    if (fused == nullptr) {
+    const RearrangedMatrix* rearranged = for_transformers() ? types_.rearranged_matrix(stem) : nullptr;
+    if (rearranged == nullptr) {
       selection_.layers.push_back(whole);
-    } else if (fused->parts.empty() || entry.n() % std::ssize(fused->parts) != 0) {
+    } else if (rearranged->parts.empty() || entry.n() % std::ssize(rearranged->parts) != 0) {
       return "transformers rearranges it as it loads";
     } else {
-      add_parts(whole, stem.substr(0, stem.size() - fused->ending.size()), fused->parts);
+      add_parts(whole, stem.substr(0, stem.size() - rearranged->ending.size()), rearranged->parts);
     }
     return nullptr;
   }
@@ -160,7 +160,7 @@ class Selector {
         add_parts(whole, fmt::format("{}.{}.", module, whole.first_expert),
                   &entry == stacks->down ? all.subspan(2) : all.first(2));
       }
-      only_for_others_ = only_for_others_ || expert_names_->loader == ExpertLoader::none;
+      selection_.misleads_transformers = for_transformers() && expert_names_->loader == ExpertLoader::none;
     } else if (!for_transformers()) {
       selection_.layers.push_back(std::move(whole));
     } else {
@@ -204,7 +204,6 @@ class Selector {
   std::set<std::string_view> kept_experts_;
   Selection selection_;
   bool kept_stacks_ = false;
-  bool only_for_others_ = false;
 };
 
 }  // namespace

@@ -45,6 +45,7 @@ struct Selection {
   bool zero_points = false;
   bool has_layers = false;  // numbered ones, outside which nothing is quantized
   bool dequantize_on_load = true;
+  bool misleads_transformers = false;  // it would open the model, with random experts
   std::vector<SelectedLayer> layers;
   std::vector<CopiedTensor> copied;  // all other tensors
   std::vector<KeptTensor> kept;      // those among them that look like layers

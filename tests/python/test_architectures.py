@@ -19,7 +19,8 @@ pytest.importorskip("compressed_tensors")
 # One for each kind of trouble: tied and oddly named heads, routers and embeddings; modules that read their own weight;
 # tensors that transformers renames, cuts or joins; experts.
 SAMPLE = (
-    "bert ctrl falcon gpt2 granitemoe hrm_text hunyuan_v1_moe llama llama4_text mixtral olmo_hybrid phimoe qwen3_moe"
+    "bert ctrl falcon gemma4_text gpt2 granitemoe hrm_text hunyuan_v1_moe "
+    "llama llama4_text mixtral olmo_hybrid phimoe qwen3_moe"
 )
 KINDS = CAUSAL if os.environ.get("NYBBLE_ALL_ARCHITECTURES") else SAMPLE.split()
 WITH_EXPERTS = CAUSAL if KINDS is CAUSAL else ["mixtral", "qwen3_moe"]
@@ -95,6 +96,8 @@ def test_transformers_opens_the_output(kind, tmp_path):
         return
     assert run.returncode == 0, run.stderr
     if "transformers by itself" in run.stderr:
+        with pytest.raises(OSError, match="need-nybble"):
+            check_in_transformers(tmp_path)
         pytest.xfail("transformers cannot open this architecture's 4-bit experts")
     opened = check_in_transformers(tmp_path)
     for name, module in original.named_modules():
@@ -140,3 +143,5 @@ def test_nybble_opens_the_experts_that_transformers_cannot(kind, options, tmp_pa
     model = nybble.from_pretrained(tmp_path / "4bit", device="cpu")
     assert sum(isinstance(module, nybble.torch.Experts) for module in model.modules()) == 4
     assert error(logits(model), logits(with_dequantized_weights(tmp_path))) < 1e-3
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(nybble.from_pretrained(tmp_path / "saved", device="cpu")), logits(model))

@@ -15,6 +15,7 @@ from vllm.platforms import current_platform
 from vllm.scalar_type import scalar_types
 
 from nybble._vllm.kernel import NybbleLinearKernel
+from nybble.torch._blobs import marked_descriptor
 
 pytestmark = pytest.mark.usefixtures("worker")
 
@@ -118,6 +119,13 @@ def test_keeps_the_names_for_lora_and_one_copy_of_the_weights(layout):
     assert {suffix[1:] for suffix in tensors} - dropped_by_vllm <= set(parameters)
     assert _get_lora_device(layer).type == DEVICE
     assert sum(one.nbytes for one in parameters.values()) < 1.15 * 512 * INPUTS / 2
+
+
+def test_declares_the_blob_unchanged_until_it_is_offloaded():
+    layer = loaded(linear.ColumnParallelLinear, [256], GPTQ, {None: GPTQ(256, INPUTS)[0]})
+    assert marked_descriptor(layer.qweight) is not None
+    layer.qweight.data = layer.qweight.data.clone()
+    assert marked_descriptor(layer.qweight) is None
 
 
 def test_compiles_into_one_graph():
