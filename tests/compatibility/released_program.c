@@ -12,9 +12,11 @@ enum { N = 32, K = 32 };
 
 #define EXPECT(condition) expect(condition, #condition)
 #define CHECK(call) expect((call) == NYBBLE_OK, #call)
+/* NOLINTBEGIN(bugprone-macro-parentheses): this declares a name */
 #define AT_THE_EDGE(type, name, initial) \
   const type name##_initial = initial;   \
-  type*(name) = copy_to_the_edge(&name##_initial, sizeof(type))
+  type* name = copy_to_the_edge(&name##_initial, sizeof(type))
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static void expect(bool condition, const char* what) {
   if (condition) return;
