@@ -83,14 +83,14 @@ test-arm:
 	qemu-aarch64 -cpu neoverse-n1 $(BUILD)-arm/conformance_test --gtest_filter='-*Large*:*cpu_neon:*portable'
 	qemu-aarch64 -cpu cortex-a53 $(BUILD)-arm/conformance_test --gtest_filter='-*Large*:*portable'
 
-# Only Clang's OpenMP tells the sanitizer how it synchronizes.
+# Only Clang's OpenMP tells the sanitizer how it synchronizes. It allows no threads after a fork.
 test-races:
 	@scripts/install-packages build test fuzz
 	@CC=clang-14 CXX=clang++-14 scripts/configure $(BUILD)-races -DNYBBLE_CUDA=OFF -DNYBBLE_CLI=OFF -DNYBBLE_TESTS=ON \
 		-DCMAKE_BUILD_TYPE=None '-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=thread'
 	cmake --build $(BUILD)-races --parallel $(JOBS) --target conformance_test
 	OMP_NUM_THREADS=4 TSAN_OPTIONS=ignore_noninstrumented_modules=1 $(BUILD)-races/conformance_test \
-		--gtest_filter='*Threads*:Cpu.*:Sweep.WideMatrix*:Packing.*'
+		--gtest_filter='*Threads*:Cpu.*:Sweep.WideMatrix*:Packing.*-*Forked*'
 
 # Oclgrind is loaded as a driver, and reports only to its log. It cannot run what inlining leaves behind.
 test-oclgrind:
