@@ -18,13 +18,12 @@ _CLASSES = {
 
 
 def _distinct_architectures():
+    """A causal class that is listed again comes twice, since only the second time does it get an image or a sound."""
     pairs = {}
     for auto_class_name, classes in _CLASSES.items():
-        for kind, name in classes.items():
-            sees = (
-                auto_class_name != "AutoModelForCausalLM" and name in _CLASSES["AutoModelForImageTextToText"].values()
-            )
-            pairs.setdefault((name, sees), (auto_class_name, kind))
+        # Of the kinds that share a class, the one that it is named after comes first.
+        for kind in sorted(classes, key=lambda kind: not classes[kind].lower().startswith(kind.replace("_", ""))):
+            pairs.setdefault((classes[kind], auto_class_name == "AutoModelForCausalLM"), (auto_class_name, kind))
     return sorted(pairs.values())
 
 
@@ -63,8 +62,10 @@ _ENCODER_LIMITS = {
     r"max_source_positions": FRAMES // 2,
     r"layers|\w+_(en|de)coder_layers|resampler_depth": LAYERS,
     r"\w+_ind(ices|exes)|(cross_attention|spatial_target)_layers|(vision_feature|word_\w+)_layer": LAYERS - 1,
-    r"insert_layer_id|pooling_kernel_size|num_stacked_frames": 1,
-    r"\w*projection_(size|dim)|\w*hidden_dim\w*|(adapter_in|adapter_out|share_expert|conv|codebook)_dim": 128,
+    r"insert_layer_id|num_stacked_frames": 1,
+    r"pooling_kernel_size": 2,
+    r"\w*projection_(size|dim)|\w*hidden_dim\w*": 128,
+    r"(output_proj|adapter_in|adapter_out|share_expert|conv|codebook)_dims?": 128,
     r"\w+_channels|upsample_(groups|initial_channel)": 128,
     r"\w+coder_position_embeddings|num_embeddings": 256,
     r"attention_window": 8,
@@ -144,6 +145,7 @@ _ENCODER_SETTINGS = {
     "ernie4_5_vl_moe": _mrope(6, 6, 4),
     "fun_asr_nano": {"adaptor_config": {"intermediate_size": 32}},
     "gemma4": _text(**_GEMMA4_EXPERTS),
+    "gemma4_unified": {"vision_config": {"pooling_kernel_size": 1, "model_patch_size": PATCH}},
     "glm4v_moe": _mrope(2, 3, 3),
     "granite4_vision": _ONE_TILE | {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]]},
     "hunyuan_vl": _mrope(4, 4, 4, 4, head_dim=32),
@@ -214,9 +216,11 @@ def tiny_architecture(kind, auto_class_name="AutoModelForCausalLM"):
     model = auto_class.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
     # A model's own start leaves some matrices zero, and makes others too small to show in the logits.
     for name, weight in model.named_parameters():
+        if name in (model._keys_to_ignore_on_save or ()):
+            continue
         if weight.ndim in (2, 3) and weight.is_floating_point():
             weight.normal_(std=max(weight.shape[-1], 32) ** -0.5)
-        elif weight.ndim > 3:
+        elif weight.ndim > 3 and name.endswith("weight"):
             weight.normal_(std=weight[0].numel() ** -0.5)
         elif "cross_attn" in name and weight.numel() == 1:
             weight.fill_(1)  # a gate that starts shut to the image

@@ -11,8 +11,8 @@ PATCH, GRID = 8, 8
 IMAGE = PATCH * GRID
 FRAMES = 200
 
-# Their image encoders end in a choice of tokens, which has nothing continuous to compare.
-_TEXT_ONLY = {"apertus1p5", "chameleon", "emu3"}
+# The first three turn an image into tokens of a real vocabulary; the last one's signature hides its image inputs.
+_TEXT_ONLY = {"apertus1p5", "chameleon", "emu3", "diffusion_gemma"}
 
 _PATCHES = GRID * GRID
 _PATCH_VALUES = 3 * PATCH * PATCH
@@ -24,7 +24,13 @@ _PIXEL_SHAPES = {
     "instructblipvideo": (1, 1, 3, IMAGE, IMAGE),
 }
 # Where the model has no encoding method that would tell.
-_PLACEHOLDERS = {"fuyu": _PATCHES, "instructblipvideo": 16, "musicflamingo": FRAMES // 4, "qwen2_audio": FRAMES // 4}
+_PLACEHOLDERS = {
+    "fuyu": _PATCHES,
+    "granite4_vision": 36,
+    "instructblipvideo": 16,
+    "musicflamingo": FRAMES // 4,
+    "qwen2_audio": FRAMES // 4,
+}
 _CHANNELS_FIRST = {"glmasr", "voxtral_realtime"}
 
 
@@ -106,6 +112,8 @@ def _sound(config, takes):
     inputs = {"input_features": features if is_like_whisper or config.model_type in _CHANNELS_FIRST else features.mT}
     if not config.model_type.startswith("granite_speech"):
         inputs |= dict.fromkeys(["input_features_mask", "feature_attention_mask"], _ones(1, FRAMES))
+    if "padding_mask" in takes:
+        inputs["padding_mask"] = _ones(1, config.audio_chunk_size)
     return inputs
 
 
