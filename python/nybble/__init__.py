@@ -1,6 +1,6 @@
 """Fast multiplication of activations by 4-bit weights.
 
-Only NumPy is needed. `nybble.torch`, `nybble.onnx` and `from_pretrained` import their packages when first used.
+Only NumPy is needed. The parts for torch, ONNX and transformers import those packages when first used.
 """
 
 import importlib
@@ -15,7 +15,9 @@ from nybble._products import ExpertLayer, expert_block, matmul, routed_matmul
 if TYPE_CHECKING:
     from nybble import onnx as onnx
     from nybble import torch as torch
-    from nybble._models.loading import from_pretrained as from_pretrained
+    from nybble._transformers import NybbleConfig as NybbleConfig
+    from nybble._transformers import from_pretrained as from_pretrained
+    from nybble._transformers import register as register
 
 __all__ = [
     "Arrays",
@@ -37,8 +39,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "from_pretrained":
-        return importlib.import_module("nybble._models.loading").from_pretrained
+    if name in ("NybbleConfig", "from_pretrained", "register"):
+        return getattr(importlib.import_module("nybble._transformers"), name)
     if name in ("onnx", "torch"):
         return importlib.import_module(f"nybble.{name}")
     raise AttributeError(f"module 'nybble' has no attribute {name!r}")

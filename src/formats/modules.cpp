@@ -13,6 +13,12 @@ constexpr auto activation_statistics = std::to_array<std::string_view>(
     {"input_scale", "input_scale_2", "input_zero_point", "input_global_scale", "output_scale", "output_scale_2",
      "output_zero_point", "k_scale", "v_scale", "k_bias", "v_bias"});
 
+// A router's own tensors, which act on its outputs. They are entries by themselves, though named like its parts.
+bool is_for_routing(std::string_view name) {
+  constexpr auto endings = std::to_array<std::string_view>({".e_score_correction_bias", ".expert_bias", ".tid2eid"});
+  return std::ranges::any_of(endings, [&](std::string_view ending) { return name.ends_with(ending); });
+}
+
 [[noreturn]] void refuse(const Tensor& tensor, std::string_view type, const Shape& shape) {
   fail(NYBBLE_BAD_FILE, "tensor '{}' is {}; it must be {} [{}]", tensor.name, tensor.type_and_shape(), type,
        fmt::join(shape, ", "));
@@ -49,6 +55,7 @@ std::optional<Place> place_in_gpt_oss(const std::string& name, const Tensors& te
 Place place_of(const Tensor& tensor, const Tensors& tensors) {
   const std::string& name = tensor.name;
   if (tensor.in_blocks && !name.ends_with(".weight")) return {name, "weight"};
+  if (is_for_routing(name)) return {name, ""};
   if (auto place = place_in_gpt_oss(name, tensors)) return *place;
   const size_t dot = std::min({name.rfind(".weight."), name.rfind(".input_quantizer."), name.rfind('.')});
   if (dot == std::string::npos) return {"", name};
@@ -62,7 +69,7 @@ const Tensor* first_nested(const std::string& stem, const Module& module, const 
     const std::string_view part = std::string_view(at->first).substr(prefix.size());
     const std::string_view child = part.substr(0, part.find('.'));
     const bool is_statistic = child.ends_with("_quantizer") || child.ends_with("_observer");
-    if (module.find(part) == nullptr && !is_statistic) return &at->second;
+    if (module.find(part) == nullptr && !is_statistic && !is_for_routing(at->first)) return &at->second;
   }
   return nullptr;
 }

@@ -91,6 +91,27 @@ CONFIGS = {
 }
 
 
+ROUNDED = CONFIGS[compressed_tensors] | {"config_groups": {"all": {"weights": {"num_bits": 4, "group_size": GROUP}}}}
+
+
+def rounded(weights):
+    """As compressed-tensors, along the last dimension, and the weights that this gives."""
+    groups = weights.float().unflatten(-1, (-1, GROUP))
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-6) / 7
+    codes = (groups / scales).round()
+    shape = torch.tensor(weights.shape[-2:]).expand(*weights.shape[:-2], 2)
+    tensors = {".weight_packed": words(codes.flatten(-2) + 8), ".weight_scale": scales[..., 0], ".weight_shape": shape}
+    return tensors, (codes * scales).flatten(-2)
+
+
+def write_model(folder, config, tensors, metadata="pt", **settings):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(json.loads(config.to_json_string()) | settings))
+    copies = {name: one.contiguous().clone() for name, one in tensors.items()}
+    save_file(copies, folder / "model.safetensors", {"format": metadata})
+    return folder
+
+
 def write_quantized(model, writer, folder, quantization_config=None):
     """Gives the folder of the 4-bit model, and transformers' own model with the same weights."""
     model.save_pretrained(folder / "dense")

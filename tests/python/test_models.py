@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from support import error, matrix_of
 
 import nybble
-from nybble._models.quantizing import is_head_or_router
+from nybble._transformers.choosing import is_head_or_router
 from nybble.torch import Experts, Linear
 
 TOKENS = torch.arange(3, 23).view(2, 10)

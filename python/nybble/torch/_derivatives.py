@@ -97,8 +97,8 @@ def transformed_linear(is_gated: bool, *arguments: Any) -> Any:
 
 
 @torch._disable_dynamo  # type: ignore[attr-defined, untyped-decorator]
-def transformed_expert_block(*arguments: Any) -> Any:
-    return _NotLinear.apply(torch.ops.nybble.expert_block, *arguments)
+def transformed_experts(operator: Any, *arguments: Any) -> Any:
+    return _NotLinear.apply(operator, *arguments)
 
 
 for _name, _rules in (("nybble::linear", _Linear), ("nybble::linear_backward", _LinearBackward)):
@@ -114,9 +114,18 @@ def _no_gradient(gradient: Tensor) -> Tensor:
 
 library.impl("no_gradient", _no_gradient, "CompositeExplicitAutograd")
 torch.library.register_fake("nybble::no_gradient", lambda gradient: gradient.new_empty(gradient.shape), lib=library)
-torch.library.register_autograd(
-    "nybble::expert_block", lambda _, gradient: (torch.ops.nybble.no_gradient(gradient), *[None] * 9), lib=library
-)
+
+
+def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.shape, ctx.others = inputs[0].shape, len(inputs) - 1
+
+
+def _experts_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return torch.ops.nybble.no_gradient(gradient.sum().expand(ctx.shape)), *[None] * ctx.others
+
+
+for _name in ("nybble::expert_block", "nybble::routed_linear"):
+    torch.library.register_autograd(_name, _experts_backward, setup_context=_note_inputs, lib=library)
 
 
 def _register_vmap(name: str, by_token: int) -> None:
@@ -127,8 +136,8 @@ def _register_vmap(name: str, by_token: int) -> None:
         if any(dimension is not None for dimension in dimensions[by_token:]):
             raise NotImplementedError("vmap can map over the inputs of nybble's layers, but not their weights or bias")
         rows = [
-            one.expand(info.batch_size, *one.shape) if dimension is None else one.movedim(dimension, 0)
-            for one, dimension in zip(arguments[:by_token], dimensions, strict=False)
+            None if one is None else one.expand(info.batch_size, *one.shape) if dim is None else one.movedim(dim, 0)
+            for one, dim in zip(arguments[:by_token], dimensions, strict=False)
         ]
         return operator(*rows, *arguments[by_token:]), 0
 
@@ -138,3 +147,4 @@ def _register_vmap(name: str, by_token: int) -> None:
 _register_vmap("linear", 1)
 _register_vmap("linear_backward", 1)
 _register_vmap("expert_block", 3)
+_register_vmap("routed_linear", 3)

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from nybble._frameworks import Array
 from nybble._matrix import QuantizedMatrix
 from nybble._packed import Gate
-from nybble.torch._derivatives import is_transformed, transformed_expert_block
+from nybble.torch._derivatives import is_transformed, transformed_experts
 from nybble.torch._module import PackedModule
 
 
@@ -36,6 +37,24 @@ class Experts(torch.nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """For x of [..., hidden], and the router's ids and weights of [..., choices]."""
         stacks = [part for w in (self.gate_up_proj, self.down_proj) for part in (w.weight, w._descriptor, w.bias)]
-        block = transformed_expert_block if is_transformed() else torch.ops.nybble.expert_block
-        y: Tensor = block(hidden_states, top_k_index, top_k_weights, *stacks, self.batch_invariant)
-        return y
+        routed = hidden_states, top_k_index, top_k_weights
+        return _call(torch.ops.nybble.expert_block, *routed, *stacks, self.batch_invariant)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *reports: Any) -> None:
+        # PEFT loads an adapter leniently, so this part of it would be dropped without a word.
+        if adapted := [key for key in state_dict if key.startswith(prefix) and ".lora_" in key]:
+            raise NotImplementedError(
+                f'{adapted[0]} adapts packed experts; load the model with ignore=["experts"] to apply it'
+            )
+        super()._load_from_state_dict(state_dict, prefix, *reports)
+
+
+def routed_linear(x: Tensor, ids: Tensor, weights: Tensor | None, stack: PackedModule, batch_invariant: bool) -> Tensor:
+    """As `nybble.routed_matmul`, for a stack without a gate."""
+    packed = stack.weight, stack._descriptor, stack._shape[1]
+    return _call(torch.ops.nybble.routed_linear, x, ids, weights, *packed, stack.bias, batch_invariant)
+
+
+def _call(operator: Any, *arguments: Any) -> Tensor:
+    y: Tensor = transformed_experts(operator, *arguments) if is_transformed() else operator(*arguments)
+    return y

@@ -41,8 +41,7 @@ class Linear(PackedModule, torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         # Module.__getattr__ and the dispatcher would together take longer than the launch.
-        blob: Any = self._buffers["weight"]
-        bias = self._parameters["bias"]
+        blob, bias = self.weight, self._parameters["bias"]
         transformed = is_transformed()
         if not transformed and _is_plain(input, bias):
             return matmul(input, attach(blob, self._descriptor), bias=bias, batch_invariant=self.batch_invariant)

@@ -16,9 +16,14 @@ from nybble.torch._blobs import attach, mark_unchanged, marked_descriptor
 
 
 class PackedModule(torch.nn.Module):
-    """`weight` is the blob: bytes in the private layout of its device."""
+    """`weight` is the blob: bytes in the private layout of its device.
+
+    It is no buffer, since DistributedDataParallel would broadcast that before every forward.
+    """
 
     weight: Tensor
+    bias: Tensor | None
+    replaces_transposed = False  # whether the weights that it stands for in a model had the inputs first
     _is_hf_initialized = True  # so that transformers does not fill it with random numbers
 
     def __init__(
@@ -32,7 +37,6 @@ class PackedModule(torch.nn.Module):
         torch.nn.Module.__init__(self)  # and not that of a torch.nn.Linear, which would make dense weights
         self.gate = gate
         self._is_stack = is_stack
-        self.register_buffer("weight", None, persistent=False)
         self._pack(matrices, device)
         packed = self.packed()
         self._shape = packed.experts, packed.n, packed.k
@@ -55,32 +59,31 @@ class PackedModule(torch.nn.Module):
     def _pack(self, matrices: Sequence[QuantizedMatrix], device: str | torch.device) -> None:
         with torch.inference_mode(False):
             packed = pack_experts(matrices, device, gate=self.gate)
-            self.weight = torch.as_tensor(packed._blob, device=packed.device)
+            self._hold(torch.as_tensor(packed._blob, device=packed.device))
         self._descriptor = packed._handle.descriptor().hex()
         mark_unchanged(self.weight, self._descriptor)
+
+    def _hold(self, blob: Any) -> None:
+        blob._dynamo_static_input_type = "unguarded"  # or a compiled CUDA graph would copy it for each replay
+        self.weight = blob
 
     # Each kind of device has its own layout, so moving to another is packing anew.
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         source, target = self.weight.device, fn(self.weight[:0]).device
-        if source == target or "meta" in (source.type, target.type):
+        if source.type != target.type and "meta" not in (source.type, target.type):
+            self._pack(self._unpack(), target)
             return super()._apply(fn, recurse)
-        if source.type == target.type:
-            was_marked = marked_descriptor(self.weight) is not None
-            super()._apply(fn, recurse)
-            if was_marked:
-                torch.cuda.synchronize(target)
-                mark_unchanged(self.weight, self._descriptor)
-            return self
-        self._pack(self._unpack(), target)
-        blob, self._buffers["weight"] = self.weight, None
-        super()._apply(fn, recurse)
-        self.weight = blob
-        return self
+        was_marked = marked_descriptor(self.weight) is not None
+        self._hold(fn(self.weight))
+        if was_marked and source != target and target.type == "cuda":
+            torch.cuda.synchronize(target)
+            mark_unchanged(self.weight, self._descriptor)
+        return super()._apply(fn, recurse)
 
     # A pickle may be read by another build, or on another kind of device.
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        return state | {"_buffers": {**self._buffers, "weight": self.weight.new_empty(0)}, "_matrices": self._unpack()}
+        return state | {"weight": self.weight.new_empty(0), "_matrices": self._unpack()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         matrices = state.pop("_matrices")

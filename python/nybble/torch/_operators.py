@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble._products import ExpertLayer, expert_block, matmul
+from nybble._products import ExpertLayer, expert_block, matmul, routed_matmul
 from nybble.torch._blobs import attach
 
 # torch.library.custom_op would add several microseconds to each call.
@@ -19,6 +19,10 @@ library.define("linear_backward(Tensor gradient, Tensor blob, str descriptor, in
 library.define(
     "expert_block(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, str gate_up_descriptor, Tensor? gate_up_bias, "
     "Tensor down, str down_descriptor, Tensor? down_bias, bool batch_invariant) -> Tensor"
+)
+library.define(
+    "routed_linear(Tensor x, Tensor ids, Tensor? weights, Tensor blob, str descriptor, int outputs, Tensor? bias, "
+    "bool batch_invariant) -> Tensor"
 )
 
 
@@ -60,14 +64,32 @@ def _expert_block(
     return expert_block(x, layer, ids, weights, batch_invariant=batch_invariant)
 
 
-for _name, _kernel in (("linear", _linear), ("linear_backward", _linear_backward), ("expert_block", _expert_block)):
-    library.impl(_name, _kernel, "CompositeExplicitAutograd")
+def _routed_linear(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor | None,
+    blob: Tensor,
+    descriptor: str,
+    outputs: int,
+    bias: Tensor | None,
+    batch_invariant: bool,
+) -> Tensor:
+    return routed_matmul(x, attach(blob, descriptor), ids, weights, bias=bias, batch_invariant=batch_invariant)
+
+
+for _kernel in (_linear, _linear_backward, _expert_block, _routed_linear):
+    library.impl(_kernel.__name__.removeprefix("_"), _kernel, "CompositeExplicitAutograd")
 
 
 def _with_columns(x: Tensor, blob: Tensor, descriptor: str, columns: int, *_: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], columns))
 
 
+def _by_route(x: Tensor, ids: Tensor, weights: Tensor | None, blob: Tensor, _: str, outputs: int, *__: Any) -> Tensor:
+    return x.new_empty((*(ids.shape if weights is None else ids.shape[:-1]), outputs))
+
+
+torch.library.register_fake("nybble::routed_linear", _by_route, lib=library)
 torch.library.register_fake("nybble::linear", _with_columns, lib=library)
 torch.library.register_fake("nybble::linear_backward", _with_columns, lib=library)
 torch.library.register_fake("nybble::expert_block", lambda x, *_: x.new_empty(x.shape), lib=library)

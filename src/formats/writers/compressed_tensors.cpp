@@ -30,7 +30,8 @@ constexpr std::string_view known_formats =
 
 const KnownWriter compressed_tensors_writer{
     .name = "compressed-tensors",
-    .methods = "compressed-tensors|compressed_tensors|sparseml",
+    // `save_pretrained` writes "nybble" where transformers must not try to read these tensors itself.
+    .methods = "compressed-tensors|compressed_tensors|sparseml|nybble",
     .has_signed = has_compressed_tensors_signed,
     .describe = describe_compressed_tensors,
     .keys = {

@@ -30,7 +30,10 @@ def recognize_gate(function: Callable[[Tensor], Tensor], limit: float = 7.0, sha
     """`function` takes the sums of gate and up together."""
     sums = torch.randn(1, 16, 2 * PROBED_OUTPUTS, generator=torch.Generator().manual_seed(0), device="cpu")
     sums *= torch.logspace(-1, 3, 16, device="cpu")[:, None]
-    theirs = function(sums)
+    try:
+        theirs = function(sums)
+    except RuntimeError:  # it has weights of its own
+        return None
     for rows in ("halves", "interleaved"):
         for activation in ("silu", "gelu", "gelu_tanh", "clamped_swiglu"):
             gate = Gate(rows=rows, activation=activation)
@@ -57,4 +60,17 @@ def is_plain_product(module: torch.nn.Module) -> bool:
             probe.forward(x), functional.linear(x, weight, given["bias"]), atol=1e-5
         )
     except (RuntimeError, TypeError):
+        return False
+
+
+def adds_one_to_its_weight(module: torch.nn.Module) -> bool:
+    """Whether it is a norm that multiplies by 1 + weight."""
+    weight = module._parameters.get("weight")
+    if weight is None or "Norm" not in type(module).__name__:
+        return False
+    probe = copy.copy(module)
+    probe.__dict__.update({name: torch.zeros(weight.shape, device="cpu") for name in ("weight", "bias")})
+    try:
+        return bool(probe.forward(torch.arange(float(len(weight)), device="cpu")[None]).any())
+    except (RuntimeError, TypeError, ValueError):
         return False

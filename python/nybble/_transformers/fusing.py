@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,16 +11,24 @@ import torch
 from torch import Tensor
 
 from nybble._matrix import join
-from nybble._models.probing import PROBED_OUTPUTS, recognize_gate
 from nybble._packed import Gate
+from nybble._transformers.probing import PROBED_OUTPUTS, recognize_gate
 from nybble.torch import Linear
 
 _QKV = ("q_proj", "k_proj", "v_proj")
 
 
+class Fused(torch.nn.Module):
+    """Stands where one of the joined layers stood. PEFT refuses to adapt it, and would pass over a missing name."""
+
+    def extra_repr(self) -> str:
+        return "load with fuse=False to adapt this layer"
+
+
 class GatedMLP(torch.nn.Module):
     def __init__(self, gate_up_proj: Linear, down_proj: torch.nn.Module) -> None:
         super().__init__()
+        self.gate_proj, self.up_proj = Fused(), Fused()
         self.gate_up_proj = gate_up_proj
         self.down_proj = down_proj
 
@@ -31,22 +40,26 @@ class GatedMLP(torch.nn.Module):
 class _SharedProduct:
     """The first part to see an x multiplies for all, and each then takes its own outputs once."""
 
-    def __init__(self, siblings: dict[str, Any], widths: list[int]) -> None:
-        self.siblings = siblings  # and not the layer itself, which an adapter may replace
+    def __init__(self, attention: torch.nn.Module, widths: list[int]) -> None:
+        # An adapter may replace the layer, so it is looked up each time. A cycle would outlive `del model`.
+        self.attention: Any = weakref.ref(attention)
         self.widths = widths
         self.waiting: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SharedProduct, (self.attention(), self.widths)
 
     def take(self, index: int, x: Tensor) -> Tensor:
         ready = self.waiting.pop(index, None)
         if ready is not None and ready[0] is x:
             return ready[1]
-        parts: list[Tensor] = self.siblings["qkv_proj"](x).split(self.widths, dim=-1)
+        parts: list[Tensor] = self.attention().qkv_proj(x).split(self.widths, dim=-1)
         self.waiting = {other: (x, part) for other, part in enumerate(parts) if other != index}
         return parts[index]
 
 
-class Part(torch.nn.Module):
-    """Stands where one of the joined layers stood, so that the model's own code runs unchanged."""
+class Part(Fused):
+    """One of q, k and v, so that the model's own code runs unchanged."""
 
     def __init__(self, product: _SharedProduct, index: int) -> None:
         super().__init__()
@@ -58,9 +71,9 @@ class Part(torch.nn.Module):
 
 
 def _join_layers(layers: Sequence[torch.nn.Module | None], gate: Gate | None = None) -> Linear | None:
-    """None unless all are 4-bit, and group their inputs alike."""
+    """None unless all are 4-bit, lie on one device, and group their inputs alike."""
     linears = [layer for layer in layers if isinstance(layer, Linear)]
-    if len(linears) < len(layers):
+    if len(linears) < len(layers) or len({linear.weight.device for linear in linears}) > 1:
         return None
     try:
         matrix = join(linear.packed().unpack() for linear in linears)
@@ -76,7 +89,7 @@ def _fuse_attention(module: torch.nn.Module) -> None:
     layers = [module._modules.get(name) for name in _QKV]
     if (joined := _join_layers(layers)) is None:
         return
-    product = _SharedProduct(module._modules, [layer.out_features for layer in layers if isinstance(layer, Linear)])
+    product = _SharedProduct(module, [layer.out_features for layer in layers if isinstance(layer, Linear)])
     module.qkv_proj = joined
     for index, name in enumerate(_QKV):
         setattr(module, name, Part(product, index))
@@ -93,9 +106,9 @@ def _fuse_mlp(module: torch.nn.Module) -> GatedMLP | None:
     }
     probe = copy.copy(module)
     probe.__dict__.update(products)
-    gate = recognize_gate(probe.forward)
+    gate = recognize_gate(lambda sums: type(module).forward(probe, sums))
     joined = _join_layers([module._modules["gate_proj"], module._modules["up_proj"]], gate) if gate else None
-    return None if joined is None else GatedMLP(joined, module.get_submodule("down_proj"))
+    return None if joined is None else GatedMLP(joined, module.get_submodule("down_proj")).eval()
 
 
 def fuse_layers(module: torch.nn.Module) -> None:

@@ -1,0 +1,59 @@
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from nybble import _matrix
+
+METHOD = "nybble"
+
+
+class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
+    """A `quantization_config` for transformers, with which a model's layers run on nybble.
+
+    Args:
+        quantize: whether to quantize the 16-bit layers. By default they are quantized only if the checkpoint has no
+            4-bit layer. Embeddings, heads and routers never are. A mapping means yes, and holds `options`.
+        ignore: layers whose names hold any of these texts stay, or become, ordinary ones.
+        fuse: join q, k and v into `qkv_proj`, and gate and up into `gate_up_proj`, where they allow it. For inference.
+        options: those of `nybble.quantize`. Without a `group_size`, the groups are of 32, and have zero points unless
+            the model has experts.
+    """
+
+    # nybble.from_pretrained sets these two. A device needs no accelerate, as a device_map does.
+    device: torch.device | None = None
+    widened_from: torch.dtype | None = None  # the checkpoint's type, if it was loaded as float32 without being asked
+
+    def __init__(
+        self,
+        *,
+        quantize: bool | Mapping[str, Any] | None = None,
+        ignore: Sequence[str] = (),
+        fuse: bool = False,
+        **options: Any,
+    ) -> None:
+        self.quant_method = METHOD
+        self.quantize = None if quantize is None else isinstance(quantize, Mapping) or bool(quantize)
+        self.options = {**quantize, **options} if isinstance(quantize, Mapping) else options
+        self.ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+        self.fuse = fuse
+        inspect.signature(_matrix.quantize).bind(None, **self.options)
+
+    def get_loading_attributes(self) -> dict[str, Any]:
+        """What transformers keeps of this config, if the checkpoint has its own."""
+        return {name: getattr(self, name) for name in ("quantize", "options", "ignore", "fuse")}
+
+    def to_dict(self) -> dict[str, Any]:
+        options = {name: one if isinstance(one, int) else str(one) for name, one in self.options.items()}
+        return {"quant_method": METHOD, "quantize": self.quantize, "ignore": self.ignore, "fuse": self.fuse, **options}
+
+    @classmethod
+    def from_dict(cls, settings: Mapping[str, Any]) -> NybbleConfig:
+        """A checkpoint's own settings are left to `Checkpoint`, which knows each writer's."""
+        if settings.get("quant_method") != METHOD or "config_groups" in settings:
+            return cls(quantize=False)
+        return cls(**{name: one for name, one in settings.items() if name != "quant_method"})

@@ -1,0 +1,113 @@
+"""nybble's experts in the place of a model's own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from nybble._packed import Gate
+from nybble._transformers.probing import recognize_gate
+from nybble.torch import Experts
+from nybble.torch._experts import routed_linear
+from nybble.torch._module import PackedModule
+
+
+def _is_llama4(module: Any) -> bool:
+    return type(module).__name__ == "Llama4TextExperts"
+
+
+def stacks_of(module: Any) -> tuple[str, ...]:
+    """The names of the first and the second stack, if the module is experts that compute in transformers' usual way."""
+    if not hasattr(type(module), "_apply_gate") and not _is_llama4(module):
+        return ()
+    stacks = ("gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj")
+    return stacks if all(getattr(module._parameters.get(name), "ndim", 0) == 3 for name in stacks) else ()
+
+
+def is_transposed(module: Any) -> bool:
+    """Whether its weights have the inputs first."""
+    return isinstance(module, Conv1D) or _is_llama4(module) or getattr(module, "is_transposed", False)
+
+
+def _activate_halves(module: Any, sums: Tensor) -> Tensor:
+    gate, up = sums.chunk(2, dim=-1)
+    hidden: Tensor = module.act_fn(gate) * up
+    return hidden
+
+
+def _activate_all(module: Any, sums: Tensor) -> Tensor:
+    hidden: Tensor = module.act_fn(sums)
+    return hidden
+
+
+def _activation_of(module: Any) -> Any:
+    if not getattr(module, "has_gate", True):
+        return _activate_all
+    return getattr(type(module), "_apply_gate", _activate_halves)
+
+
+def fused_gate_of(module: Any) -> Gate | None:
+    """None unless the kernels can do all that lies around the two products."""
+    if getattr(module, "has_post_expert_norm", False):
+        return None
+    limit, sharpness = getattr(module, "limit", 7.0), getattr(module, "alpha", 1.702)
+    return recognize_gate(lambda sums: _activation_of(module)(module, sums), limit, sharpness)
+
+
+class ModelExperts(Experts):
+    """Keeps the original's attributes and its other weights. An activation that the kernels lack runs as its code."""
+
+    _is_hf_initialized = True
+
+    def __init__(self, original: Any, stacks: dict[str, PackedModule]) -> None:
+        torch.nn.Module.__init__(self)
+        vars(self).update({name: one for name, one in vars(original).items() if name[0] != "_" and name != "forward"})
+        if next(iter(stacks.values())).gate is None:
+            self._modules.update(original._modules)
+        self._buffers.update(original._buffers)
+        self._non_persistent_buffers_set.update(original._non_persistent_buffers_set)
+        self._parameters.update(
+            {name: one for name, one in original._parameters.items() if not name.startswith((*stacks,))}
+        )
+        for name, stack in stacks.items():
+            stack.bias = original._parameters.get(f"{name}_bias")
+            self.add_module(name, stack.requires_grad_(False))
+        self.batch_invariant = False
+        self._first = next(iter(stacks))
+        self._activate = _activation_of(original)
+        self._normalize = type(original)._apply_post_expert_norm if vars(self).get("has_post_expert_norm") else None
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        first: Any = self._modules[self._first]
+        if first.gate is not None:
+            return super().forward(hidden_states, top_k_index, top_k_weights)
+        sums = routed_linear(hidden_states, top_k_index, None, first, self.batch_invariant)
+        hidden = self._activate(self, sums.flatten(0, -2)).unflatten(0, top_k_index.shape).to(sums.dtype)
+        if self._normalize is None:
+            return routed_linear(hidden, top_k_index, top_k_weights, self.down_proj, self.batch_invariant)
+        pairs = routed_linear(hidden, top_k_index, None, self.down_proj, self.batch_invariant)
+        pairs = self._normalize(self, pairs.flatten(0, -2), top_k_index.flatten()).view(pairs.shape)
+        return (pairs * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)
+
+
+class Llama4Experts(ModelExperts):
+    """Llama 4 gives every expert every token, times the router's weight. That is zero for all but the chosen."""
+
+    def __init__(self, original: Any, stacks: dict[str, PackedModule], choices: int) -> None:
+        super().__init__(original, stacks)
+        self.choices = choices
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        x = hidden_states.view(self.num_experts, -1, hidden_states.shape[-1])
+        ids = torch.linalg.vector_norm(x, torch.inf, dim=-1).topk(self.choices, dim=0).indices
+        places = ids[..., None].expand(-1, -1, x.shape[-1])
+        ids = ids.reshape(-1, 1)
+        y = super().forward(x.gather(0, places).flatten(0, 1), ids, torch.ones_like(ids, dtype=torch.float32))
+        return torch.zeros_like(x).scatter_(0, places, y.view(places.shape)).view(hidden_states.shape)
+
+
+def replace_experts(original: Any, stacks: dict[str, PackedModule], parent: Any) -> ModelExperts:
+    return Llama4Experts(original, stacks, parent.top_k) if _is_llama4(original) else ModelExperts(original, stacks)

@@ -1,0 +1,124 @@
+"""Decides, before any weight is read, which parameters are packed and where their values come from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers.core_model_loading import build_glob_alternation
+
+from nybble._transformers import checks, choosing
+from nybble._transformers.config import NybbleConfig
+from nybble._transformers.experts import is_transposed, stacks_of
+from nybble._transformers.files import Files
+from nybble._transformers.routes import Route, Routes
+from nybble._transformers.rows import trace_rows
+
+
+def _has_4_bits(route: Route) -> list[bool]:
+    return [source.layer is not None for source in route.sources]
+
+
+class Plan:
+    """
+    Attributes:
+        modules: those that are replaced, with their weights' names.
+        packed: all those names.
+        by_rows: the routes of 4-bit layers whose rows reach the parameters whole.
+        idle: the keys of tensors that no parameter needs.
+        options: for `nybble.quantize`.
+    """
+
+    def __init__(self, model: Any, files: Files, conversions: Sequence[Any], config: NybbleConfig) -> None:
+        self._model = model
+        self._kept_types = model._get_dtype_plan(model.config.dtype)
+        routes = self.routes = Routes(model, files, conversions)
+        self.idle = {key for key, name in routes.unplaced.items() if checks.is_idle(model, files.tensors[key], name)}
+        unused = {key: name for key, name in routes.unplaced.items() if key not in self.idle}
+        checks.require_spare(model, files, unused)
+        checks.require_complete(model, files, routes)
+        checks.require_adapter_applied(files)
+        self.by_rows = self._routes_by_rows()
+        self._require_shapes()
+        self._untie_head()
+
+        is_quantizing = not files.is_quantized if config.quantize is None else config.quantize
+        self.modules = {
+            name: weights
+            for name, weights in choosing.replaceable_modules(model, config.ignore).items()
+            if self._can_pack(name, weights, config.options if is_quantizing else None)
+        }
+        self.packed = {weight for weights in self.modules.values() for weight in weights}
+        rounded = [name for name in self.packed if routes.by_target[name] not in self.by_rows]
+        has_experts = any(len(weights) > 1 for weights in self.modules.values())
+        self.options = choosing.complete_options(config.options, [self.shape(one)[-1] for one in rounded], has_experts)
+
+        checks.warn_of([files.tensors[key].name for key in unused], "tensors that the model has no place for")
+        self._warn_of_layers(config, is_quantizing)
+
+    def owner(self, name: str) -> Any:
+        return self._model.get_submodule(name.rpartition(".")[0])
+
+    def is_transposed(self, name: str) -> bool:
+        owner = self.owner(name)
+        return name.rpartition(".")[2] in ("weight", *stacks_of(owner)) and is_transposed(owner)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """With the inputs last."""
+        wanted = self.routes.wanted[name]
+        return tuple((wanted.mT if self.is_transposed(name) else wanted).shape)
+
+    def dtype(self, name: str) -> torch.dtype:
+        kept = (one for pattern, one in self._kept_types.items() if build_glob_alternation([pattern])[0].search(name))
+        return next(kept, self.routes.wanted[name].dtype)
+
+    def trace(self, route: Route) -> Any:
+        shapes = {name: self.shape(name) for name in route.targets}
+        return trace_rows(self.routes, route, shapes) if min(map(len, shapes.values())) > 1 else None
+
+    def _routes_by_rows(self) -> set[Route]:
+        """A square stack would fit even if its groups ran along the outputs, so a block's stacks must all fit."""
+        fits = {route: self.trace(route) is not None for route in self.routes.all if all(_has_4_bits(route))}
+        misfits = {self.owner(route.targets[0]) for route, fit in fits.items() if not fit}
+        return {route for route in fits if self.owner(route.targets[0]) not in misfits}
+
+    def _require_shapes(self) -> None:
+        """A head is left to transformers, which may have been told to ignore its size."""
+        for route in self.routes.all:
+            source, target = route.sources[0], route.targets[0]
+            is_theirs = route.is_known and checks.is_in_head(self._model, target)
+            if route.converter is None and route not in self.by_rows and not is_theirs:
+                checks.require_shape(source.name, source.shape, self.routes.wanted[target].shape)
+
+    def _untie_head(self) -> None:
+        """A head with 4-bit weights of its own keeps them. The config has one switch for all ties."""
+        tied, by_target = self._model.all_tied_weights_keys, self.routes.by_target
+        if len(tied) == 1 and by_target.get(*tied) in self.by_rows and by_target.get(*tied.values()):
+            tied.clear()
+            for config in (self._model.config, self._model.config.get_text_config()):
+                config.tie_word_embeddings = False
+
+    def _can_pack(self, module: str, weights: list[str], quantizing: dict[str, Any] | None) -> bool:
+        if not all(name in self.routes.by_target for name in weights):
+            return False
+        if any(self.dtype(name) != self.routes.wanted[name].dtype for name in weights):
+            return False
+        others = [name for name in weights if self.routes.by_target[name] not in self.by_rows]
+        if not others:
+            return True
+        # What has been rounded once is not rounded again.
+        if quantizing is None or any(any(_has_4_bits(self.routes.by_target[name])) for name in others):
+            return False
+        return choosing.is_worth_quantizing(self._model, module, [self.shape(name)[-1] for name in others], quantizing)
+
+    def _warn_of_layers(self, config: NybbleConfig, is_quantizing: bool) -> None:
+        dequantized = [route for route in self.routes.all if not self.packed.issuperset(route.targets)]
+        names = [source.name for route in dequantized for source in route.sources if source.layer is not None]
+        checks.warn_of(names, "layers that were dequantized")
+        names = [name.removesuffix(".weight") for name in self.routes.wanted]
+        for text in config.ignore:
+            if not any(text in name for name in names):
+                checks.warn(f"ignore has {text!r}, which is in no module's name")
+        if is_quantizing and not self.modules:
+            checks.warn(f"no layer of {type(self._model).__name__} could be quantized")

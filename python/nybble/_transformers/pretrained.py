@@ -1,0 +1,129 @@
+"""`nybble.from_pretrained`: it picks the class, the device and the type, and transformers does the rest."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import CONFIG_NAME, cached_file, find_adapter_config_file
+
+from nybble._transformers.config import NybbleConfig
+from nybble._transformers.files import SETTINGS_FILES, forget_quantization
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str],
+    *model_arguments: Any,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype | str | None = None,
+    quantize: bool | Mapping[str, Any] | None = None,
+    ignore: Sequence[str] = (),
+    fuse: bool = False,
+    auto_class: Any = None,
+    **options: Any,
+) -> Any:
+    """An ordinary transformers model, whose 4-bit layers run on nybble.
+
+    Args:
+        name_or_path: a model's folder, or its name on the Hugging Face Hub.
+        device: by default CUDA if there is one, unless there is a `device_map`.
+        dtype: of the activations and the other weights. By default the config's, but float32 on the CPU.
+        quantize, ignore, fuse: as in `NybbleConfig`.
+        auto_class: the kind of model. By default the one that the checkpoint names.
+        options: those of transformers' `from_pretrained`.
+    """
+    name = _resolve(name_or_path)
+    settings = _settings(options.pop("quantization_config", None), quantize, ignore, fuse)
+    if options.get("device_map") is None:
+        settings.device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    elif device is not None:
+        raise ValueError("give a device or a device_map, and not both")
+    older_dtype = options.pop("torch_dtype", None)
+
+    hub = {option: value for option in _HUB_OPTIONS if (value := options.pop(option, None)) is not None}
+    base, base_hub = _base_model(name, hub)
+    config, options = _read_config(options.pop("config", None) or base, base_hub, options)
+    forget_quantization(config)
+    # transformers fetches only the config and the weights, but these may change what the weights mean.
+    for file in SETTINGS_FILES:
+        cached_file(
+            base,
+            file,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+            **base_hub,
+        )
+
+    dtype = dtype or older_dtype
+    if dtype is None and _is_on_cpu(settings.device or options["device_map"]):
+        dtype, settings.widened_from = torch.float32, config.dtype
+    model_class = auto_class or _class_of(config, options.get("trust_remote_code"))
+    return model_class.from_pretrained(
+        name, *model_arguments, config=config, dtype=dtype, quantization_config=settings, **hub, **options
+    )
+
+
+def _resolve(name_or_path: str | os.PathLike[str]) -> str:
+    name = os.path.expanduser(name_or_path)
+    if os.path.isfile(name):
+        raise ValueError(f"{name} is a file; give the folder that holds config.json and the weights")
+    is_path = not isinstance(name_or_path, str) or name.startswith(("/", ".", "~")) or name.count("/") > 1
+    if is_path and not os.path.isdir(name):
+        raise FileNotFoundError(f"there is no folder {name}")
+    return name
+
+
+def _settings(given: Any, quantize: bool | Mapping[str, Any] | None, ignore: Sequence[str], fuse: bool) -> NybbleConfig:
+    if given is None:
+        return NybbleConfig(quantize=quantize, ignore=ignore, fuse=fuse)
+    if not isinstance(given, NybbleConfig):
+        raise TypeError(f"the quantization_config is a {type(given).__name__}; it must be a nybble.NybbleConfig")
+    if quantize is not None or ignore or fuse:
+        raise ValueError("with a quantization_config, give quantize, ignore and fuse in it")
+    return copy.copy(given)
+
+
+def _base_model(name: str, hub: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """An adapter's folder may hold no model, but name one."""
+    if find_adapter_config_file(name, **hub) is None or os.path.exists(os.path.join(name, CONFIG_NAME)):
+        return name, hub
+    import peft
+
+    base: Any = peft.PeftConfig.from_pretrained(name, **hub).base_model_name_or_path
+    return base, {option: value for option, value in hub.items() if option != "revision"}
+
+
+def _read_config(source: Any, hub: dict[str, Any], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Options such as `use_cache` go into the config, and the others are given back."""
+    if isinstance(source, transformers.PreTrainedConfig):
+        return copy.deepcopy(source), options
+    config, unused = transformers.AutoConfig.from_pretrained(source, return_unused_kwargs=True, **hub, **options)
+    for_both = ("trust_remote_code", "code_revision")
+    return config, {option: value for option, value in options.items() if option in unused or option in for_both}
+
+
+def _is_on_cpu(device_map: Any) -> bool:
+    if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
+        return not torch.cuda.is_available()
+    return all(str(one) == "cpu" for one in (device_map.values() if isinstance(device_map, dict) else [device_map]))
+
+
+def _class_of(config: Any, trust_remote_code: bool | None) -> Any:
+    architecture = next(iter(config.architectures or ()), "")
+    own_class = getattr(transformers, architecture, None)
+    is_own = isinstance(config, getattr(own_class, "config_class", None) or ())
+    remote = {auto: str(code) for auto, code in getattr(config, "auto_map", {}).items() if auto.startswith("AutoModel")}
+    if remote and (trust_remote_code or not is_own):
+        best = max(remote, key=lambda auto: (remote[auto].endswith(f".{architecture}"), auto == "AutoModelForCausalLM"))
+        return getattr(transformers, best)
+    if is_own:
+        return own_class
+    kinds = ["Seq2SeqLM", "SpeechSeq2Seq"] if config.is_encoder_decoder else []
+    autos = [getattr(transformers, f"AutoModelFor{kind}") for kind in (*kinds, "ImageTextToText", "CausalLM")]
+    return next((auto for auto in autos if type(config) in auto._model_mapping), transformers.AutoModel)

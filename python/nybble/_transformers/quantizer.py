@@ -1,0 +1,124 @@
+"""The quantizer that transformers calls as it loads a model, and its registration."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers.integrations.accelerate import get_device
+from transformers.quantizers import HfQuantizer, auto, register_quantizer
+
+from nybble._packed import device_index, open_device
+from nybble._transformers import methods, saving
+from nybble._transformers.config import METHOD, NybbleConfig
+from nybble._transformers.dequantized import DEQUANTIZED_INDEX
+from nybble._transformers.files import Files
+from nybble._transformers.loading import Loading
+
+_MOST_BYTES_PER_WEIGHT = 5 / 8
+
+# The values of quant_method whose checkpoints nybble reads.
+_METHODS = (
+    *("gptq", "awq", "auto-round", "quark", "compressed-tensors", "bitsandbytes_4bit", "torchao"),
+    *("mxfp4", "nvfp4", "modelopt", METHOD),
+)
+
+
+@register_quantizer(METHOD)
+class NybbleQuantizer(HfQuantizer):  # type: ignore[misc]
+    is_trainable = True
+    is_compileable = True
+
+    def __init__(self, quantization_config: NybbleConfig, **options: Any) -> None:
+        # To transformers every checkpoint is a 16-bit one: it casts what it loads, and reads no tensor ahead of time.
+        super().__init__(quantization_config, pre_quantized=False)
+        self._device_map: Any = None
+        self._has_own_names = False
+
+    def validate_environment(self, device_map: Any = None, **options: Any) -> None:
+        """Called again once transformers has made a map of "auto"."""
+        self._device_map = device_map
+        for name, device in device_map.items() if isinstance(device_map, Mapping) else ():
+            if device == "disk":
+                raise NotImplementedError(
+                    f"the device_map offloads {name or 'the model'} to disk, which nybble does not do; give it room on "
+                    "the GPUs or the CPU with max_memory"
+                )
+            open_device(device_index(torch.device(device)))
+
+    def update_device_map(self, device_map: Any) -> Any:
+        if (device := self.quantization_config.device) is not None:
+            self.validate_environment(device_map := {"": device})
+        return device_map
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        """The one hook that sees the config before transformers looks for the files."""
+        if getattr(config, "distributed_config", None) is not None:
+            raise NotImplementedError("nybble's layers cannot be sharded by transformers; use a device_map")
+        weights = getattr(config, "transformers_weights", None)
+        self._has_own_names = weights == DEQUANTIZED_INDEX
+        if weights in (DEQUANTIZED_INDEX, saving.NO_WEIGHTS):
+            del config.transformers_weights
+        return config
+
+    update_tp_plan = update_attn_implementation  # its name in transformers 5.17
+
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: list[str] | None, **_: Any) -> None:
+        if not checkpoint_files:
+            raise NotImplementedError("nybble loads a model from its files, and not from a state_dict")
+        self._model = model
+        self._files = Files(checkpoint_files, getattr(model.config, "extra_files", ()))
+
+    def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
+        conversions = [] if self._has_own_names else conversions
+        self._loading = Loading(self._model, self._files, conversions, self.quantization_config, self._device_of)
+        return self._loading.conversions
+
+    def _device_of(self, name: str) -> torch.device:
+        return torch.device(get_device(self._device_map, name))
+
+    def param_element_size(self, model: Any, name: str, parameter: torch.Tensor) -> float:
+        is_packed = hasattr(self, "_loading") and name in self._loading.plan.packed
+        return _MOST_BYTES_PER_WEIGHT if is_packed else parameter.element_size()
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        loading = self._loading
+        del self._loading, self._files, self._model  # the model holds its quantizer
+        loading.finish()
+        # With this flag transformers refuses half(), float() and training without an adapter, all of which work.
+        model.is_quantized = False
+
+    def is_serializable(self) -> bool:
+        return True
+
+
+methods.extend_models()
+
+
+class _Choice:
+    """Stands in for another quantizer's config class, which keeps the checkpoints that have no 4-bit layers."""
+
+    def __init__(self, theirs: Any) -> None:
+        self.theirs = theirs
+
+    def from_dict(self, settings: Mapping[str, Any]) -> Any:
+        chosen = NybbleConfig if self.theirs is None or _may_have_4_bits(settings) else self.theirs
+        return chosen.from_dict(settings)
+
+
+def _may_have_4_bits(settings: Mapping[str, Any]) -> bool:
+    widths = re.findall(
+        r'(?:"(?:num_|w_)?bits": |\b(?:u?int|(?:mx|nv)?fp|nf|float))(\d+)', json.dumps(settings).lower()
+    )
+    return "4" in widths or not {*widths} - {"16", "32"}
+
+
+def register() -> None:
+    """From now on, transformers runs the 4-bit checkpoints that it loads in this process on nybble."""
+    configs = auto.AUTO_QUANTIZATION_CONFIG_MAPPING
+    if METHOD not in configs:
+        configs.update({method: _Choice(configs.get(method)) for method in _METHODS})
+        auto.LOADING_ATTRIBUTES_CONFIG_TYPES += (NybbleConfig,)

@@ -1,0 +1,149 @@
+"""`save_pretrained` for a model with packed weights. nybble reopens the folder exactly, and transformers rightly."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import json
+import os
+import re
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.accelerate import load_offloaded_parameter
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+from transformers.utils import CONFIG_NAME
+
+from nybble._transformers.compressed import CannotReopen, describe, for_transformers_itself
+from nybble._transformers.config import METHOD
+from nybble._transformers.dequantized import DEQUANTIZED_INDEX, write_dequantized
+from nybble._transformers.files import SETTINGS_FILES, forget_quantization
+
+# What `nybble quantize` names as the weights of a model that transformers would misread.
+NO_WEIGHTS = "these-4-bit-experts-need-nybble.from_pretrained.safetensors"
+
+
+def save_pretrained(
+    theirs: Any,
+    model: Any,
+    save_directory: str | os.PathLike[str],
+    is_main_process: bool = True,
+    state_dict: dict[str, Tensor] | None = None,
+    push_to_hub: bool = False,
+    max_shard_size: int | str = "50GB",
+    variant: str | None = None,
+    *,
+    for_transformers: bool = True,
+    save_original_format: bool = True,
+    **options: Any,
+) -> None:
+    """As transformers', but all or nothing.
+
+    Args:
+        for_transformers: where transformers could not open the 4-bit weights, add a dequantized copy for it.
+    """
+    if not model.should_save_on_this_rank(is_main_process):
+        return
+    folder = Path(save_directory)
+    common = {"max_shard_size": max_shard_size, "variant": variant}
+    if getattr(model, "_hf_peft_config_loaded", False):
+        with _staged(folder, replaced=None) as staging:
+            theirs(model, staging, state_dict=state_dict, **common, **options)
+    else:
+        with _staged(folder, _earlier_weights(variant)) as staging:
+            _write_model(theirs, model, staging, state_dict, for_transformers, **common, **options)
+    if push_to_hub:
+        model.push_to_hub(options.pop("repo_id", folder.name), max_shard_size=max_shard_size, **options)
+
+
+def _write_model(
+    theirs: Any, model: Any, folder: Path, state: dict[str, Tensor] | None, for_transformers: bool, **options: Any
+) -> None:
+    dtype = _saved_dtype(model)
+    tensors = _tensors(model, state, dtype)
+    settings: dict[str, Any] = {"quantization_config": describe(model, tensors)}
+    try:
+        tensors, settings["quantization_config"] = for_transformers_itself(model, tensors, dtype)
+    except CannotReopen as reason:
+        # Only transformers reads this key. If the file is missing, it fails and does not make up weights.
+        settings["transformers_weights"] = DEQUANTIZED_INDEX
+        if for_transformers:
+            warnings.warn(
+                f"transformers cannot open this model in 4 bits, since {reason}. The folder gets a dequantized copy "
+                "for it; for_transformers=False leaves that out",
+                stacklevel=4,
+            )
+            write_dequantized(model, tensors, dtype, folder)
+            settings["quantization_config"]["quant_method"] = METHOD
+
+    plain = copy.copy(model)
+    plain.config = copy.deepcopy(model.config)
+    forget_quantization(plain.config)
+    for name in ("hf_quantizer", "hf_device_map"):
+        vars(plain).pop(name, None)
+    theirs(plain, folder, state_dict=tensors, save_original_format=False, **options)
+    _amend_config(folder / CONFIG_NAME, settings, dtype)
+
+
+def _saved_dtype(model: Any) -> torch.dtype:
+    widened_from = getattr(getattr(model.config, "quantization_config", None), "widened_from", None)
+    dtype: torch.dtype = widened_from if widened_from and model.dtype == torch.float32 else model.dtype
+    return dtype
+
+
+def _tensors(model: Any, given: dict[str, Tensor] | None, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Each tensor once. One that was widened goes back to the checkpoint's type, unless training has used the room."""
+    state = model.state_dict() if given is None else given
+    left_out = model._keys_to_ignore_on_save or ()
+    tensors = remove_tied_weights_from_state_dict({name: state[name] for name in state if name not in left_out}, model)
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name, tensor in tensors.items():
+        if tensor.is_meta:
+            tensor = tensors[name] = load_offloaded_parameter(model, name)
+        if name in parameters and tensor.dtype == model.dtype != dtype and tensor.equal(tensor.to(dtype).float()):
+            tensors[name] = tensor.to(dtype)
+    return dict(tensors)
+
+
+def _amend_config(path: Path, settings: dict[str, Any], dtype: torch.dtype) -> None:
+    """transformers writes the type that the model runs in, and drops `transformers_weights`."""
+    typed = {"dtype": str(dtype).removeprefix("torch.")}
+    config = json.loads(path.read_bytes(), object_hook=lambda part: part | typed if part.get("dtype") else part)
+    path.write_text(json.dumps(config | settings, indent=2, sort_keys=True) + "\n")
+
+
+def _earlier_weights(variant: str | None) -> re.Pattern[str]:
+    """Files of an earlier model, which a reader would prefer to the new ones or take to describe them."""
+    name, shard = re.escape(f".{variant}" if variant else ""), r"(-\d{5}-of-\d{5})"
+    patterns = [rf"model{name}{shard}?\.safetensors", rf"model\.safetensors\.index{name}\.json"]
+    patterns += [rf"dequantized{shard}\.safetensors", *map(re.escape, (DEQUANTIZED_INDEX, *SETTINGS_FILES))]
+    return re.compile("|".join(patterns))
+
+
+@contextlib.contextmanager
+def _staged(folder: Path, replaced: re.Pattern[str] | None) -> Iterator[Path]:
+    """Files are written to a hidden folder inside, and take their places only when all are complete."""
+    new_folders = [one for one in (folder, *folder.parents) if not one.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
+            yield Path(staging)
+            written = sorted(os.listdir(staging), key=lambda name: name == CONFIG_NAME)
+            for name in written:
+                os.replace(os.path.join(staging, name), folder / name)
+    except BaseException:
+        if new_folders:
+            shutil.rmtree(new_folders[0])
+        for parent in new_folders[1:]:
+            with contextlib.suppress(OSError):  # another job may be using it
+                parent.rmdir()
+        raise
+    for path in folder.iterdir():
+        if replaced is not None and replaced.fullmatch(path.name) and path.name not in written:
+            path.unlink()
