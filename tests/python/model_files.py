@@ -7,6 +7,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 GROUP = 32
+MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
+QWEN_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+GPT_OSS = MIXTRAL | {"swiglu_limit": 1.5}
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 

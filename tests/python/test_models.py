@@ -4,48 +4,33 @@ import subprocess
 import sys
 import warnings
 
-import huggingface_hub
-import peft
 import pytest
 import torch
 import transformers
-from model_files import CONFIGS, awq, bitsandbytes, compressed_tensors, gptq, mxfp4, tiny_model, write_quantized
+from model_files import (
+    CONFIGS,
+    GPT_OSS,
+    MIXTRAL,
+    QWEN_MOE,
+    ROUNDED,
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    gptq,
+    mxfp4,
+    rounded,
+    tiny_model,
+    write_model,
+    write_quantized,
+)
 from safetensors.torch import load_file, save_file
-from support import error, matrix_of
+from support import error
+from twins import TOKENS, count, dequantized, logits
 
 import nybble
 from nybble._transformers.choosing import is_head_or_router
+from nybble._transformers.weight_reads import layers_with_read_weights
 from nybble.torch import Experts, Linear
-
-TOKENS = torch.arange(3, 23).view(2, 10)
-MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
-QWEN_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-GPT_OSS = MIXTRAL | {"swiglu_limit": 1.5}
-
-
-@torch.no_grad()
-def logits(model, tokens=TOKENS):
-    return model(tokens.to(model.device)).logits
-
-
-def count(model, kind):
-    return sum(isinstance(module, kind) for module in model.modules())
-
-
-def dequantized(model, dense):
-    """`dense` with the weights of the model's 4-bit layers."""
-    for name, module in model.named_modules():
-        if isinstance(module, Linear):
-            twin, weights = dense.get_submodule(name), module.packed().dequantize(torch.float32).cpu()
-            twin.weight.data = weights if isinstance(twin, torch.nn.Linear) else weights.T.contiguous()
-        if isinstance(module, Experts):
-            twin = dense.get_submodule(name)
-            for part, stack in module.named_children():
-                weights = torch.stack(
-                    [stack.packed().expert(i).dequantize(torch.float32).cpu() for i in range(module.num_experts)]
-                )
-                getattr(twin, part).data = weights.mT.contiguous() if twin.is_transposed else weights
-    return dense
 
 
 @pytest.mark.parametrize(
@@ -120,23 +105,6 @@ def test_fused_layers_compile_and_copy(device, tmp_path):
     assert error(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), logits(dense)) < 3e-4
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings", "writer"), [("llama", {"tie_word_embeddings": True}, gptq), ("mixtral", MIXTRAL, awq)]
-)
-def test_a_saved_model_loads_again(kind, settings, writer, tmp_path):
-    model = nybble.from_pretrained(write_quantized(tiny_model(kind, **settings), writer, tmp_path)[0], device="cpu")
-    model.save_pretrained(tmp_path / "saved")
-    assert torch.equal(logits(nybble.from_pretrained(tmp_path / "saved", device="cpu")), logits(model))
-
-
-def test_saved_experts_keep_their_own_act_order(tmp_path):
-    model = nybble.from_pretrained(write_quantized(tiny_model("mixtral", **MIXTRAL), awq, tmp_path)[0], device="cpu")
-    gate_up = [matrix_of("act_order" if i == 1 else "zero_points", n=192, k=64, seed=i) for i in range(4)]
-    model.model.layers[0].mlp.experts = Experts(gate_up, [matrix_of(n=64, k=96)] * 4)
-    model.save_pretrained(tmp_path / "saved")
-    assert torch.equal(logits(nybble.from_pretrained(tmp_path / "saved", device="cpu")), logits(model))
-
-
 def test_k_that_was_padded_to_whole_groups_is_cut_back(tmp_path):
     def padded(n, k):
         tensors, weights = awq(n, -(-k // 32) * 32)
@@ -155,70 +123,6 @@ def test_a_rotation_is_refused_even_with_no_4_bit_layer(tmp_path):
     model.save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="rotat"), pytest.raises(NotImplementedError, match="rotat"):
         nybble.from_pretrained(tmp_path)
-
-
-def test_saves_what_it_quantized_and_refuses_the_rest(tmp_path):
-    tiny_model("llama", hidden_size=192).save_pretrained(tmp_path / "wide")
-    model = nybble.from_pretrained(tmp_path / "wide", device="cpu", quantize={"group_size": 64})
-    model.save_pretrained(tmp_path / "saved")
-    assert torch.equal(logits(nybble.from_pretrained(tmp_path / "saved", device="cpu")), logits(model))
-    config = json.loads((tmp_path / "saved/config.json").read_text())["quantization_config"]
-    assert {group["weights"]["group_size"] for group in config["config_groups"].values()} == {32}
-    assert config["ignore"] == ["lm_head"]
-    with pytest.raises(NotImplementedError, match="fuse=False"):
-        nybble.from_pretrained(tmp_path / "wide", fuse=True).save_pretrained(tmp_path / "no")
-    with pytest.raises(NotImplementedError, match="state_dict"):
-        nybble.from_pretrained(write_quantized(tiny_model("llama"), bitsandbytes, tmp_path)[0]).save_pretrained(
-            tmp_path / "no"
-        )
-    assert not (tmp_path / "no").exists()
-
-
-def test_layers_of_other_kinds(tmp_path):
-    sizes = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1}
-    transformers.FalconForCausalLM(transformers.FalconConfig(num_attention_heads=4, **sizes)).save_pretrained(
-        tmp_path / "falcon"
-    )
-    falcon = nybble.from_pretrained(tmp_path / "falcon", auto_class=transformers.FalconForCausalLM, dtype="auto")
-    assert count(falcon, Linear) == 4
-    t5 = transformers.T5Config(vocab_size=96, d_model=64, d_ff=64, num_layers=1, num_heads=1)
-    transformers.T5ForConditionalGeneration(t5).save_pretrained(tmp_path / "t5")
-    with pytest.raises(NotImplementedError, match="name that layer in `ignore`"):
-        nybble.from_pretrained(tmp_path / "t5", auto_class=transformers.AutoModelForSeq2SeqLM)
-    assert (
-        count(
-            nybble.from_pretrained(tmp_path / "t5", auto_class=transformers.AutoModelForSeq2SeqLM, ignore=".wo"), Linear
-        )
-        == 14
-    )
-
-
-def test_an_adapter_on_a_fused_layer_counts(tmp_path):
-    model = nybble.from_pretrained(write_quantized(tiny_model("llama"), awq, tmp_path)[0], fuse=True)
-    before = logits(model)
-    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["qkv_proj"], init_lora_weights=False))
-    assert error(logits(adapted), before) > 0.01
-
-
-def test_lora_trains_saves_and_reloads(device, tmp_path):
-    folder, _ = write_quantized(tiny_model("llama"), gptq, tmp_path)
-    base = nybble.from_pretrained(folder, device=device)
-    before, tokens = logits(base), TOKENS.to(device)
-    model = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"]))
-    optimizer = torch.optim.Adam([one for one in model.parameters() if one.requires_grad], 1e-2)
-    losses = []
-    for _ in range(10):
-        optimizer.zero_grad()
-        losses.append(model(tokens, labels=tokens).loss)
-        losses[-1].backward()
-        optimizer.step()
-    assert losses[-1] < 0.8 * losses[0]
-    assert model.get_submodule("base_model.model.model.layers.0.self_attn.q_proj.lora_B.default").weight.any()
-    model.save_pretrained(tmp_path / "adapter")
-    again = peft.PeftModel.from_pretrained(nybble.from_pretrained(folder, device=device), tmp_path / "adapter")
-    assert torch.equal(logits(again), logits(model))
-    with again.disable_adapter():
-        assert torch.equal(logits(again), before)
 
 
 def test_errors_name_their_cause(tmp_path):
@@ -254,22 +158,94 @@ def test_errors_name_their_cause(tmp_path):
         load_with({})
 
 
-def test_a_real_model_writes_sense(tmp_path):
-    try:
-        original = huggingface_hub.snapshot_download(
-            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*"
+def test_a_missing_or_misshapen_weight_is_refused_but_a_new_head_is_not(tmp_path):
+    dense = tiny_model("llama")
+    dense.save_pretrained(tmp_path / "whole")
+    classifier = transformers.AutoModelForSequenceClassification
+    with pytest.warns(UserWarning, match="'score.weight', are new and random"):
+        model = nybble.from_pretrained(tmp_path / "whole", auto_class=classifier, num_labels=3)
+    assert (model.score.out_features, count(model)) == (3, 14)
+    state = dense.state_dict()
+    for number, (name, auto_class) in enumerate([("lm_head.weight", None), ("model.norm.weight", classifier)]):
+        folder = write_model(tmp_path / str(number), dense.config, {key: state[key] for key in state if key != name})
+        with pytest.raises(ValueError, match=f"lacks 1 of the weights .* '{name}'"):
+            nybble.from_pretrained(folder, auto_class=auto_class)
+    with pytest.raises(ValueError, match=r"'model.norm.weight' has the shape \(1,\)"):
+        nybble.from_pretrained(
+            write_model(tmp_path / "short", dense.config, state | {"model.norm.weight": torch.ones(1)})
         )
-    except OSError as problem:
-        pytest.skip(f"the model cannot be downloaded: {problem}")
-    subprocess.run(
-        [sys.executable, "-m", "nybble", "quantize", original, "--output", tmp_path / "4bit"],
-        check=True,
+    state["model.layers.1.mlp.up_proj.weight"][2, 3] = torch.nan
+    with pytest.raises(ValueError, match="cannot load model.layers.1.mlp.up_proj: .*finite"):
+        nybble.from_pretrained(write_model(tmp_path / "nan", dense.config, state))
+
+
+def test_a_truncated_file_names_a_layer(tmp_path):
+    folder, _ = write_quantized(tiny_model("llama"), awq, tmp_path)
+    file = folder / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=r"model\.layers\.1\."):
+        nybble.from_pretrained(folder)
+
+
+def test_a_bias_that_the_model_lacks_is_kept(tmp_path):
+    dense = tiny_model("llama", mlp_bias=True)
+    folder, dense = write_quantized(dense, awq, tmp_path)
+    model = nybble.from_pretrained(folder, device="cpu", mlp_bias=False)
+    assert error(logits(model), logits(dense)) < 3e-4
+    with pytest.raises(NotImplementedError, match="for_transformers=False"):
+        model.save_pretrained(tmp_path / "saved")
+    model.save_pretrained(tmp_path / "saved", for_transformers=False)
+    assert torch.equal(logits(nybble.from_pretrained(tmp_path / "saved", device="cpu")), logits(model))
+
+
+def test_a_tied_head_keeps_4_bit_weights_of_its_own(tmp_path):
+    dense = tiny_model("llama")
+    tensors = dense.state_dict()
+    head, dense.lm_head.weight.data = rounded(tensors.pop("lm_head.weight"))
+    tensors |= {f"lm_head{suffix}": part for suffix, part in head.items()}
+    folder = write_model(
+        tmp_path / "4bit", dense.config, tensors, quantization_config=ROUNDED, tie_word_embeddings=True
     )
-    model = nybble.from_pretrained(tmp_path / "4bit", dtype=torch.float32)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "4bit")
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt").to(model.device)
-    answer = model.generate(**prompt, max_new_tokens=12, do_sample=False)
-    assert "Paris" in tokenizer.decode(answer[0])
-    dense = transformers.AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
-    assert error(logits(model, answer), logits(dequantized(model, dense), answer)) < 1e-3
+    model = nybble.from_pretrained(folder, device="cpu")
+    model.tie_weights()
+    assert count(model) == 1
+    assert error(logits(model), logits(dense)) < 3e-4
+
+
+def peek(layer):
+    return layer.weight.dtype
+
+
+class Reader(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in ("typed", "placed", "called", "biased"):
+            self.add_module(name, torch.nn.Linear(4, 4))
+        self.row = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(2))
+        self.called.weight.data.zero_()
+
+    def forward(self, x):
+        x = x.to(self.placed.weight.device, self.typed.weight.dtype)
+        return self.called(x) @ self.row[1].weight + self.biased.bias
+
+
+class IndirectReader(Reader):
+    def forward(self, x):
+        return self.placed(x.to(peek(self.called)))
+
+
+def test_finds_the_weights_that_a_module_reads():
+    assert layers_with_read_weights(Reader()) == {"typed", "row.1"}
+    assert "0.called" in (found := layers_with_read_weights(torch.nn.Sequential(IndirectReader())))
+    assert "0.placed" not in found
+    assert layers_with_read_weights(torch.nn.MultiheadAttention(4, 1)) == {"out_proj"}
+
+
+def test_modules_that_are_kept_in_float32_stay_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "_keep_in_fp32_modules", ["down_proj"])
+    folder, _ = write_quantized(tiny_model("llama"), awq, tmp_path)
+    with pytest.warns(UserWarning, match="2 layers that were dequantized"):
+        models = [nybble.from_pretrained(folder, dtype=torch.float16)]
+    models += [nybble.from_pretrained(tmp_path / "dense", dtype=dtype) for dtype in (torch.float16, torch.float32)]
+    for model in models:
+        assert (count(model), model.model.layers[0].mlp.down_proj.weight.dtype) == (12, torch.float32)

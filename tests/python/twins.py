@@ -5,6 +5,13 @@ from support import error
 
 from nybble.torch import Experts, Linear
 
+TOKENS = torch.arange(3, 23).view(2, 10)
+
+
+@torch.no_grad()
+def logits(model, tokens=TOKENS):
+    return model(tokens.to(model.device)).logits
+
 
 def count(model, kind=(Linear, Experts)):
     return sum(isinstance(module, kind) for module in model.modules())
