@@ -50,6 +50,15 @@ def test_compiles_to_one_graph(device):
     assert torch.equal(*(torch.autograd.grad(run(x), x, x)[0] for run in (torch.compile(first, fullgraph=True), first)))
 
 
+def test_a_compiled_graph_does_not_copy_the_blob(cuda):
+    layer, x = Linear(matrix_of(n=8192, k=8192), device=cuda), torch.randn(1, 8192, device=cuda)
+    compiled, before = torch.compile(layer, fullgraph=True, mode="reduce-overhead"), torch.cuda.memory_allocated()
+    with torch.no_grad():
+        for _ in range(4):
+            assert torch.equal(compiled(x), layer(x))
+    assert torch.cuda.memory_allocated() - before < layer.weight.nbytes / 2
+
+
 def test_replays_in_a_cuda_graph(cuda):
     first, experts = Linear(matrix_of("act_order", n=256), device=cuda), make_experts(cuda)[0]
     given = torch.zeros(5, 256, device=cuda, dtype=torch.bfloat16), *route(cuda)

@@ -70,10 +70,10 @@ def test_speech(tmp_path):
     if not shutil.which("espeak-ng"):
         pytest.skip("espeak-ng is not installed")
     listen = through_pipeline("automatic-speech-recognition", "openai/whisper-tiny")
-    subprocess.run(["espeak-ng", "-s", "130", "-w", tmp_path / "said.wav", "The weather is nice today."], check=True)
+    subprocess.run(["espeak-ng", "-s", "130", "-w", tmp_path / "said.wav", "How are you doing today?"], check=True)
     with wave.open(str(tmp_path / "said.wav")) as file:
         sound = torch.frombuffer(bytearray(file.readframes(file.getnframes())), dtype=torch.int16) / 2**15
         sound = torch.nn.functional.interpolate(
             sound[None, None], scale_factor=16000 / file.getframerate(), mode="linear"
         )
-    assert "nice today" in listen(sound[0, 0].numpy(), generate_kwargs={"language": "en"})["text"]
+    assert "are you doing today" in listen(sound[0, 0].numpy(), generate_kwargs={"language": "en"})["text"]

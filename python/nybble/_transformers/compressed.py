@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -126,7 +127,7 @@ def for_transformers_itself(
 
 
 def _cut_stack(experts: list[list[str]], leaf: str, stack: Tensor) -> dict[str, Tensor]:
-    cut = {}
+    cut: dict[str, Tensor] = {}
     for layers, whole in zip(experts, stack, strict=True):
         count = len(layers)
         parts = (
@@ -171,7 +172,8 @@ class _Names:
         return self.original(f"{stem}.weight").removesuffix(".weight"), stem
 
     def of_layer(self, stem: str) -> str:
-        for name in self._stems(stem):
+        # Its own converter for 4-bit layers takes the first "weight" in a name for the tensor's.
+        for name in (one for one in self._stems(stem) if not re.search(r"weight\b", one)):
             if all(self._load(f"{name}.{part}") == (f"{stem}.{part}", None) for part in ("weight", "weight_packed")):
                 return name
         raise CannotReopen(f"it rearranges {stem} as it loads")

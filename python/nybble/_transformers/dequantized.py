@@ -43,7 +43,8 @@ def write_dequantized(model: Any, tensors: dict[str, Tensor], dtype: torch.dtype
     # A converter that looks at the shapes first takes a parameter as it is.
     needed = [one for one in conversions_of(model) if not any(vars(op).get("check_dims") for op in _operations(one))]
     saver = types.SimpleNamespace(_weight_conversions=needed, config=model.config)
-    weight_map, size = {}, 0
+    weight_map: dict[str, str] = {}
+    size = 0
     for number, layer in enumerate(tqdm(layers.values(), desc="Writing the dequantized copy"), 1):
         shard = {key: one if isinstance(one, Tensor) else _weights(one, dtype) for key, one in layer.items()}
         shard = {key: one.contiguous() for key, one in revert_weight_conversion(saver, shard).items()}

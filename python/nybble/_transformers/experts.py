@@ -72,9 +72,7 @@ class ModelExperts(Experts):
         self._parameters.update(
             {name: one for name, one in original._parameters.items() if not name.startswith((*stacks,))}
         )
-        for name, stack in stacks.items():
-            stack.bias = original._parameters.get(f"{name}_bias")
-            self.add_module(name, stack.requires_grad_(False))
+        self._modules.update(stacks)
         self.batch_invariant = False
         self._first = next(iter(stacks))
         self._activate = _activation_of(original)
@@ -90,7 +88,7 @@ class ModelExperts(Experts):
             return routed_linear(hidden, top_k_index, top_k_weights, self.down_proj, self.batch_invariant)
         pairs = routed_linear(hidden, top_k_index, None, self.down_proj, self.batch_invariant)
         pairs = self._normalize(self, pairs.flatten(0, -2), top_k_index.flatten()).view(pairs.shape)
-        return (pairs * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)
+        return torch.sum(pairs * top_k_weights[..., None], -2).to(hidden_states.dtype)
 
 
 class Llama4Experts(ModelExperts):

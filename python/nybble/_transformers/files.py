@@ -39,7 +39,7 @@ class Files:
     def __init__(self, paths: Sequence[str], extra_names: Sequence[str]) -> None:
         self.folder = os.path.dirname(paths[0])
         self.tensors: dict[str, Stored] = {}
-        self.writer = None
+        self.writer: str | None = None
         self._float_matrices: set[str] = set()
         if paths[0].endswith(".safetensors"):
             self._open_checkpoint(paths[0])

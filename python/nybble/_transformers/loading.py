@@ -18,7 +18,7 @@ from nybble._transformers.files import Files
 from nybble._transformers.fusing import fuse_layers
 from nybble._transformers.plan import Plan
 from nybble._transformers.routes import Route
-from nybble._transformers.rows import gather_rows
+from nybble._transformers.rows import follow
 from nybble.torch import Experts, Linear
 from nybble.torch._module import PackedModule
 
@@ -102,9 +102,9 @@ class Loading:
 
     def _read_rows(self, route: Route) -> dict[str, Any]:
         values: dict[str, Any] = {}
-        for name, rows in self.plan.trace(route).items():
+        for name, recipes in zip(route.targets, self.plan.by_rows[route], strict=True):
             shape = self.plan.shape(name)
-            values[name] = matrices = gather_rows(self._files, route, rows, shape[-1])
+            values[name] = matrices = [follow(recipe, self._files, route, shape[-1]) for recipe in recipes]
             if name not in self.plan.packed:
                 dtype = self.plan.dtype(name)
                 parts = [one.dequantize(torch.float32 if dtype == torch.float64 else dtype) for one in matrices]
@@ -164,10 +164,14 @@ class Loading:
 
             remove_hook_from_module(original, recurse=True)  # which brings back a bias that was offloaded
         packed = {weight.rpartition(".")[2]: self._packed.pop(weight) for weight in weights}
-        if (linear := packed.get("weight")) is None:
-            return replace_experts(original, packed, self.plan.owner(name)).train(original.training)
-        linear.bias = original.bias
-        return linear.requires_grad_(False).train(original.training)
+        for leaf, module in packed.items():
+            # transformers may leave a tensor in the mapped file, where it need not be aligned.
+            if (bias := getattr(original, "bias" if leaf == "weight" else f"{leaf}_bias", None)) is not None:
+                module.bias = torch.nn.Parameter(bias.detach().clone(), requires_grad=False)
+        replacement = (
+            packed["weight"] if "weight" in packed else replace_experts(original, packed, self.plan.owner(name))
+        )
+        return replacement.train(original.training)
 
 
 def _run_where_packed(model: torch.nn.Module) -> None:

@@ -13,7 +13,7 @@ from nybble._transformers.config import NybbleConfig
 from nybble._transformers.experts import is_transposed, stacks_of
 from nybble._transformers.files import Files
 from nybble._transformers.routes import Route, Routes
-from nybble._transformers.rows import trace_rows
+from nybble._transformers.rows import Recipe, Tracer
 
 
 def _has_4_bits(route: Route) -> list[bool]:
@@ -25,7 +25,7 @@ class Plan:
     Attributes:
         modules: those that are replaced, with their weights' names.
         packed: all those names.
-        by_rows: the routes of 4-bit layers whose rows reach the parameters whole.
+        by_rows: the routes of 4-bit layers whose rows reach the parameters whole, with each target's recipes.
         idle: the keys of tensors that no parameter needs.
         options: for `nybble.quantize`.
     """
@@ -73,15 +73,12 @@ class Plan:
         kept = (one for pattern, one in self._kept_types.items() if build_glob_alternation([pattern])[0].search(name))
         return next(kept, self.routes.wanted[name].dtype)
 
-    def trace(self, route: Route) -> Any:
-        shapes = {name: self.shape(name) for name in route.targets}
-        return trace_rows(self.routes, route, shapes) if min(map(len, shapes.values())) > 1 else None
-
-    def _routes_by_rows(self) -> set[Route]:
+    def _routes_by_rows(self) -> dict[Route, list[list[Recipe]]]:
         """A square stack would fit even if its groups ran along the outputs, so a block's stacks must all fit."""
-        fits = {route: self.trace(route) is not None for route in self.routes.all if all(_has_4_bits(route))}
-        misfits = {self.owner(route.targets[0]) for route, fit in fits.items() if not fit}
-        return {route for route in fits if self.owner(route.targets[0]) not in misfits}
+        tracer, routes = Tracer(self.routes), [route for route in self.routes.all if all(_has_4_bits(route))]
+        traced = {route: tracer.trace(route, [self.shape(name) for name in route.targets]) for route in routes}
+        misfits = {self.owner(route.targets[0]) for route in routes if traced[route] is None}
+        return {route: one for route, one in traced.items() if one and self.owner(route.targets[0]) not in misfits}
 
     def _require_shapes(self) -> None:
         """A head is left to transformers, which may have been told to ignore its size."""

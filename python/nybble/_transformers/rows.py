@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,24 +23,43 @@ from nybble._transformers.routes import Route, Routes
 _COLUMNS = 6  # enough to show a cut in two or three, or an interleaving
 
 
+class Recipe(NamedTuple):
+    """For one matrix: join these, and take those rows."""
+
+    parts: list[tuple[int, int]]  # the number of a route's source, and of an expert in it
+    rows: range | NDArray[np.int64]
+
+
+class Tracer:
+    def __init__(self, routes: Routes) -> None:
+        self._routes = routes
+        self._known: dict[Any, list[list[Recipe]] | None] = {}  # most layers are like the one before
+
+    def trace(self, route: Route, shapes: Sequence[tuple[int, ...]]) -> list[list[Recipe]] | None:
+        """For each target, whose shape is given as (..., n, k), its matrices. None if they are not whole rows."""
+        if not all(len(shape) > 1 and _has_inputs(source, shape[-1]) for source in route.sources for shape in shapes):
+            return None
+        case = route.converter, *route.patterns, *(source.shape for source in route.sources), *shapes
+        if case not in self._known:
+            self._known[case] = self._run(route, shapes)
+        return self._known[case]
+
+    def _run(self, route: Route, shapes: Sequence[tuple[int, ...]]) -> list[list[Recipe]] | None:
+        counts = [math.prod(source.shape[:-1]) for source in route.sources]
+        numbers = torch.arange(sum(counts) * _COLUMNS, device="cpu").view(-1, _COLUMNS).split(counts)
+        stand_ins = [one.view(*source.shape[:-1], _COLUMNS) for source, one in zip(route.sources, numbers, strict=True)]
+        try:
+            arranged = self._routes.arrange(route, stand_ins)
+        except ValueError:
+            return None
+        rows = [_whole_rows(arranged[name], shape) for name, shape in zip(route.targets, shapes, strict=True)]
+        recipes = [_recipes(route.sources, one) for one in rows if one is not None]
+        return recipes if len(recipes) == len(shapes) else None
+
+
 def _has_inputs(layer: Stored, k: int) -> bool:
     """A writer may pad K to whole groups, and leave it to the model to know better."""
     return layer.layer is not None and 0 <= layer.shape[-1] - k < (layer.layer.group_size or layer.shape[-1])
-
-
-def trace_rows(routes: Routes, route: Route, shapes: dict[str, tuple[int, ...]]) -> dict[str, NDArray[np.int64]] | None:
-    """For each target, whose shape is given as (..., n, k), the numbers of its rows. None if it is not whole rows."""
-    if not all(_has_inputs(source, shape[-1]) for source in route.sources for shape in shapes.values()):
-        return None
-    counts = [math.prod(source.shape[:-1]) for source in route.sources]
-    numbers = torch.arange(sum(counts) * _COLUMNS, device="cpu").view(-1, _COLUMNS).split(counts)
-    stand_ins = [one.view(*source.shape[:-1], _COLUMNS) for source, one in zip(route.sources, numbers, strict=True)]
-    try:
-        arranged = routes.arrange(route, stand_ins)
-    except ValueError:
-        return None
-    rows = {name: one for name, shape in shapes.items() if (one := _whole_rows(arranged[name], shape)) is not None}
-    return rows if len(rows) == len(shapes) else None
 
 
 def _whole_rows(arranged: Tensor, shape: tuple[int, ...]) -> NDArray[np.int64] | None:
@@ -50,26 +71,26 @@ def _whole_rows(arranged: Tensor, shape: tuple[int, ...]) -> NDArray[np.int64] |
     return None
 
 
-def gather_rows(files: Files, route: Route, rows: NDArray[np.int64], k: int) -> list[QuantizedMatrix]:
-    """A matrix for each row of `rows`."""
-    stored = [(source, expert) for source in route.sources for expert in range(math.prod(source.shape[:-2]))]
-    heights = np.array([source.shape[-2] for source, _ in stored])
+def _recipes(sources: Sequence[Stored], rows: NDArray[np.int64]) -> list[Recipe]:
+    stored = [(number, expert) for number, one in enumerate(sources) for expert in range(math.prod(one.shape[:-2]))]
+    heights = np.array([sources[number].shape[-2] for number, _ in stored])
     starts = heights.cumsum() - heights
-    matrices = []
+    recipes = []
     for numbers in rows:
         owners = starts.searchsorted(numbers, "right") - 1
-        used = np.flatnonzero(np.bincount(owners))
-        parts = [files.matrix(*stored[one]) for one in used]
-        parts = [part if part.k == k else part.slice_k(0, k) for part in parts]
-        shifts = np.zeros_like(starts)
-        shifts[used] = starts[used] - (heights[used].cumsum() - heights[used])
-        matrices.append(_take(parts[0] if len(parts) == 1 else join(parts), numbers - shifts[owners]))
-    return matrices
+        used, places = np.unique(owners, return_inverse=True)
+        joined = numbers - starts[owners] + (heights[used].cumsum() - heights[used])[places]
+        is_range = (np.diff(joined) == 1).all()
+        recipes.append(Recipe([stored[one] for one in used], range(joined[0], joined[-1] + 1) if is_range else joined))
+    return recipes
 
 
-def _take(matrix: QuantizedMatrix, rows: NDArray[np.int64]) -> QuantizedMatrix:
-    if (np.diff(rows) == 1).all():
-        return matrix if len(rows) == matrix.n else matrix.slice_n(int(rows[0]), int(rows[-1]) + 1)
+def follow(recipe: Recipe, files: Files, route: Route, k: int) -> QuantizedMatrix:
+    parts = [files.matrix(route.sources[number], expert) for number, expert in recipe.parts]
+    parts = [part if part.k == k else part.slice_k(0, k) for part in parts]
+    matrix, rows = parts[0] if len(parts) == 1 else join(parts), recipe.rows
+    if isinstance(rows, range):
+        return matrix if len(rows) == matrix.n else matrix.slice_n(rows.start, rows.stop)
     arrays = matrix.arrays()
     by_row = {name: one[rows] for name, one in vars(arrays).items() if np.ndim(one) == 2}
     return QuantizedMatrix(dataclasses.replace(arrays, **by_row))

@@ -25,7 +25,8 @@ _ANY_CHILD = r"\.[^.]+"
 def layers_with_read_weights(model: torch.nn.Module) -> set[str]:
     found = set()
     for name, module in model.named_modules():
-        if module._modules and (pattern := _read_by(type(module))):
+        kind: type = type(module)
+        if module._modules and (pattern := _read_by(kind)):
             paths = [path for path, _ in module.named_modules() if path and pattern.fullmatch(f".{path}")]
             found |= {f"{name}.{path}".removeprefix(".") for path in paths}
     return found
@@ -53,8 +54,9 @@ def _methods(kind: type) -> Iterator[FunctionType]:
 
 
 def _function(member: Any) -> FunctionType | None:
-    member = member.fget if isinstance(member, property) else member
-    member = inspect.unwrap(member) if isinstance(member, (FunctionType, staticmethod, classmethod)) else None
+    if isinstance(member, (property, staticmethod, classmethod)):
+        member = member.fget if isinstance(member, property) else member.__func__
+    member = inspect.unwrap(member) if isinstance(member, FunctionType) else None
     return member if isinstance(member, FunctionType) else None
 
 

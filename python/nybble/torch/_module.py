@@ -22,7 +22,7 @@ class PackedModule(torch.nn.Module):
     """
 
     weight: Tensor
-    bias: Tensor | None
+    bias: Any
     replaces_transposed = False  # whether the weights that it stands for in a model had the inputs first
     _is_hf_initialized = True  # so that transformers does not fill it with random numbers
 
