@@ -29,6 +29,7 @@ from twins import TOKENS, count, dequantized, logits
 
 import nybble
 from nybble._transformers.choosing import is_head_or_router
+from nybble._transformers.probing import is_plain_product
 from nybble._transformers.weight_reads import layers_with_read_weights
 from nybble.torch import Experts, Linear
 
@@ -249,3 +250,22 @@ def test_modules_that_are_kept_in_float32_stay_so(tmp_path, monkeypatch):
     models += [nybble.from_pretrained(tmp_path / "dense", dtype=dtype) for dtype in (torch.float16, torch.float32)]
     for model in models:
         assert (count(model), model.model.layers[0].mlp.down_proj.weight.dtype) == (12, torch.float32)
+
+
+def test_a_layer_that_does_more_than_a_product_is_told_apart():
+    class Renamed(torch.nn.Linear):
+        def forward(self, hidden):
+            return hidden @ self.weight.T + self.bias
+
+    class Scaled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    class Table(torch.nn.Linear):
+        def forward(self, x, lookup=False):
+            return self.weight[x] if lookup else super().forward(x)
+
+    hooked = torch.nn.Linear(2, 2)
+    hooked.register_forward_hook(lambda module, x, y: 2 * y)
+    layers = Renamed(2, 2), Scaled(2, 2), Table(2, 2), hooked
+    assert [is_plain_product(layer) for layer in layers] == [True, False, False, False]

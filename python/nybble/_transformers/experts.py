@@ -49,22 +49,25 @@ def _activation_of(module: Any) -> Any:
     return getattr(type(module), "_apply_gate", _activate_halves)
 
 
+def _has_norm(module: Any) -> bool:
+    return getattr(module, "has_post_expert_norm", False)
+
+
 def fused_gate_of(module: Any) -> Gate | None:
     """None unless the kernels can do all that lies around the two products."""
-    if getattr(module, "has_post_expert_norm", False):
+    if _has_norm(module):
         return None
     limit, sharpness = getattr(module, "limit", 7.0), getattr(module, "alpha", 1.702)
     return recognize_gate(lambda sums: _activation_of(module)(module, sums), limit, sharpness)
 
 
 class ModelExperts(Experts):
-    """Keeps the original's attributes and its other weights. An activation that the kernels lack runs as its code."""
+    """Keeps the original's other weights. An activation that the kernels lack runs as its code."""
 
     _is_hf_initialized = True
 
     def __init__(self, original: Any, stacks: dict[str, PackedModule]) -> None:
         torch.nn.Module.__init__(self)
-        vars(self).update({name: one for name, one in vars(original).items() if name[0] != "_" and name != "forward"})
         if next(iter(stacks.values())).gate is None:
             self._modules.update(original._modules)
         self._buffers.update(original._buffers)
@@ -76,7 +79,7 @@ class ModelExperts(Experts):
         self.batch_invariant = False
         self._first = next(iter(stacks))
         self._activate = _activation_of(original)
-        self._normalize = type(original)._apply_post_expert_norm if vars(self).get("has_post_expert_norm") else None
+        self._normalize = type(original)._apply_post_expert_norm if _has_norm(original) else None
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         first: Any = self._modules[self._first]

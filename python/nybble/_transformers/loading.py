@@ -171,6 +171,9 @@ class Loading:
         replacement = (
             packed["weight"] if "weight" in packed else replace_experts(original, packed, self.plan.owner(name))
         )
+        # The model's code may still ask for what it stored on the module.
+        for attribute in (one for one in vars(original).keys() - dir(replacement) if one[0] != "_"):
+            setattr(replacement, attribute, getattr(original, attribute))
         return replacement.train(original.training)
 
 

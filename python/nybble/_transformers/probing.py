@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable
 
 import torch
@@ -46,10 +47,15 @@ def recognize_gate(function: Callable[[Tensor], Tensor], limit: float = 7.0, sha
 
 
 def is_plain_product(module: torch.nn.Module) -> bool:
-    """Whether it is a linear layer that does nothing else, as a subclass might."""
+    """Whether it is a linear layer that does nothing else, as a subclass or a hook might."""
+    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        return False
     if type(module) in (torch.nn.Linear, Conv1D):
         return True
     if not isinstance(module, torch.nn.Linear) or module._modules or module._buffers:
+        return False
+    methods = {name for name, _ in inspect.getmembers(type(module), callable) if name[0] != "_"}
+    if len(inspect.signature(module.forward).parameters) > 1 or not methods <= {*dir(torch.nn.Linear)}:
         return False
     x, weight, bias = torch.randn(3, 4, 4, generator=torch.Generator().manual_seed(0), device="cpu")
     given = {"weight": weight, "bias": None if module.bias is None else bias[0]}
