@@ -3,7 +3,7 @@
 #   make         build build/nybble, and whatever CMAKE_OPTIONS add
 #   make demo    install what is missing, build, and multiply a layer of a real model's size on the best device
 #   make test    install what is missing, build, and run the tests: test-cpp and test-python
-#   make test-architectures    quantize a tiny model of every causal architecture, and open it in transformers
+#   make test-architectures    quantize, load and save a tiny model of every architecture in transformers
 #   make test-install      install the Python package in each way, and use it
 #   make test-producers    compare the readers with the Python packages that write the formats; installs gigabytes
 #   make test-llama LLAMA=FOLDER    test the backend with the llama.cpp that is built in FOLDER/build
@@ -49,7 +49,7 @@ test-python:
 	PYTHONPATH=$(abspath $(BUILD))/python $(BUILD)/venv/bin/pytest $(PYTESTS) -q -rsfx
 
 test-architectures:
-	NYBBLE_ALL_ARCHITECTURES=1 $(MAKE) test-python PYTESTS=tests/python/test_architectures.py
+	NYBBLE_ALL_ARCHITECTURES=1 $(MAKE) test-python PYTESTS='tests/python/test_architectures.py tests/python/test_every_model.py'
 
 test-install:
 	@scripts/install-packages build python

@@ -111,6 +111,16 @@ TEST_F(Entries, AModuleWithinALayerMayChangeItsProduct) {
   EXPECT_TRUE(holds(checkpoint, "b", layer));
 }
 
+TEST_F(Entries, AQuantizedRouterKeepsItsOwnTensorsApart) {
+  const TestLayer layer = random_layer();
+  for (const char* name : {"gate.e_score_correction_bias", "gate.statistics.e_score_correction_bias", "gate.tid2eid"}) {
+    const Checkpoint checkpoint = model(awq_tensors("gate", layer) + TestTensors{float_tensor(name, {2}, {3, 4})});
+    EXPECT_TRUE(holds(checkpoint, "gate", layer));
+    EXPECT_EQ(checkpoint.find(name).kind, EntryKind::dense);
+    EXPECT_EQ(tensor_values(checkpoint, name, 1, 2), (std::vector<float>{3, 4}));
+  }
+}
+
 TEST_F(Entries, DenseTensorsAreReadAsNumbers) {
   const std::vector<float> values{1, -2, 3, 0.5, 5, 6};
   const Checkpoint checkpoint =

@@ -72,13 +72,14 @@ def test_quantizes_while_it_loads(kind, settings, device, tmp_path):
     assert error(logits(model), logits(dequantized(model, dense))) < 3e-4
 
 
-def test_quantizes_as_the_program_does(tmp_path, monkeypatch):
-    tiny_model("llama").bfloat16().save_pretrained(tmp_path / "16bit")
+@pytest.mark.parametrize(("kind", "settings"), [("llama", {}), ("qwen3_moe", QWEN_MOE)])
+def test_quantizes_as_the_program_does(kind, settings, tmp_path, monkeypatch):
+    tiny_model(kind, **settings).bfloat16().save_pretrained(tmp_path / "16bit")
     subprocess.run([sys.executable, "-m", "nybble", "quantize", "16bit", "--output", "4bit"], check=True, cwd=tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     model = nybble.from_pretrained("~/16bit", device="cpu")
-    arrays = model.model.layers[0].mlp.down_proj.packed().unpack().arrays()
-    assert (arrays.group_size, arrays.zeros is not None) == (32, True)
+    arrays = model.model.layers[0].self_attn.o_proj.packed().unpack().arrays()
+    assert (arrays.group_size, arrays.zeros is not None) == (32, kind == "llama")
     assert torch.equal(logits(model), logits(nybble.from_pretrained("~/4bit", device="cpu")))
     with pytest.warns(UserWarning, match="'qproj', which is in no module's name"):
         nybble.from_pretrained("~/16bit", device="cpu", ignore=["qproj", "mlp"])

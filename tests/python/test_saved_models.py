@@ -69,9 +69,7 @@ def test_what_transformers_cannot_read_gets_a_copy_or_fails_there(kind, settings
     assert error(logits(opened), logits(model)) < 3e-4
     model.save_pretrained(tmp_path / "saved", for_transformers=False)
     assert sorted(contents(tmp_path / "saved")) == ["config.json", "generation_config.json", "model.safetensors"]
-    with pytest.raises(
-        (OSError, ValueError, ImportError), match="dequantized-for-transformers|actorder|compressed-tensors"
-    ):
+    with pytest.raises((OSError, ValueError, ImportError), match="dequantized-for-transformers|actorder"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
     assert torch.equal(logits(nybble.from_pretrained(tmp_path / "saved", device=device)), logits(model))
 

@@ -14,7 +14,7 @@ from nybble._matrix import QuantizedMatrix, quantize
 from nybble._transformers import checks
 from nybble._transformers.config import NybbleConfig
 from nybble._transformers.experts import fused_gate_of, replace_experts, stacks_of
-from nybble._transformers.files import Files
+from nybble._transformers.files import Files, Stored
 from nybble._transformers.fusing import fuse_layers
 from nybble._transformers.plan import Plan
 from nybble._transformers.routes import Route
@@ -104,7 +104,7 @@ class Loading:
         values: dict[str, Any] = {}
         for name, recipes in zip(route.targets, self.plan.by_rows[route], strict=True):
             shape = self.plan.shape(name)
-            values[name] = matrices = [follow(recipe, self._files, route, shape[-1]) for recipe in recipes]
+            values[name] = matrices = [follow(recipe, route, self._matrix, shape[-1]) for recipe in recipes]
             if name not in self.plan.packed:
                 dtype = self.plan.dtype(name)
                 parts = [one.dequantize(torch.float32 if dtype == torch.float64 else dtype) for one in matrices]
@@ -117,17 +117,21 @@ class Loading:
         for name, weights in values.items():
             checks.require_shape(route.sources[0].name, weights.shape, self.plan.routes.wanted[name].shape)
             if name in self.plan.packed:
-                values[name] = self._quantize(name, weights, route)
+                is_transposed = self.plan.is_transposed(name)
+                source = route.sources[0] if route.converter is None and not is_transposed else None
+                weights = weights.mT if is_transposed else weights
+                values[name] = [self._quantize(one, source) for one in (weights if weights.ndim == 3 else [weights])]
         return values
 
-    def _quantize(self, name: str, weights: Tensor, route: Route) -> list[QuantizedMatrix]:
-        options = {"scale_type": torch.bfloat16 if weights.dtype == torch.bfloat16 else torch.float16}
-        options |= self.plan.options
-        if self.plan.is_transposed(name):
-            weights = weights.mT
-        elif route.converter is None:
-            options.setdefault("importance", self._files.importance(route.sources[0]))
-        return [quantize(one, **options) for one in (weights if weights.ndim == 3 else [weights])]  # type: ignore[arg-type]
+    def _matrix(self, source: Stored, expert: int) -> QuantizedMatrix:
+        return self._quantize(source.read(), source) if source.layer is None else self._files.matrix(source, expert)
+
+    def _quantize(self, weights: Tensor, source: Stored | None) -> QuantizedMatrix:
+        """The checkpoint can tell which inputs matter only if the weights are as it stores them, in `source`."""
+        scale_type = torch.bfloat16 if weights.dtype == torch.bfloat16 else torch.float16
+        importance = None if source is None else self._files.importance(source)
+        defaults: dict[str, Any] = {"scale_type": scale_type, "importance": importance}
+        return quantize(weights, **defaults | self.plan.options)
 
     def _pack(self, name: str, matrices: list[QuantizedMatrix]) -> None:
         owner, leaf, device = self.plan.owner(name), name.rpartition(".")[2], self._device_of(name)

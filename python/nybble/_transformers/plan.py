@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ class Plan:
     Attributes:
         modules: those that are replaced, with their weights' names.
         packed: all those names.
-        by_rows: the routes of 4-bit layers whose rows reach the parameters whole, with each target's recipes.
+        by_rows: the routes whose matrices' rows reach the parameters whole, with each target's recipes.
         idle: the keys of tensors that no parameter needs.
         options: for `nybble.quantize`.
     """
@@ -39,6 +40,7 @@ class Plan:
         checks.require_spare(model, files, unused)
         checks.require_complete(model, files, routes)
         checks.require_adapter_applied(files)
+        self._tracer = Tracer(routes)
         self.by_rows = self._routes_by_rows()
         self._require_shapes()
         self._untie_head()
@@ -53,6 +55,13 @@ class Plan:
         rounded = [name for name in self.packed if routes.by_target[name] not in self.by_rows]
         has_experts = any(len(weights) > 1 for weights in self.modules.values())
         self.options = choosing.complete_options(config.options, [self.shape(one)[-1] for one in rounded], has_experts)
+        # So that 16-bit experts are quantized one by one, and never stacked.
+        for name in (name for name in rounded if len(routes.by_target[name].sources) > 1):
+            route = routes.by_target[name]
+            if route.targets == [name] and (
+                one := self._tracer.trace(route, [self.shape(name)], self.is_transposed(name))
+            ):
+                self.by_rows[route] = one
 
         checks.warn_of([files.tensors[key].name for key in unused], "tensors that the model has no place for")
         self._warn_of_layers(config, is_quantizing)
@@ -73,10 +82,18 @@ class Plan:
         kept = (one for pattern, one in self._kept_types.items() if build_glob_alternation([pattern])[0].search(name))
         return next(kept, self.routes.wanted[name].dtype)
 
+    def bytes_per_weight(self, name: str) -> float:
+        """Of a packed parameter."""
+        sources = self.routes.by_target[name].sources
+        if layers := [source.layer for source in sources if source.layer is not None]:
+            return sum(layer.bytes for layer in layers) / sum(math.prod(layer.shape) for layer in layers)
+        group_size: int = self.options["group_size"] or self.shape(name)[-1]
+        return 0.5 + (2.5 if self.options["zero_points"] else 2) / group_size
+
     def _routes_by_rows(self) -> dict[Route, list[list[Recipe]]]:
         """A square stack would fit even if its groups ran along the outputs, so a block's stacks must all fit."""
-        tracer, routes = Tracer(self.routes), [route for route in self.routes.all if all(_has_4_bits(route))]
-        traced = {route: tracer.trace(route, [self.shape(name) for name in route.targets]) for route in routes}
+        routes = [route for route in self.routes.all if all(_has_4_bits(route))]
+        traced = {route: self._tracer.trace(route, [*map(self.shape, route.targets)], None) for route in routes}
         misfits = {self.owner(route.targets[0]) for route in routes if traced[route] is None}
         return {route: one for route, one in traced.items() if one and self.owner(route.targets[0]) not in misfits}
 

@@ -18,8 +18,6 @@ from nybble._transformers.dequantized import DEQUANTIZED_INDEX
 from nybble._transformers.files import Files
 from nybble._transformers.loading import Loading
 
-_MOST_BYTES_PER_WEIGHT = 5 / 8
-
 # The values of quant_method whose checkpoints nybble reads.
 _METHODS = (
     *("gptq", "awq", "auto-round", "quark", "compressed-tensors", "bitsandbytes_4bit", "torchao"),
@@ -82,7 +80,7 @@ class NybbleQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def param_element_size(self, model: Any, name: str, parameter: torch.Tensor) -> float:
         is_packed = hasattr(self, "_loading") and name in self._loading.plan.packed
-        return _MOST_BYTES_PER_WEIGHT if is_packed else parameter.element_size()
+        return self._loading.plan.bytes_per_weight(name) if is_packed else parameter.element_size()
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         loading = self._loading

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nybble._matrix import QuantizedMatrix, join
-from nybble._transformers.files import Files, Stored
+from nybble._transformers.files import Stored
 from nybble._transformers.routes import Route, Routes
 
 _COLUMNS = 6  # enough to show a cut in two or three, or an interleaving
@@ -35,16 +35,19 @@ class Tracer:
         self._routes = routes
         self._known: dict[Any, list[list[Recipe]] | None] = {}  # most layers are like the one before
 
-    def trace(self, route: Route, shapes: Sequence[tuple[int, ...]]) -> list[list[Recipe]] | None:
-        """For each target, whose shape is given as (..., n, k), its matrices. None if they are not whole rows."""
+    def trace(self, route: Route, shapes: Sequence[tuple[int, ...]], turned: bool | None) -> list[list[Recipe]] | None:
+        """For each target, whose shape is given as (..., n, k), its matrices. None if they are not whole rows.
+
+        `turned` is whether the rows must come out as columns. With None, either will do.
+        """
         if not all(len(shape) > 1 and _has_inputs(source, shape[-1]) for source in route.sources for shape in shapes):
             return None
-        case = route.converter, *route.patterns, *(source.shape for source in route.sources), *shapes
+        case = turned, route.converter, *route.patterns, *(source.shape for source in route.sources), *shapes
         if case not in self._known:
-            self._known[case] = self._run(route, shapes)
+            self._known[case] = self._run(route, shapes, turned)
         return self._known[case]
 
-    def _run(self, route: Route, shapes: Sequence[tuple[int, ...]]) -> list[list[Recipe]] | None:
+    def _run(self, route: Route, shapes: Sequence[tuple[int, ...]], turned: bool | None) -> list[list[Recipe]] | None:
         counts = [math.prod(source.shape[:-1]) for source in route.sources]
         numbers = torch.arange(sum(counts) * _COLUMNS, device="cpu").view(-1, _COLUMNS).split(counts)
         stand_ins = [one.view(*source.shape[:-1], _COLUMNS) for source, one in zip(route.sources, numbers, strict=True)]
@@ -52,19 +55,23 @@ class Tracer:
             arranged = self._routes.arrange(route, stand_ins)
         except ValueError:
             return None
-        rows = [_whole_rows(arranged[name], shape) for name, shape in zip(route.targets, shapes, strict=True)]
+        rows = [_whole_rows(arranged[name], shape, turned) for name, shape in zip(route.targets, shapes, strict=True)]
         recipes = [_recipes(route.sources, one) for one in rows if one is not None]
         return recipes if len(recipes) == len(shapes) else None
 
 
-def _has_inputs(layer: Stored, k: int) -> bool:
+def _has_inputs(source: Stored, k: int) -> bool:
     """A writer may pad K to whole groups, and leave it to the model to know better."""
-    return layer.layer is not None and 0 <= layer.shape[-1] - k < (layer.layer.group_size or layer.shape[-1])
+    if source.layer is None:
+        return source.shape[1:] == (k,)
+    return 0 <= source.shape[-1] - k < (source.layer.group_size or source.shape[-1])
 
 
-def _whole_rows(arranged: Tensor, shape: tuple[int, ...]) -> NDArray[np.int64] | None:
-    for numbers in (arranged, arranged.mT) if arranged.ndim > 1 and arranged.dtype == torch.int64 else ():
-        if numbers.shape == (*shape[:-1], _COLUMNS):
+def _whole_rows(arranged: Tensor, shape: tuple[int, ...], turned: bool | None) -> NDArray[np.int64] | None:
+    if arranged.ndim < 2 or arranged.dtype != torch.int64:
+        return None
+    for is_turned, numbers in ((False, arranged), (True, arranged.mT)):
+        if turned in (None, is_turned) and numbers.shape == (*shape[:-1], _COLUMNS):
             rows = numbers.numpy()[..., 0] // _COLUMNS
             if np.array_equal(numbers.numpy(), rows[..., None] * _COLUMNS + np.arange(_COLUMNS)):
                 return np.asarray(rows.reshape(-1, shape[-2]))
@@ -85,8 +92,8 @@ def _recipes(sources: Sequence[Stored], rows: NDArray[np.int64]) -> list[Recipe]
     return recipes
 
 
-def follow(recipe: Recipe, files: Files, route: Route, k: int) -> QuantizedMatrix:
-    parts = [files.matrix(route.sources[number], expert) for number, expert in recipe.parts]
+def follow(recipe: Recipe, route: Route, read: Callable[[Stored, int], QuantizedMatrix], k: int) -> QuantizedMatrix:
+    parts = [read(route.sources[number], expert) for number, expert in recipe.parts]
     parts = [part if part.k == k else part.slice_k(0, k) for part in parts]
     matrix, rows = parts[0] if len(parts) == 1 else join(parts), recipe.rows
     if isinstance(rows, range):
