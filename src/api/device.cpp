@@ -6,7 +6,7 @@
 
 #include "api/boundary.hpp"
 #include "cpu/device.hpp"
-#include "cuda/device.hpp"
+#include "cuda/runtime/device.hpp"
 #include "opencl/device.hpp"
 
 namespace nybble::impl {

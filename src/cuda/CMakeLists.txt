@@ -1,15 +1,30 @@
 # The layout and the planners are plain C++, so their tests need neither a GPU nor the toolkit.
 target_sources(nybble_internal PRIVATE
-  decode_model.cpp decode_planner.cpp gemm_model.cpp gemm_planner.cpp layout.cpp layout_tail.cpp plan.cpp
-  plan_text.cpp)
+  layout/layout.cpp
+  layout/tail.cpp
+  plan/gemm_model.cpp
+  plan/gemm_planner.cpp
+  plan/gemv_model.cpp
+  plan/gemv_planner.cpp
+  plan/plan.cpp
+  plan/text.cpp)
 
 if(NOT NYBBLE_CUDA)
-  target_sources(nybble_internal PRIVATE absent.cpp)
+  target_sources(nybble_internal PRIVATE runtime/absent.cpp)
   return()
 endif()
 
 target_sources(nybble_internal PRIVATE
-  current_device.cpp decode.cu device.cpp driver.cpp gemm_launch.cpp plain.cu prepare.cu routing.cu x_map.cpp)
+  common/prepare_x.cu
+  driver/current_device.cpp
+  driver/entry_points.cpp
+  driver/launch.cpp
+  driver/tensor_map.cpp
+  fallback/kernel.cu
+  gemm/launch.cpp
+  gemv/kernel.cu
+  moe/routing.cu
+  runtime/device.cpp)
 target_link_libraries(nybble_internal PRIVATE CUDA::cudart_static)
 
 # A file for each entry of gemm_shapes, so that they compile side by side; or two files, which read the headers less.
@@ -20,7 +35,7 @@ endif()
 foreach(part IN LISTS parts)
   string(REGEX REPLACE "([0-9]+)_?" "template GemmKernels instantiate_gemm<\\1>();\n" instances ${part})
   file(CONFIGURE OUTPUT gemm_shape_${part}.cu CONTENT [[
-#include "cuda/gemm_kernel.cuh"
+#include "cuda/gemm/kernel.cuh"
 namespace nybble::impl::cuda {
 @instances@}
 ]])

@@ -1,4 +1,4 @@
-#include "cuda/layout.hpp"
+#include "cuda/layout/layout.hpp"
 
 #include <gtest/gtest.h>
 
@@ -7,7 +7,7 @@
 #include <cstring>
 #include <random>
 
-#include "cuda/layout_tail.hpp"
+#include "cuda/layout/tail.hpp"
 
 namespace nybble::impl::cuda {
 namespace {

@@ -1,4 +1,4 @@
-#include "cuda/plan.hpp"
+#include "cuda/plan/plan.hpp"
 
 #include <gtest/gtest.h>
 
@@ -6,10 +6,10 @@
 #include <random>
 
 #include "core/error.hpp"
-#include "cuda/decode_model.hpp"
-#include "cuda/gemm_model.hpp"
-#include "cuda/gemm_planner.hpp"
-#include "cuda/plan_text.hpp"
+#include "cuda/plan/gemm_model.hpp"
+#include "cuda/plan/gemm_planner.hpp"
+#include "cuda/plan/gemv_model.hpp"
+#include "cuda/plan/text.hpp"
 
 namespace nybble::impl::cuda {
 namespace {

@@ -1,0 +1,121 @@
+// The ring of stages in shared memory, and the copying of weights into it, as both tensor-core kernels use them.
+#pragma once
+
+#include "cuda/layout/layout.hpp"
+#include "cuda/layout/limits.hpp"
+#include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/mbarrier.cuh"
+#include "cuda/ptx/tma.cuh"
+
+namespace nybble::impl::cuda {
+
+// The warps walk a ring of stages. The copiers wait until a stage is emptied and fill it; the multipliers wait until
+// both its parts have landed, and empty it. Each of a stage's barriers goes through one phase per lap.
+class Ring {
+ public:
+  // The first of the barriers is not the ring's, but for the sums at the end of the kernel.
+  __device__ Ring(ptx::SharedAddress barriers, ptx::SharedAddress first_stage, int stages, int stage_bytes, int stage)
+      : first_barriers_(barriers + barrier_size),
+        last_barriers_(first_barriers_ + (stages - 1) * stage_barriers_size),
+        stage_bytes_(stage_bytes),
+        wrap_bytes_((stages - 1) * stage_bytes),
+        barriers_(first_barriers_ + stage * stage_barriers_size),
+        stage_(first_stage + stage * stage_bytes) {}
+
+  __device__ ptx::Barrier weights_landed() const { return {barriers_}; }
+  __device__ ptx::Barrier x_landed() const { return {barriers_ + barrier_size}; }
+  __device__ ptx::Barrier emptied() const { return {barriers_ + 2 * barrier_size}; }
+  __device__ ptx::SharedAddress stage() const { return stage_; }
+  __device__ int parity() const { return parity_; }
+
+  // A new barrier counts the phase before its first as ended, so the first lap does not wait.
+  __device__ void wait_until_emptied() const { emptied().wait(parity_ ^ 1); }
+
+  __device__ void wait_until_landed() const {
+    // Asking both at once hides the latency of one.
+    if (weights_landed().ends_soon(parity_) & x_landed().ends_soon(parity_)) return;
+    weights_landed().wait(parity_);
+    x_landed().wait(parity_);
+  }
+
+  // Returns by how many bytes the stage has moved.
+  __device__ int advance() {
+    const bool wraps = barriers_ == last_barriers_;
+    const int moved = wraps ? -wrap_bytes_ : stage_bytes_;
+    barriers_ = wraps ? first_barriers_ : barriers_ + stage_barriers_size;
+    stage_ += moved;
+    parity_ ^= wraps;
+    return moved;
+  }
+
+ private:
+  static constexpr int barrier_size = 8;
+  static constexpr int stage_barriers_size = 3 * barrier_size;
+  static_assert(barrier_size + max_stages * stage_barriers_size <= notes_offset);
+
+  ptx::SharedAddress first_barriers_;
+  ptx::SharedAddress last_barriers_;
+  int stage_bytes_;
+  int wrap_bytes_;
+
+  ptx::SharedAddress barriers_;
+  ptx::SharedAddress stage_;
+  int parity_ = 0;
+};
+
+// Starts to copy a multiple of 16 bytes without the bulk engine.
+__device__ inline void copy_by_warp(ptx::SharedAddress to, const std::byte* from, int bytes, int lane) {
+  constexpr int warp_bytes = warp_lanes * copy_bytes;
+  constexpr int batch = 5;  // enough for a chunk with its scales
+#pragma unroll 1
+  for (int at = lane * copy_bytes; at < bytes; at += batch * warp_bytes) {
+#pragma unroll
+    for (int i = 0; i < batch; ++i) {
+      if (at + i * warp_bytes < bytes) ptx::copy_async(to + at + i * warp_bytes, from + at + i * warp_bytes);
+    }
+  }
+}
+
+// A position along K in some adjacent strips.
+class Strips {
+ public:
+  __device__ Strips(const Weights& w, int expert, int64_t strip_bytes, int first, int count, int chunk)
+      : from_(w.blob_of(expert) + static_cast<unsigned>(first) * strip_bytes + int64_t{chunk} * w.layout.chunk_bytes),
+        strip_bytes_(strip_bytes),
+        count_(count) {}
+
+  // Starts to copy the next `bytes` of each into a stage, from `offset` on and `pitch` apart: with Bulk for one thread,
+  // or else for a warp.
+  template <bool Bulk>
+  __device__ void copy_next(int bytes, const Ring& ring, int offset, int pitch, int lane) {
+    const std::byte* from = from_;
+    ptx::SharedAddress to = ring.stage() + offset;
+    int left = count_;
+    if constexpr (Bulk) ring.weights_landed().arrive_expecting(count_ * bytes);
+#pragma unroll 1
+    do {
+      if constexpr (Bulk) {
+        ptx::copy_bulk(to, from, bytes, ring.weights_landed());
+      } else {
+        copy_by_warp(to, from, bytes, lane);
+      }
+      to += pitch;
+      from += strip_bytes_;
+    } while (--left > 0);
+    if constexpr (!Bulk) ring.weights_landed().arrive_after_copies();
+    from_ += pitch;
+  }
+
+  // sm_90, for one thread: asks L2 for the next `bytes` of each.
+  __device__ void prefetch_next(int bytes) const {
+#pragma unroll 1
+    for (int i = 0; i < count_; ++i) ptx::prefetch_bulk(from_ + i * strip_bytes_, bytes);
+  }
+
+ private:
+  const std::byte* from_;
+  int64_t strip_bytes_;
+  int count_;
+};
+
+}  // namespace nybble::impl::cuda

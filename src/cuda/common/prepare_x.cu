@@ -1,0 +1,59 @@
+// Gathers x once into the caller's scratch, as rows that the tensor-core kernels can copy. Without this, every one of
+// their blocks gathers the same x for itself.
+#include <algorithm>
+
+#include "cuda/common/blob_guard.cuh"
+#include "cuda/common/gather.cuh"
+#include "cuda/common/prepare_x.hpp"
+#include "cuda/ptx/pdl.cuh"
+
+namespace nybble::impl::cuda {
+namespace {
+
+// One such block fits beside two of the decode kernel, and so displaces none.
+constexpr int block_threads = 128;
+
+template <class Element>
+__global__ void __launch_bounds__(block_threads) prepare_kernel(View x, Weights w, View prepared) {
+  const int column = (blockIdx.x * block_threads + threadIdx.x) * 4;
+  ptx::let_next_kernel_start();  // which needs nothing from here to fetch its weights
+  wait_for_blob(w, [] {});
+  const int4 inputs = inputs_of(w, column);
+  ptx::wait_for_previous_kernel();
+  if (column >= prepared.columns) return;
+  auto* to = reinterpret_cast<uint16_t*>(prepared.data) + column;
+#pragma unroll 1
+  for (int token = blockIdx.y; token < x.rows; token += gridDim.y) {
+    FourColumns<Element> columns;
+    columns.load(x, token, inputs);
+    columns.store_as_rows(
+        token, [&](int row, uint2 bits) { *reinterpret_cast<uint2*>(to + row * prepared.row_stride) = bits; });
+  }
+}
+
+}  // namespace
+
+void load_prepare_kernels() {
+  keep_shared_memory_large(prepare_kernel<uint16_t>);
+  keep_shared_memory_large(prepare_kernel<float>);
+}
+
+View launch_prepare(const View& x, const Weights& w, void* scratch, int multiprocessors, bool overlap,
+                    cudaStream_t stream) {
+  const int64_t columns = prepared_columns(w.layout);
+  const auto first_byte = round_up<uintptr_t>(reinterpret_cast<uintptr_t>(scratch), copy_bytes);
+  const View prepared{reinterpret_cast<std::byte*>(first_byte), x.dtype, x.rows, columns, columns};
+
+  const int64_t row_blocks = ceil_div<int64_t>(columns, block_threads * 4);
+  // One wave for a small batch. A large one needs more loads in flight than that has.
+  const int64_t turns = x.rows > max_x_rows ? ceil_div<int64_t>(x.rows, 4) : multiprocessors / row_blocks;
+  launch(x.dtype == DType::f32 ? prepare_kernel<float> : prepare_kernel<uint16_t>,
+         {.grid = dim3(row_blocks, std::clamp<int64_t>(turns, 1, x.rows)),
+          .threads = block_threads,
+          .overlap = overlap,
+          .stream = stream},
+         x, w, prepared);
+  return prepared;
+}
+
+}  // namespace nybble::impl::cuda

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "core/view.hpp"
+#include "cuda/driver/launch.hpp"
+#include "cuda/layout/limits.hpp"
+
+namespace nybble::impl::cuda {
+
+void load_prepare_kernels();
+
+// Returns x as it will lie in the scratch: padded, in the stored order, and with each f32 row as two bf16 ones.
+View launch_prepare(const View& x, const Weights& w, void* scratch, int multiprocessors, bool overlap,
+                    cudaStream_t stream);
+
+}  // namespace nybble::impl::cuda

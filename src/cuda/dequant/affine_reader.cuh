@@ -1,0 +1,123 @@
+// Format::affine for the tensor-core kernels: the scales and offsets of a lane's rows, from a chunk in shared memory.
+//
+// The types and the subscales are run-time choices. That is cheap because the four lanes that share rows each read the
+// groups of other steps, once a chunk, and hand them round.
+#pragma once
+
+#include "cuda/common/elements.cuh"
+#include "cuda/dequant/lookup.cuh"
+#include "cuda/ptx/math.cuh"
+#include "cuda/ptx/shared_memory.cuh"
+
+namespace nybble::impl::cuda {
+
+// For a table, the scales are those of Lookups::levels.
+template <int Rows>
+struct Affines {
+  __device__ auto& plane(int which) { return which == scale_plane ? scales : offsets; }
+
+  // Offsets are decoded as scale * (code - 8) + centre. Uncentred, both terms are larger than the weight, and so are
+  // their errors.
+  __device__ float centre(int row) const { return __fmaf_rn(8, scales[row], offsets[row]); }
+
+  float scales[Rows];
+  float offsets[Rows];
+};
+
+// Rows is 2 for a lane's share of a tile, and 4 for that of a strip. Lane i of a quad reads for steps 2i and 2i + 1.
+template <Family family, int Rows>
+class AffineReader {
+ public:
+  // `row` is the first of them, and may lie past the matrix.
+  __device__ AffineReader(const Weights& w, int expert, unsigned row, unsigned lane)
+      : layout_(w.layout), lane_(lane), indices_(Layout::group_index(0, row % strip_rows) * 0x01010101) {
+    if constexpr (family == Family::table) {
+#pragma unroll
+      for (int i = 0; i < Rows; ++i) {
+        row_factors_[i] = lookups_of(w).level_unit;
+        if (!layout_.has_row_scales) continue;
+        const unsigned own_row = min(row + i / 2 * tile_rows + i % 2, layout_.rows - 1U);
+        const float scale = load_element(layout_.scale_type, w.blob_of(expert) + layout_.row_scales_offset(), own_row);
+        row_factors_[i] *= layout_.scales_divide ? ptx::reciprocal(scale) : scale;
+      }
+    }
+  }
+
+  __device__ void find_slots(int chunk) {
+    indices_ &= (strip_rows - 1) * 0x01010101;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int step = lane_ % 4 * 2 + i;
+      indices_ += layout_.groups.slot(chunk, step) * strip_rows << 8 * i;
+      if constexpr (family != Family::zero_point)
+        indices_ += layout_.spans.slot(chunk, step) * strip_rows << 8 * (2 + i);
+    }
+  }
+
+  // Among the values of a plane that has one for each group.
+  __device__ int group_index(int i) const { return indices_ >> 8 * i & 0xff; }
+
+  // For the first of the lane's steps, or for both. The loads of all come before any arithmetic.
+  template <int Steps>
+  __device__ void read(ptx::SharedAddress chunk, const SharedLookups& lookups, Affines<Rows> (&affines)[Steps]) const {
+    uint32_t subscales[Steps][planes] = {};
+    const bool has_subscales = family != Family::zero_point && layout_.has_subscales;
+    if constexpr (family != Family::zero_point) {
+      for_each<Steps>([&](int i, int plane) {
+        const ptx::SharedAddress from =
+            __dp4a(indices_, 1U << 8 * i, chunk + layout_.plane_offsets[subscale_plane + plane]);
+        subscales[i][plane] =
+            Rows == 4 ? ptx::load_word_or(has_subscales, from, 0) : ptx::load_half_word_or(has_subscales, from, 0);
+      });
+    }
+    const auto each_value = [&](const auto& change) {
+      for_each<Steps>([&](int i, int plane) {
+#pragma unroll
+        for (int row = 0; row < Rows; ++row) change(affines[i].plane(plane)[row], i, plane, row);
+      });
+    };
+
+    if (family == Family::table && layout_.has_row_scales) {
+      each_value([&](float& value, int, int, int row) { value = row_factors_[row]; });
+    } else {
+      const bool f32 = layout_.scale_type == DType::f32;
+      for_each<Steps>([&](int i, int plane) {
+        const int byte = family == Family::zero_point ? i : 2 + i;
+        const ptx::SharedAddress first = chunk + (plane == 0 ? chunk_code_bytes : layout_.plane_offsets[offset_plane]);
+        ptx::load_floats(affines[i].plane(plane), __dp4a(indices_, (f32 ? 4U : 2U) << 8 * byte, first), f32,
+                         layout_.scale_type == DType::f16);
+      });
+      if (family != Family::zero_point && __builtin_expect(layout_.scales_divide, 0)) {
+        each_value([](float& value, int, int, int) { value = ptx::reciprocal(value); });
+      }
+      if constexpr (family == Family::table)
+        each_value([&](float& value, int, int, int row) { value *= row_factors_[row]; });
+    }
+
+    if (has_subscales) {
+      each_value([&](float& value, int i, int plane, int row) {
+        value = __fmul_rn(value, lookups.subscale(subscales[i][plane], row));
+      });
+    } else if (family == Family::offset && layout_.float_zeros) {
+      each_value([&](float& value, int i, int plane, int row) {
+        if (plane == offset_plane) value = __fmul_rn(value, -affines[i].scales[row]);
+      });
+    }
+  }
+
+ private:
+  static constexpr int planes = family == Family::offset ? 2 : 1;
+
+  template <int Steps, class Visit>
+  __device__ static void for_each(const Visit& visit) {
+#pragma unroll
+    for (int i = 0; i < Steps * planes; ++i) visit(i / planes, i % planes);
+  }
+
+  const Layout& layout_;
+  unsigned lane_;
+  uint32_t indices_;  // a byte each for the groups of the two steps, and then for their spans
+  float row_factors_[Rows];
+};
+
+}  // namespace nybble::impl::cuda

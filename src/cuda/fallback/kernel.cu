@@ -1,0 +1,202 @@
+// Kernels without tensor cores or asynchronous copies: the product on Turing or of a matrix that the others leave, and
+// dequantizing on every GPU.
+#include <algorithm>
+#include <array>
+
+#include "core/column_map.hpp"
+#include "cuda/common/blob_guard.cuh"
+#include "cuda/common/epilogue.cuh"
+#include "cuda/common/gather.cuh"
+#include "cuda/dequant/lookup.cuh"
+#include "cuda/fallback/launch.hpp"
+
+namespace nybble::impl::cuda {
+namespace {
+
+constexpr int block_warps = 8;
+constexpr int block_threads = block_warps * warp_lanes;
+
+__device__ int input_of(const Weights& w, int column) {
+  if (column >= w.layout.columns) return no_input;
+  return w.column_map != nullptr ? w.column_map[column] : column;
+}
+
+// Format::affine, on this layout. `row` counts from the first of the matrix.
+__device__ Affine affine_of(const Weights& w, const std::byte* bytes, int chunk, int step, int row) {
+  const Layout& layout = w.layout;
+  const auto index_in = [&](const Runs& runs) { return Layout::group_index(runs.slot(chunk, step), row % strip_rows); };
+  const auto combine = [&](Plane coarse, Plane fine) {
+    const float shared =
+        layout.has_row_scales
+            ? load_element(layout.scale_type, w.blob + layout.row_scales_offset(), row)
+            : load_element(layout.scale_type, bytes + layout.plane_offsets[coarse], index_in(layout.spans));
+    if (!layout.has_subscales) return shared;
+    const auto byte = static_cast<uint8_t>(bytes[layout.plane_offsets[fine] + index_in(layout.groups)]);
+    const float own = lookups_of(w).subscales[byte];
+    return layout.scales_divide ? own / shared : own * shared;
+  };
+  const float scale = combine(scale_plane, subscale_plane);
+  if (layout.family != Family::offset) return {scale};
+  const float offset = combine(offset_plane, suboffset_plane);
+  return {scale, layout.float_zeros ? __fmul_rn(-scale, offset) : offset};
+}
+
+// Calls visit(step, weights) along one tile of a chunk, with this lane's eight weights in the order of their nibbles.
+template <class Visit>
+__device__ void for_each_step(const Weights& w, int tile, int chunk, int lane, const Visit& visit) {
+  const Layout& layout = w.layout;
+  const std::byte* bytes = w.blob + layout.chunk_offset(tile / strip_tiles, chunk);
+  const auto* zero_nibbles = reinterpret_cast<const uint8_t*>(bytes + layout.zeros_offset);
+  const auto* words = reinterpret_cast<const uint32_t*>(bytes);
+
+  Affine affines[2];
+  int zeros[2];
+  int previous_slot = -1;
+#pragma unroll 1
+  for (int step = 0; step < chunk_steps; ++step) {
+    const uint32_t word = words[Layout::word_index(tile % strip_tiles, step, lane)];
+    if (const int slot = layout.groups.slot(chunk, step); slot != previous_slot) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int row = tile * tile_rows + Layout::nibble_row(lane, half);
+        affines[half] = affine_of(w, bytes, chunk, step, row);
+        zeros[half] = layout.has_zeros ? get_nibble(zero_nibbles, Layout::group_index(slot, row % strip_rows))
+                      : layout.family == Family::offset ? 0
+                                                        : 8;
+      }
+      previous_slot = slot;
+    }
+
+    float weights[8];
+#pragma unroll
+    for (int nibble = 0; nibble < 8; ++nibble) {
+      const float level = layout.family == Family::table
+                              ? lookups_of(w).table[word >> 4 * Layout::table_nibble(nibble) & 15]
+                              : static_cast<float>(static_cast<int>(word >> 4 * nibble & 15) - zeros[nibble % 2]);
+      weights[nibble] = __fadd_rn(__fmul_rn(affines[nibble % 2].scale, level), affines[nibble % 2].offset);
+    }
+    visit(step, weights);
+  }
+}
+
+// A block multiplies one tile by eight tokens. Its warps take the chunks in turn.
+__global__ void __launch_bounds__(block_threads, 2)
+    plain_kernel(View x, Weights stack, Epilogue epilogue, Batches batches) {
+  __shared__ float warp_x[block_warps][plain_pass_tokens][chunk_columns];
+  __shared__ float warp_sums[block_warps][plain_pass_tokens][tile_rows];
+  StampCheck(stack, threadIdx.x < warp_lanes).require();
+  const int lane = threadIdx.x % warp_lanes;
+  const int warp = threadIdx.x / warp_lanes;
+  const int tile = blockIdx.x;
+  const Batch batch = batch_at(batches, blockIdx.y, plain_pass_tokens, static_cast<int>(x.rows));
+  const int first_token = batch.first_token;
+  const int tokens = batch.tokens;
+  if (tokens == 0) return;
+  const Weights w = expert_of(stack, batch.expert);
+
+  float sums[plain_pass_tokens][2] = {};
+  for (int chunk = warp; chunk < w.layout.chunks; chunk += block_warps) {
+#pragma unroll
+    for (int column = 0; column < chunk_columns; column += warp_lanes) {
+      const int input = input_of(w, chunk * chunk_columns + column + lane);
+      for (int token = 0; token < tokens; ++token) {
+        const int row = batches.rows != nullptr ? batches.rows[first_token + token].source : first_token + token;
+        warp_x[warp][token][column + lane] = input == no_input ? 0 : load_element(x, row, input) / sum_unit;
+      }
+    }
+    __syncwarp();
+    for_each_step(w, tile, chunk, lane, [&](int step, const float(&weights)[8]) {
+#pragma unroll
+      for (int token = 0; token < plain_pass_tokens; ++token) {
+        if (token == tokens) break;
+#pragma unroll
+        for (int nibble = 0; nibble < 8; ++nibble) {
+          const float activation = warp_x[warp][token][step * step_columns + Layout::nibble_column(lane, nibble)];
+          sums[token][nibble % 2] = __fmaf_rn(activation, weights[nibble], sums[token][nibble % 2]);
+        }
+      }
+    });
+    __syncwarp();
+  }
+
+#pragma unroll
+  for (int token = 0; token < plain_pass_tokens; ++token) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float sum = sums[token][half];
+      sum += __shfl_xor_sync(~0U, sum, 1);
+      sum += __shfl_xor_sync(~0U, sum, 2);
+      if (lane % 4 == 0) warp_sums[warp][token][Layout::nibble_row(lane, half)] = sum;
+    }
+  }
+  __syncthreads();
+
+  const int token = lane % 4 * 2;
+  const int output = tile * tile_rows + Layout::nibble_row(lane, 0);
+  if (warp > 0 || token >= tokens || output >= w.layout.rows) return;
+  float totals[4] = {};
+  for (const auto& of_warp : warp_sums) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) totals[i] += of_warp[token + i % 2][Layout::nibble_row(lane, i / 2)];
+  }
+  ResultQuad(epilogue, batch.expert, first_token + token, output, token + 1 < tokens, output + 1 < w.layout.rows)
+      .finish(totals, {sum_unit, sum_unit});
+}
+
+// A block takes one tile, and its warps the chunks in turn.
+__global__ void __launch_bounds__(block_threads, 2) dequantize_kernel(Weights w, Gate gate, View out) {
+  StampCheck(w, threadIdx.x < warp_lanes).require();
+  const int lane = threadIdx.x % warp_lanes;
+  const int tile = blockIdx.x;
+  for (int chunk = threadIdx.x / warp_lanes; chunk < w.layout.chunks; chunk += block_warps) {
+    for_each_step(w, tile, chunk, lane, [&](int step, const float(&weights)[8]) {
+#pragma unroll
+      for (int nibble = 0; nibble < 8; ++nibble) {
+        const int row = tile * tile_rows + Layout::nibble_row(lane, nibble);
+        const int input =
+            input_of(w, chunk * chunk_columns + step * step_columns + Layout::nibble_column(lane, nibble));
+        if (row < w.layout.rows && input != no_input) {
+          store_element(out, gate.source_row(row, w.layout.rows), input, weights[nibble]);
+        }
+      }
+    });
+  }
+}
+
+// The runtime reports code for sm_90 and for sm_90a alike, so this tells them apart by its bounds. It is never run.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__global__ void __launch_bounds__(2 * warp_lanes) wgmma_witness() {}
+#else
+__global__ void __launch_bounds__(warp_lanes) wgmma_witness() {}
+#endif
+
+}  // namespace
+
+bool is_compiled_for(int architecture) {
+  return std::ranges::any_of(std::array{__CUDA_ARCH_LIST__}, [=](int compiled) {
+    return compiled / 100 == architecture / 10 && compiled / 10 <= architecture;
+  });
+}
+
+Kernel load_plain_kernels() {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, dequantize_kernel), "loading nybble's kernels");
+  check(cudaFuncGetAttributes(&attributes, plain_kernel), "loading nybble's kernels");
+  const int architecture = attributes.ptxVersion;
+  if (architecture < 90) return architecture < 80 ? Kernel::plain : Kernel::ampere;
+  check(cudaFuncGetAttributes(&attributes, wgmma_witness), "loading nybble's kernels");
+  return attributes.maxThreadsPerBlock == 2 * warp_lanes ? Kernel::hopper : Kernel::blackwell;
+}
+
+void launch_plain(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches,
+                  cudaStream_t stream) {
+  const dim3 grid(ceil_div(w.layout.rows, tile_rows), batches.count(x.rows, plain_pass_tokens));
+  launch(plain_kernel, {.grid = grid, .threads = block_threads, .stream = stream}, x, w, epilogue, batches);
+}
+
+void launch_dequantize(const Weights& w, const Gate& gate, const View& weights, cudaStream_t stream) {
+  const dim3 grid(ceil_div(w.layout.rows, tile_rows));
+  launch(dequantize_kernel, {.grid = grid, .threads = block_threads, .stream = stream}, w, gate, weights);
+}
+
+}  // namespace nybble::impl::cuda

@@ -1,0 +1,178 @@
+// The multiplying warps of the GEMM kernel: one main loop, over either kind of tensor-core instruction.
+//
+// Weights are the operand that comes from registers, where they were decoded, and the slab of x is the one from shared
+// memory. So the accumulators hold y transposed. For 16-bit x they run on through all of K untouched. For f32 x each
+// group's sums are scaled and added to the totals, as in the decode kernel; so are its sums of x, for an offset.
+#pragma once
+
+#include "cuda/gemm/dequantizer.cuh"
+#include "cuda/ptx/mbarrier.cuh"
+#include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/warp.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace nybble::impl::cuda {
+
+template <class Form>
+class GemmMultiplier {
+ public:
+  using Sums = typename Form::Sums;
+
+  __device__ GemmMultiplier(const GemmCall& call, const Patch<Form>& patch, Place place,
+                            const RowFactors<Form> (&factors)[Form::tiles], ptx::SharedAddress shared)
+      : call_(call),
+        chunk_offset_(ptx::pinned(call.geometry.weights_offset +
+                                  place.warp() * Form::tiles / strip_tiles * call.w.layout.chunk_bytes)),
+        words_offset_(4 * Layout::word_index(place.warp() * Form::tiles % strip_tiles, 0, place.lane())),
+        lane_(place.lane()),
+        lookups_(shared + call.geometry.lookups_offset, lane_),
+        decoders_(make_decoders(patch, place, factors, std::make_index_sequence<Form::tiles>())) {}
+
+  // Adds the block's stretch of K to `totals`.
+  __device__ void run(Ring& ring, Sums& totals) {
+    Sums group_sums = {};
+    const int chunks = chunks_of_block(call_);
+    __builtin_assume(chunks > 0);  // a path around the loop would make ptxas wait for every wgmma
+    // The one in whose first half K ends, if the block has it.
+    const int half_chunk =
+        (call_.w.layout.columns + GemmGeometry::half_columns - 1) / chunk_columns - first_chunk_of_block(call_);
+    ptx::Barrier in_use{0};  // the stage that wgmma may still be reading
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks; ++chunk, ring.advance()) {
+      ring.wait_until_landed();
+      const ptx::SharedAddress weights = ring.stage() + chunk_offset_;
+      uint32_t words[Form::tiles][4];
+#pragma unroll
+      for (int step = 0; step < chunk_steps; step += batch_steps) {
+        if (checks_halfway && step == 4 && chunk == half_chunk) break;
+        uint32_t operands[batch_steps][Form::tiles][4];
+#pragma unroll
+        for (int t = 0; t < Form::tiles; ++t) {
+          const auto fetch = [&](int of_step) {
+            if (of_step % 4 == 0)
+              ptx::load_words(words[t], weights + words_offset_ + 4 * Layout::word_index(t, of_step, 0));
+            if (of_step == 0) decoders_[t].begin_chunk(weights, first_chunk_of_block(call_) + chunk, lookups_);
+            decoders_[t].fetch(of_step, words[t][of_step % 4], lookups_);
+          };
+#pragma unroll
+          for (int i = step; i < step + batch_steps; ++i) {
+            if (!fetches_ahead || i == 0) fetch(i);
+            decoders_[t].decode(operands[i - step][t]);
+            if (fetches_ahead && i + 1 < chunk_steps) fetch(i + 1);
+          }
+        }
+
+        if constexpr (Form::f32_x) {
+          multiply(ring.stage(), step, operands, group_sums, step % sum_steps == 0);
+          if ((step + batch_steps) % sum_steps == 0) {
+            add_to_totals(decoders_[0].group().scales, group_sums, totals);
+          }
+          if constexpr (Form::family == Family::offset) {
+            for (uint32_t& operand : operands[0][0]) operand = Operand::ones;
+            multiply(ring.stage(), step, operands, group_sums, true);
+            add_to_totals(decoders_[0].group().centres, group_sums, totals);
+          }
+        } else {
+          multiply(ring.stage(), step, operands, totals, false);
+        }
+        if (releases_late && step == 0 && chunk > 0) in_use.arrive();
+      }
+      in_use = ring.emptied();
+      if (!releases_late) in_use.arrive();
+    }
+    if (releases_late) {
+      wait_for(totals);
+      in_use.arrive();
+    }
+  }
+
+ private:
+  using Operand = typename Form::Operand;
+  using Decoders = std::array<GemmDecoder<Form>, Form::tiles>;
+
+  // For f32 x, how many steps share a scale.
+  static constexpr int sum_steps = Form::one_group ? chunk_steps : 1;
+
+  // A batch of wgmma is decoded while the one before it runs, so it takes twice its registers.
+  static constexpr int batch_steps = Form::f32_x && sum_steps == 1 ? 1 : Form::batch_steps;
+  static_assert(Form::wgmma || batch_steps == 1);
+
+  // ptxas moves no load across a wgmma, so a lone warp would wait for each shuffle and lookup in turn.
+  static constexpr bool fetches_ahead = Form::wgmma && !Form::f32_x && !Form::one_group && batch_steps <= 2;
+
+  // With mma.sync, ptxas overlaps as many steps as it can see until it runs out of registers. Skipping the second half
+  // of a chunk in which K has ended limits its view.
+  static constexpr bool checks_halfway = !Form::wgmma && (!Form::one_group || (Form::tiles > 1 && !Form::f32_x));
+
+  // A stage is given back only once the next has been begun, so that the tensor cores never drain.
+  static constexpr bool releases_late = Form::wgmma && !Form::f32_x;
+
+  template <size_t... Tiles>
+  __device__ Decoders make_decoders(const Patch<Form>& patch, Place place,
+                                    const RowFactors<Form> (&factors)[Form::tiles],
+                                    std::index_sequence<Tiles...>) const {
+    return {GemmDecoder<Form>(call_, patch.expert, place.row(patch, Tiles), factors[Tiles], lane_)...};
+  }
+
+  // With wgmma, the batch is only begun on return, and the one before it complete.
+  __device__ void multiply(ptx::SharedAddress stage, int step, uint32_t (&operands)[batch_steps][Form::tiles][4],
+                           Sums& sums, bool from_zero) const {
+    const ptx::SharedAddress half = stage + step / 4 * Form::half_bytes;
+    constexpr int step_bytes = step_columns * 2;
+    if constexpr (Form::wgmma) {
+      ptx::hold_in_registers(operands);
+      ptx::wgmma_begin();
+#pragma unroll
+      for (int i = 0; i < batch_steps; ++i) {
+        const uint64_t x = ptx::swizzled_operand(stage, half - stage + (step + i) % 4 * step_bytes);
+#pragma unroll
+        for (int t = 0; t < Form::tiles; ++t) {
+          if (from_zero && i == 0) {
+            ptx::wgmma<Operand::is_f16, false>(sums[t], operands[i][t], x);
+          } else {
+            ptx::wgmma<Operand::is_f16, true>(sums[t], operands[i][t], x);
+          }
+        }
+      }
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<1>();
+    } else {
+      if (from_zero) memset(sums, 0, sizeof sums);
+      // Each ldmatrix gets both halves of the step, for two pieces.
+      const int in_half = x_offset<Form>(lane_ / 16 * operand_rows + lane_ % 8, lane_ / 8 % 2) ^ step % 4 * step_bytes;
+#pragma unroll
+      for (int piece = 0; piece < Form::pieces; piece += 2) {
+        uint32_t x[4];
+        ptx::load_matrices(x, half + in_half + piece * GemmGeometry::swizzle_bytes);
+#pragma unroll
+        for (int t = 0; t < Form::tiles; ++t) {
+          Operand::mma(sums[t][piece], operands[0][t], x[0], x[1]);
+          Operand::mma(sums[t][piece + 1], operands[0][t], x[2], x[3]);
+        }
+      }
+    }
+  }
+
+  __device__ static void add_to_totals(const float (&factors)[2], Sums& sums, Sums& totals) {
+    static_assert(Form::tiles == 1);
+    wait_for(sums);
+#pragma unroll
+    for (int piece = 0; piece < Form::pieces; ++piece) add_scaled(factors, sums[0][piece], totals[0][piece]);
+  }
+
+  __device__ static void wait_for(Sums& sums) {
+    if constexpr (Form::wgmma) {
+      ptx::wgmma_wait<0>();
+      ptx::hold_in_registers(sums);
+    }
+  }
+
+  const GemmCall& call_;
+  int chunk_offset_;
+  int words_offset_;
+  unsigned lane_;
+  SharedLookups lookups_;
+  Decoders decoders_;
+};
+
+}  // namespace nybble::impl::cuda

@@ -1,0 +1,139 @@
+// A lane's two rows of one tile, chunk after chunk, as operands of the GEMM kernel.
+#pragma once
+
+#include "cuda/gemm/cta.cuh"
+#include "cuda/gemm/groups.cuh"
+#include "cuda/ptx/math.cuh"
+#include "cuda/ptx/shared_memory.cuh"
+#include "cuda/ptx/warp.cuh"
+
+namespace nybble::impl::cuda {
+
+// Weights that are rounded to x's type must lie in its range, whatever their scales. So each row is multiplied by a
+// factor, which the epilogue takes out again. If x's type cannot hold the scales, the factor also makes their bound a
+// power of two: where all of a row's are the same, the error of rounding them would not average out.
+template <class Form>
+class RowFactors {
+ public:
+  RowFactors() = default;
+
+  // `row` is the first of the two, and may lie in the padding or past it.
+  __device__ RowFactors(const Weights& w, int expert, unsigned row) {
+    if constexpr (!Form::f32_x) {
+      const auto* bounds = reinterpret_cast<const uint2*>(w.blob_of(expert) + w.layout.scale_bounds_offset());
+      const uint2 pair = __ldcg(bounds + min(row, w.layout.rows - 1U) / 2);
+      const DType type = w.layout.scale_type;
+      const bool exact = (type == DType::bf16 || (Operand::is_f16 && type == DType::f16)) &&
+                         (Form::family == Family::zero_point || !(w.layout.has_subscales || w.layout.rounds_table));
+      factors_ = {factor_for(pair.x, exact), factor_for(pair.y, exact)};
+    }
+  }
+
+  __device__ void apply(float (&values)[2]) const {
+    values[0] = __fmul_rn(values[0], factors_.x);
+    values[1] = __fmul_rn(values[1], factors_.y);
+  }
+
+  // Returns the unit in which each row's sums count. The sums themselves take what would make it overflow, or what
+  // would let a huge alpha overflow before it is applied.
+  __device__ float2 settle(float (&sums)[Form::pieces][4], float alpha) const {
+    if constexpr (Form::f32_x) return {Operand::unit, Operand::unit};
+    constexpr float most = 0x1p126F / Operand::unit;
+    const float least = fabsf(alpha) > 0x1p64F ? 1 : 0;
+    const float2 inverses{ptx::reciprocal(factors_.x), ptx::reciprocal(factors_.y)};
+    const float2 kept{fminf(fmaxf(inverses.x, least), most), fminf(fmaxf(inverses.y, least), most)};
+    if (__builtin_expect(kept.x != inverses.x || kept.y != inverses.y, 0)) {
+      const float2 rest{kept.x == inverses.x ? 1 : inverses.x * ptx::reciprocal(kept.x),
+                        kept.y == inverses.y ? 1 : inverses.y * ptx::reciprocal(kept.y)};
+#pragma unroll
+      for (float(&quad)[4] : sums) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) quad[i] *= i < 2 ? rest.x : rest.y;
+      }
+    }
+    return {Operand::unit * kept.x, Operand::unit * kept.y};
+  }
+
+ private:
+  using Operand = typename Form::Operand;
+
+  __device__ static float factor_for(uint32_t bound_bits, bool exact) {
+    const int exponent = static_cast<int>(bound_bits >> 23) - 127;
+    const int shift = min(max(exponent, Operand::least_scale_exponent), Form::Group::most_scale_exponent) - exponent;
+    const float mantissa = __uint_as_float(127 << 23 | (exact ? 0 : bound_bits & 0x7fffff));
+    return __int_as_float((127 + min(shift, 125)) << 23) * ptx::reciprocal(mantissa);
+  }
+
+  float2 factors_ = {1, 1};
+};
+
+template <class Form>
+class GemmDecoder {
+ public:
+  using Group = typename Form::Group;
+
+  __device__ GemmDecoder(const GemmCall& call, int expert, unsigned row, RowFactors<Form> factors, unsigned lane)
+      : layout_(call.w.layout), reader_(call.w, expert, row, lane), factors_(factors) {
+    if constexpr (!Form::one_group) reader_.find_slots(0);
+  }
+
+  // Where groups are small, the four lanes that share these rows each convert the groups of two steps, and hand them
+  // round. Odd steps need their own only if groups have an odd number.
+  __device__ void begin_chunk(ptx::SharedAddress chunk, int index, const SharedLookups& lookups) {
+    if (!Form::one_group && __builtin_expect(layout_.runs_drift, 0)) reader_.find_slots(index);
+    if (!Form::one_group && has_odd_groups()) {
+      load_groups<2>(chunk, lookups);
+    } else {
+      load_groups<1>(chunk, lookups);
+    }
+  }
+
+  // The part of decoding a step that waits for shared memory.
+  __device__ void fetch(int step, uint32_t word, const SharedLookups& lookups) {
+    if constexpr (Form::family == Family::table) {
+      lookups.levels(word, fetched_);
+    } else {
+      fetched_ = word;
+    }
+    if constexpr (!Form::one_group) {
+      uint32_t own[sizeof(Group) / 4];
+      uint32_t words[sizeof(Group) / 4] = {};
+      memcpy(own, &own_[step % 2], sizeof own);
+      if (step % 2 == 1) memcpy(words, &group_, sizeof words);
+#pragma unroll
+      for (size_t i = 0; i < std::size(words); ++i) {
+        words[i] = ptx::from_quad_or(step % 2 == 0 || has_odd_groups(), own[i], step / 2, words[i]);
+      }
+      memcpy(&group_, words, sizeof words);
+    }
+  }
+
+  __device__ void decode(uint32_t (&operand)[4]) const { group().decode(fetched_, operand); }
+
+  __device__ const Group& group() const { return Form::one_group ? own_[0] : group_; }
+
+ private:
+  __device__ bool has_odd_groups() const { return layout_.groups.steps & 1; }
+
+  template <int Steps>
+  __device__ void load_groups(ptx::SharedAddress chunk, const SharedLookups& lookups) {
+    Affines<2> affines[Steps];
+    reader_.read(chunk, lookups, affines);
+#pragma unroll
+    for (int i = 0; i < Steps; ++i) {
+      factors_.apply(affines[i].scales);
+      if constexpr (Form::family == Family::offset) factors_.apply(affines[i].offsets);
+      const ptx::SharedAddress zeros = chunk + layout_.zeros_offset + reader_.group_index(i) / 2;
+      own_[i] = Group::make(affines[i], ptx::load_byte_or(Group::takes_zeros && layout_.has_zeros, zeros, 0x88));
+    }
+  }
+
+  const Layout& layout_;
+  AffineReader<Form::family, 2> reader_;
+  RowFactors<Form> factors_;
+  Group own_[2] = {};
+  Group group_;
+  std::conditional_t<Form::family == Family::table, uint32_t[4], uint32_t> fetched_;
+};
+
+}  // namespace nybble::impl::cuda

@@ -1,0 +1,156 @@
+// Writes a warp's tile of the GEMM kernel's sums to y, straight from its registers.
+#pragma once
+
+#include "cuda/common/epilogue.cuh"
+#include "cuda/dequant/operand.cuh"
+#include "cuda/gemm/cta.cuh"
+
+namespace nybble::impl::cuda {
+
+// A lane has outputs `output` and `output` + 1, for two tokens of each piece or for the two parts of one f32 token.
+template <class Form>
+class TileWriter {
+ public:
+  using Sums = float[Form::pieces][4];
+
+  __device__ TileWriter(const GemmCall& call, int expert, int output, float2 units, int first_token, int tokens,
+                        int lane)
+      : call_(call),
+        expert_(expert),
+        output_(output),
+        units_(units),
+        token_(first_token + lane % 4 * lane_tokens),
+        tokens_left_(tokens - lane % 4 * lane_tokens) {}
+
+  __device__ void write(Sums& sums) const {
+    const Epilogue& epilogue = call_.epilogue;
+    if (output_ >= call_.w.layout.rows) return;
+    const bool plain = !Form::f32_x && call_.stores_plainly;
+    const bool gated = epilogue.gate.exists();
+    if (plain && !gated && epilogue.c.data == nullptr && epilogue.bias.data == nullptr) {
+      write_pairs<false>(sums);
+    } else if (plain && !gated) {
+      write_pairs<true>(sums);
+    } else if (plain && !gate_spills) {
+      write_gated(sums);
+    } else {
+      write_elements(sums);
+    }
+  }
+
+ private:
+  using Operand = typename Form::Operand;
+  using Pair = typename Operand::Pair;
+  static constexpr int lane_tokens = Form::f32_x ? 1 : 2;
+  static constexpr int piece_tokens = 4 * lane_tokens;
+
+  // ptxas cannot fit write_gated into this one kernel.
+  static constexpr bool gate_spills = Form::slab_rows == 192 && Form::family == Family::table;
+
+  // Walks down a view through the lane's tokens: 0, 1, 8, 9, 16 and so on.
+  template <class Word>
+  class Walk {
+   public:
+    __device__ Walk(const View& view, int token, int output)
+        : pitch_(view.row_stride * 2), at_(view.data + token * pitch_ + int64_t{output} * 2) {}
+
+    __device__ Word* next(int turn) {
+      auto* word = reinterpret_cast<Word*>(at_);
+      __builtin_assume(__isGlobal(word));
+      at_ += turn % 2 == 0 ? pitch_ : (piece_tokens - 1) * pitch_;
+      asm("" : "+l"(at_));  // or the compiler multiplies each address out anew
+      return word;
+    }
+
+   private:
+    int64_t pitch_;
+    std::byte* at_;
+  };
+
+  // The body is long, so it is unrolled only so far that moving the next piece to the front stays cheap.
+  __device__ void write_elements(Sums& sums) const {
+    constexpr int run = std::min(Form::pieces, 8);
+#pragma unroll
+    for (int first = 0; first < Form::pieces; first += run) {
+#pragma unroll 1
+      for (int token = first * piece_tokens; token < min(tokens_left_, (first + run) * piece_tokens);
+           token += piece_tokens) {
+        float(&quad)[4] = sums[first];
+        if constexpr (Form::f32_x) {
+          quad[0] += quad[1];
+          quad[2] += quad[3];
+        }
+        ResultQuad(call_.epilogue, expert_, token_ + token, output_, !Form::f32_x && token + 1 < tokens_left_,
+                   output_ + 1 < call_.w.layout.rows)
+            .finish(quad, units_);
+#pragma unroll
+        for (int i = 0; i < (run - 1) * 4; ++i) sums[first + i / 4][i % 4] = sums[first + 1 + i / 4][i % 4];
+      }
+    }
+  }
+
+  // The usual case, with the same roundings: y and c have x's type, and both outputs are one aligned word of them. A
+  // warp's store then fills four whole sectors.
+  template <bool Addends>
+  __device__ void write_pairs(const Sums& sums) const {
+    constexpr int batch = std::min(Form::pieces, 4);  // pieces whose c is loaded before any store, as c may be y
+    const Epilogue& epilogue = call_.epilogue;
+    Walk<Pair> y_words(epilogue.y, token_, output_);
+    Walk<Pair> c_words(epilogue.c, token_, output_);
+    const bool has_c = Addends && epilogue.c.data != nullptr;
+    const float2 bias = Addends ? load_biases(epilogue, expert_, output_, true) : float2{};
+#pragma unroll
+    for (int first = 0; first < Form::pieces; first += batch) {
+      if (first * piece_tokens >= tokens_left_) break;
+      const auto token_of = [&](int i) { return (first + i / 2) * piece_tokens + i % 2; };
+      Pair c[2 * batch];
+#pragma unroll
+      for (int i = 0; i < 2 * batch; ++i) {
+        const Pair* word = c_words.next(i);
+        c[i] = has_c && token_of(i) < tokens_left_ ? *word : as_pair<Operand>(0x80008000);
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * batch; ++i) {
+        const float(&quad)[4] = sums[first + i / 2];
+        float2 y{weigh(epilogue, quad[i % 2], units_.x), weigh(epilogue, quad[2 + i % 2], units_.y)};
+        if constexpr (Addends) {
+          const float beta = has_c ? epilogue.beta : 1;
+          y.x = __fadd_rn(__fmaf_rn(beta, __low2float(c[i]), y.x), bias.x);
+          y.y = __fadd_rn(__fmaf_rn(beta, __high2float(c[i]), y.y), bias.y);
+        }
+        Pair* word = y_words.next(i);
+        const Pair rounded = Operand::round(y.x, y.y);
+        if (token_of(i) < tokens_left_) *word = rounded;
+      }
+    }
+  }
+
+  // The same with a gate, which makes one output of the two, and takes no c.
+  __device__ void write_gated(const Sums& sums) const {
+    constexpr int batch = 2;  // pieces whose activations overlap
+    const Epilogue& epilogue = call_.epilogue;
+    Walk<uint16_t> y_elements(epilogue.y, token_, output_ >> 1);
+    const float2 bias = load_biases(epilogue, expert_, output_, true);
+#pragma unroll
+    for (int first = 0; first < Form::pieces; first += batch) {
+      if (first * piece_tokens >= tokens_left_) break;
+#pragma unroll
+      for (int i = 0; i < 2 * batch; ++i) {
+        const float(&quad)[4] = sums[first + i / 2];
+        const float y = apply_gate(epilogue.gate, __fadd_rn(weigh(epilogue, quad[i % 2], units_.x), bias.x),
+                                   __fadd_rn(weigh(epilogue, quad[2 + i % 2], units_.y), bias.y));
+        uint16_t* element = y_elements.next(i);
+        if ((first + i / 2) * piece_tokens + i % 2 < tokens_left_) *element = to_16_bits(Operand::is_f16, y);
+      }
+    }
+  }
+
+  const GemmCall& call_;
+  int expert_;
+  int output_;
+  float2 units_;
+  int token_;
+  int tokens_left_;
+};
+
+}  // namespace nybble::impl::cuda

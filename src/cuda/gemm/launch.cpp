@@ -1,0 +1,86 @@
+// Launches the GEMM kernel, which kernel.cuh describes.
+#include <algorithm>
+#include <utility>
+
+#include "cuda/driver/tensor_map.hpp"
+#include "cuda/gemm/call.hpp"
+#include "cuda/gemm/launch.hpp"
+
+namespace nybble::impl::cuda {
+namespace {
+
+const GemmKernels& kernels_of(int shape) {
+  static const auto all = []<int... Shapes>(std::integer_sequence<int, Shapes...>) {
+    return std::array{instantiate_gemm<Shapes>()...};
+  }
+  (std::make_integer_sequence<int, gemm_shapes.size()>());
+  return all[shape];
+}
+
+auto choose_kernel(const GemmCall& call) {
+  const GemmKernels& all = kernels_of(call.plan.shape);
+  const Layout& layout = call.w.layout;
+  const size_t type = call.x.dtype == DType::f16 ? 1 : 0;
+  if (layout.family != Family::zero_point) return (layout.family == Family::offset ? all.offset : all.table)[type];
+  const size_t size = is_one_group(layout) ? 0 : 1;
+  const auto fused = all.fused_scales[type][size];
+  const bool may_fuse = call.x.dtype == DType::f16 ? call.w.close_scales : !layout.has_zeros;
+  return may_fuse && fused != nullptr ? fused : all.zero_point[type][size];
+}
+
+bool holds_pairs(const View& view, DType x_type) {
+  return view.dtype == x_type && view.columns % 2 == 0 && view.row_stride % 2 == 0 &&
+         reinterpret_cast<uintptr_t>(view.data) % 4 == 0;
+}
+
+bool stores_plainly(const Epilogue& epilogue, DType x_type) {
+  if (epilogue.gate.exists()) return epilogue.y.dtype == x_type;
+  return holds_pairs(epilogue.y, x_type) && (epilogue.c.empty() || holds_pairs(epilogue.c, x_type));
+}
+
+}  // namespace
+
+void load_gemm_kernels(int max_shared_bytes, bool with_wgmma) {
+  for (int shape = 0; shape < std::ssize(gemm_shapes); ++shape) {
+    if (gemm_shapes[shape].wgmma && !with_wgmma) continue;
+    const GemmKernels& all = kernels_of(shape);
+    for (const auto& kernels :
+         {all.zero_point[0], all.zero_point[1], all.fused_scales[0], all.fused_scales[1], all.offset, all.table}) {
+      for (const auto kernel : kernels) {
+        if (kernel != nullptr) allow_shared_bytes(kernel, max_shared_bytes);
+      }
+    }
+  }
+}
+
+void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches, const Plan& plan,
+                 int multiprocessors, bool overlap, cudaStream_t stream) {
+  const GemmPlan& gemm = plan.gemm;
+  const bool bulk_copies = has_clusters(plan.kernel);
+  const GemmGeometry geometry(
+      w.layout, batches.table != nullptr ? batches.capacity * gemm_shapes[gemm.shape].slab_tokens() : x.rows, gemm);
+  const int slab_rows = geometry.slab_tokens * x_rows_per_token(x.dtype);
+  const GemmCall call{.w = w,
+                      .plan = gemm,
+                      .geometry = geometry,
+                      .bulk_copies = bulk_copies,
+                      .stores_plainly = stores_plainly(epilogue, x.dtype),
+                      .x = x,
+                      .epilogue = epilogue,
+                      .batches = batches,
+                      .x_map = bulk_copies && !gemm.gather_x
+                                   ? describe_x(x, GemmGeometry::x_pitch, slab_rows, CU_TENSOR_MAP_SWIZZLE_128B)
+                                   : CUtensorMap{}};
+  const int patches = call.geometry.patches;
+  const int clusters = gemm.split > 1 ? patches : std::min(patches, gemm.residents * multiprocessors);
+  launch(choose_kernel(call),
+         {.grid = dim3(clusters, gemm.split),
+          .cluster = dim3(1, gemm.split),
+          .threads = (1 + gemm.warpgroups) * warpgroup_threads,
+          .shared_bytes = gemm.shared_bytes,
+          .overlap = overlap,
+          .stream = stream},
+         call);
+}
+
+}  // namespace nybble::impl::cuda

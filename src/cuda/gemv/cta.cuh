@@ -1,0 +1,85 @@
+// What the warps in a block of the decode kernel share: the call, their part of it, and the ring.
+#pragma once
+
+#include <cuda.h>
+
+#include "core/operation.hpp"
+#include "cuda/common/batches.hpp"
+#include "cuda/common/pipeline.cuh"
+#include "cuda/plan/gemv_plan.hpp"
+#include "cuda/ptx/pdl.cuh"
+#include "cuda/ptx/shared_memory.cuh"
+
+namespace nybble::impl::cuda {
+
+struct DecodeCall {
+  Weights w;
+  DecodePlan plan;
+  DecodeGeometry geometry;
+  bool bulk_copies;
+  View x;
+  Epilogue epilogue;
+  Batches batches;
+  CUtensorMap x_map;  // only for bulk copies of x
+};
+
+__device__ inline Batch batch_of_block(const DecodeCall& call) {
+  const Batches& batches = call.batches;
+  if (__builtin_expect(batches.lone.ids == nullptr, 1)) {
+    return batch_at(batches, blockIdx.y, call.plan.tokens, static_cast<int>(call.x.rows));
+  }
+  if (batches.follows_router) ptx::wait_for_previous_kernel();
+  const int id = __ldcg(batches.lone.ids + blockIdx.y);
+  return {id, static_cast<int>(blockIdx.y), batches.lone.exists(id) ? 1 : 0};
+}
+
+// The grid is (bands * split, passes).
+struct BlockWork {
+  __device__ BlockWork(const DecodeCall& call, const Batch& batch)
+      : rank(blockIdx.x & (call.plan.split - 1)),
+        first_strip((blockIdx.x >> call.geometry.split_bits) * call.plan.band_strips),
+        strips(min(call.plan.band_strips, call.w.layout.strips - first_strip)),
+        first_chunk(rank * call.w.layout.chunks >> call.geometry.split_bits),
+        chunks(((rank + 1) * call.w.layout.chunks >> call.geometry.split_bits) - first_chunk),
+        expert(batch.expert),
+        first_token(batch.first_token),
+        tokens(batch.tokens),
+        x_rows(tokens * x_rows_per_token(call.x.dtype)) {}
+
+  int rank;
+  int first_strip;
+  int strips;
+  int first_chunk;
+  int chunks;
+  int expert;
+  int first_token;
+  int tokens;
+  int x_rows;
+};
+
+__device__ inline void note_batch(const BlockWork& work, ptx::SharedAddress shared) {
+  ptx::store_two_words(shared + notes_offset, work.expert, work.first_token);
+  ptx::store_word(shared + notes_offset + 8, work.tokens);
+}
+
+__device__ inline Batch recall_batch(ptx::SharedAddress shared) {
+  uint32_t words[4];
+  ptx::load_words(words, shared + notes_offset);
+  return {static_cast<int>(words[0]), static_cast<int>(words[1]), static_cast<int>(words[2])};
+}
+
+// A multiplying warp's part of that.
+struct WarpWork {
+  __device__ WarpWork(const DecodeCall& call, int warp)
+      : strip((warp - 1 - call.plan.x_warps) >> call.geometry.phase_bits),
+        phase((warp - 1 - call.plan.x_warps) & (call.plan.phases - 1)) {}
+
+  int strip;  // of the band
+  int phase;
+};
+
+__device__ inline Ring ring_of(const DecodeCall& call, ptx::SharedAddress shared, int stage = 0) {
+  return {shared, shared + call.geometry.ring_offset, call.plan.stages, call.geometry.stage_bytes, stage};
+}
+
+}  // namespace nybble::impl::cuda

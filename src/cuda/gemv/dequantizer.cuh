@@ -1,0 +1,125 @@
+// How the decode kernel turns words into levels, and a sum of levels times x into its share of y. A decoder serves a
+// lane's four rows, two in each tile of a strip. Sums are SumSteps long; with 1, groups may have any size.
+#pragma once
+
+#include "cuda/dequant/affine_reader.cuh"
+#include "cuda/dequant/integer_levels.cuh"
+#include "cuda/ptx/shared_memory.cuh"
+
+namespace nybble::impl::cuda {
+
+// For integer zero points. Each lane loads its own, which costs least where groups are long.
+template <class OperandType, int SumSteps>
+class IntegerDecoder {
+ public:
+  using Operand = OperandType;
+  static constexpr Family family = Family::zero_point;
+  static constexpr int sum_steps = SumSteps;
+
+  __device__ IntegerDecoder(const Weights& w, int /*expert*/, int /*strip*/, int lane, ptx::SharedAddress /*lookups*/)
+      : groups_(w.layout.groups),
+        f32_scales_(w.layout.scale_type == DType::f32),
+        f16_scales_(w.layout.scale_type == DType::f16),
+        has_zeros_(w.layout.has_zeros),
+        slot_scale_bytes_(strip_rows * size_of(w.layout.scale_type)),
+        scales_offset_(chunk_code_bytes +
+                       Layout::group_index(0, Layout::nibble_row(lane, 0)) * size_of(w.layout.scale_type)),
+        zeros_offset_(w.layout.zeros_offset + Layout::group_index(0, Layout::nibble_row(lane, 0)) / 2) {}
+
+  __device__ void begin_chunk(ptx::SharedAddress chunk, int index) {
+    chunk_ = chunk;
+    index_ = index;
+  }
+
+  // A group's zeros are needed from its first step, and its scales only after its last.
+  __device__ void begin_sum(int step) {
+    slot_ = SumSteps == 1 ? groups_.slot(index_, step) : step / SumSteps;
+    const uint32_t zeros = ptx::load_half_word_or(has_zeros_, chunk_ + zeros_offset_ + slot_ * strip_rows / 2, 0x8888);
+    const uint32_t byte_per_tile = __byte_perm(zeros, 0, 0x4140);
+    minus_zeros_[0] = negated_levels<Operand>(byte_per_tile, 0);
+    minus_zeros_[1] = negated_levels<Operand>(byte_per_tile, 1);
+  }
+
+  __device__ void decode(int tile, uint32_t word, uint32_t (&levels)[4]) const {
+    const auto of_tile = [tile](Pair both) { return tile == 0 ? both.x : both.y; };
+    decode_levels<Operand>(word, of_tile(minus_zeros_[0]), of_tile(minus_zeros_[1]), levels);
+  }
+
+  __device__ void end_sum(int /*step*/, float (&scales)[4]) const {
+    ptx::load_floats(scales, chunk_ + scales_offset_ + slot_ * slot_scale_bytes_, f32_scales_, f16_scales_);
+  }
+
+ private:
+  using Pair = typename Operand::Pair;
+
+  const Runs& groups_;
+  bool f32_scales_;
+  bool f16_scales_;
+  bool has_zeros_;
+  int slot_scale_bytes_;
+  int scales_offset_;
+  int zeros_offset_;
+
+  ptx::SharedAddress chunk_;
+  int index_;
+  int slot_;
+  Pair minus_zeros_[2];  // of the first and of the second row, each for both tiles
+};
+
+// For offsets and for tables. Each lane of a quad reads the groups of two steps.
+template <class OperandType, int SumSteps, Family OfFamily>
+class AffineDecoder {
+ public:
+  using Operand = OperandType;
+  static constexpr Family family = OfFamily;
+  static constexpr int sum_steps = SumSteps;
+
+  __device__ AffineDecoder(const Weights& w, int expert, int strip, int lane, ptx::SharedAddress lookups)
+      : layout_(w.layout),
+        reader_(w, expert, strip * strip_rows + Layout::nibble_row(lane, 0), lane),
+        lookups_(lookups, lane) {
+    reader_.find_slots(0);
+  }
+
+  __device__ void begin_chunk(ptx::SharedAddress chunk, int index) {
+    if (__builtin_expect(layout_.runs_drift, 0)) reader_.find_slots(index);
+    reader_.read(chunk, lookups_, own_);
+  }
+
+  __device__ void begin_sum(int /*step*/) const {}
+
+  __device__ void decode(int /*tile*/, uint32_t word, uint32_t (&levels)[4]) const {
+    if constexpr (family == Family::table) {
+      lookups_.levels(word, levels);
+    } else {
+      decode_centred_levels<Operand>(word, levels);
+    }
+  }
+
+  __device__ void end_sum(int step, float (&scales)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float own = own_[step % own_groups].scales[i];
+      scales[i] = SumSteps == chunk_steps ? own : __shfl_sync(~0U, own, step / 2, 4);
+    }
+  }
+
+  // Of the groups that this lane read.
+  __device__ const auto& own() const { return own_; }
+
+ private:
+  static constexpr int own_groups = SumSteps == 1 ? 2 : 1;
+
+  const Layout& layout_;
+  AffineReader<family, 4> reader_;
+  SharedLookups lookups_;
+  Affines<4> own_[own_groups];
+};
+
+template <class Operand, int SumSteps>
+using OffsetDecoder = AffineDecoder<Operand, SumSteps, Family::offset>;
+
+template <class Operand, int SumSteps>
+using TableDecoder = AffineDecoder<Operand, SumSteps, Family::table>;
+
+}  // namespace nybble::impl::cuda

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "cuda/common/batches.hpp"
+#include "cuda/driver/launch.hpp"
+#include "cuda/plan/plan.hpp"
+
+namespace nybble::impl::cuda {
+
+void load_decode_kernels(int max_shared_bytes);
+
+void launch_decode(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches, const Plan& plan,
+                   bool overlap, cudaStream_t stream);
+
+}  // namespace nybble::impl::cuda

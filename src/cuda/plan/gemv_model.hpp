@@ -1,0 +1,10 @@
+#pragma once
+
+#include "cuda/plan/plan.hpp"
+
+namespace nybble::impl::cuda {
+
+// How long the decode kernel takes with a plan. Good for ranking the plans of one problem.
+float estimate_clocks(const DecodePlan& plan, const Problem& problem, const Gpu& gpu);
+
+}  // namespace nybble::impl::cuda

@@ -1,0 +1,162 @@
+#include "cuda/plan/plan.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <optional>
+
+#include "core/error.hpp"
+#include "core/packed.hpp"
+#include "cuda/plan/gemm_model.hpp"
+#include "cuda/plan/gemm_planner.hpp"
+#include "cuda/plan/gemv_model.hpp"
+#include "cuda/plan/gemv_planner.hpp"
+#include "cuda/plan/model.hpp"
+
+namespace nybble::impl::cuda {
+namespace {
+
+// The limit of a grid's second dimension.
+constexpr int64_t max_passes = 65535;
+
+// Enough to fill a GPU, and twice as many for 16-bit x. More rows are prepared in turns, so that the scratch stays
+// small.
+constexpr int64_t max_prepared_f32_tokens = 512;
+
+// Tensor cores truncate as they add. Over a K beyond this, one running sum would drift by as much as f16 rounds.
+constexpr int max_gemm_columns = 1 << 17;
+
+// Bulk copies take rows that are aligned, in order and apart.
+bool can_copy(const View& x) {
+  constexpr int64_t max_stride = int64_t{1} << 38;
+  return reinterpret_cast<intptr_t>(x.data) % copy_bytes == 0 &&
+         (x.rows == 1 ||
+          (x.row_stride * 2 % copy_bytes == 0 && x.row_stride >= x.columns && x.row_stride < max_stride));
+}
+
+bool must_gather(const View& x, const Weights& w) {
+  return x.dtype == DType::f32 || w.column_map != nullptr || x.columns * 2 % copy_bytes != 0;
+}
+
+bool is_exact(const Epilogue& epilogue) { return epilogue.y.dtype == DType::f32 && !epilogue.gate.exists(); }
+
+// No file has subscales with integer zero points. A 16-bit y or a gate cannot come between two launches.
+bool suits_tensor_cores(const Problem& problem) {
+  const Layout& layout = problem.layout;
+  return !(layout.family == Family::zero_point && layout.has_subscales) &&
+         (problem.exact_y || !needs_remainders(layout, problem.x_type));
+}
+
+// The method that the promises call for, if they leave no choice. The GEMM rounds weights, which is allowed only beyond
+// one pass of the decode kernel.
+Method promised_method(const Problem& problem) {
+  if (problem.layout.columns > max_gemm_columns) return Method::decode;
+  if (problem.batch_invariant) return Method::gemm;
+  return (problem.experts != 0 ? problem.tokens : problem.m) * x_rows_per_token(problem.x_type) <= max_x_rows
+             ? Method::decode
+             : Method::none;
+}
+
+// The sum over a routed product's experts of term(rows that it can expect, chance that it has any). Experts within an
+// octave of popularity count as alike.
+template <class Term>
+double sum_over_experts(const Problem& problem, const Term& term) {
+  const double choices = static_cast<double>(problem.m) / problem.tokens;
+  const double harmonic = std::log(problem.experts + 0.5) + std::numbers::egamma;
+  double sum = 0;
+  for (int first = 1; first <= problem.experts; first *= 2) {
+    const int count = std::min(first, problem.experts - first + 1);
+    const double share = problem.skewed ? 1 / (harmonic * (first + (count - 1) / 2.0)) : 1.0 / problem.experts;
+    const double chosen = std::min(1.0, choices * share);
+    sum += count * term(problem.tokens * chosen, 1 - std::pow(1 - chosen, problem.tokens));
+  }
+  return sum;
+}
+
+}  // namespace
+
+double Problem::matrices_read() const {
+  return experts == 0 ? 1 : sum_over_experts(*this, [](double /*rows*/, double touched) { return touched; });
+}
+
+// An expert needs one more pass wherever its rows, give or take their spread, go past the end of one.
+int64_t Problem::passes(int rows) const {
+  if (experts == 0) return ceil_div<int64_t>(m, rows);
+  const double passes = sum_over_experts(*this, [&](double expected, double touched) {
+    const double nearest = std::max(1.0, std::round(expected / rows));
+    const double beyond = 0.5 + (expected - nearest * rows - 0.5) / (3 * std::sqrt(expected));
+    return touched * nearest + (nearest * rows < tokens ? std::clamp(beyond, 0.0, 1.0) : 0);
+  });
+  return std::max<int64_t>(1, std::llround(passes));
+}
+
+int Plan::batch_tokens() const {
+  if (method == Method::none) return plain_pass_tokens;
+  return method == Method::decode ? decode.tokens : gemm_shapes[gemm.shape].slab_tokens();
+}
+
+size_t scratch_bytes(const Layout& layout, int64_t max_m) {
+  if (max_m == 0) return 0;
+  return std::min(max_m, max_prepared_f32_tokens) * prepared_columns(layout) * sizeof(float) + copy_bytes;
+}
+
+Problem make_problem(const View& x, const Weights& w, const Epilogue& epilogue, const MatmulOptions& options) {
+  XAccess access = can_copy(x) ? XAccess::copied : XAccess::gathered_as_it_lies;
+  if (must_gather(x, w)) access = XAccess::gathered;
+  const size_t usable = std::min(options.scratch.bytes, scratch_bytes(w.layout, x.rows));
+  const size_t aligned = usable - std::min<size_t>(usable, copy_bytes);
+  const size_t tokens = std::min<size_t>(aligned / (prepared_columns(w.layout) * size_of(x.dtype)), x.rows);
+  return {w.layout, x.rows, x.dtype, access, options.batch_invariant, static_cast<int>(tokens), is_exact(epilogue)};
+}
+
+Problem make_routed_problem(const Stage& stage, int64_t tokens, int64_t choices, DType x_type,
+                            const MatmulOptions& options) {
+  return {.layout = Layout(stage.w->descriptor.stored),
+          .m = tokens * choices,
+          .x_type = x_type,
+          .x_access = XAccess::copied,
+          .batch_invariant = options.batch_invariant,
+          .scratch_tokens = 0,
+          .exact_y = is_exact(stage.epilogue),
+          .experts = static_cast<int>(stage.w->descriptor.experts),
+          .tokens = static_cast<int>(tokens)};
+}
+
+bool is_copyable(const View& x, const Weights& w) { return can_copy(x) && !must_gather(x, w); }
+
+Plan make_plan(const Problem& problem, Gpu gpu, const Plan& fixed) {
+  if (fixed.kernel == Kernel::plain || !suits_tensor_cores(problem))
+    return {Kernel::plain, max_passes * plain_pass_tokens};
+  gpu.best_kernel = fixed.kernel;
+  const Method method = fixed.method != Method::none ? fixed.method : promised_method(problem);
+  const auto decode = method != Method::gemm ? plan_decode(fixed.decode, problem, gpu) : std::nullopt;
+  const auto gemm = method != Method::decode ? plan_gemm(fixed.gemm, problem, gpu) : std::nullopt;
+  if (gemm && (!decode || expected_clocks(*gemm, problem, gpu) < expected_clocks(*decode, problem, gpu))) {
+    return {fixed.kernel, launch_tokens(*gemm, problem), Method::gemm, {}, *gemm};
+  }
+  if (!decode) {
+    fail(NYBBLE_INVALID_ARGUMENT,
+         "the plan's settings contradict each other, or need more warps or shared memory than a block has");
+  }
+  const int64_t tokens = decode->prepare_x != 0 ? problem.scratch_tokens : max_passes * decode->tokens;
+  return {fixed.kernel, tokens, Method::decode, *decode};
+}
+
+Plan make_plan(const Problem& problem, const Gpu& gpu) { return make_plan(problem, gpu, {gpu.best_kernel, 0}); }
+
+Plan recall_plan(const Problem& problem, const Gpu& gpu) {
+  struct Entry {
+    Problem problem;
+    Gpu gpu;
+    Plan plan;
+  };
+  // A model has a handful of shapes, so a short list that is overwritten in turn will do.
+  thread_local std::array<std::optional<Entry>, 32> recent;
+  thread_local size_t oldest = 0;
+  for (const std::optional<Entry>& entry : recent) {
+    if (entry && entry->problem == problem && entry->gpu == gpu) return entry->plan;
+  }
+  return recent[oldest++ % recent.size()].emplace(Entry{problem, gpu, make_plan(problem, gpu)}).plan;
+}
+
+}  // namespace nybble::impl::cuda

@@ -1,0 +1,99 @@
+// Which kernel runs a call, and how it shares out the work: a pure function of the problem and the GPU.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "core/routing.hpp"
+#include "cuda/layout/layout.hpp"
+#include "cuda/plan/gemm_plan.hpp"
+#include "cuda/plan/gemv_plan.hpp"
+
+namespace nybble::impl::cuda {
+
+// What the kernels may use. A GPU runs its own and all that follow it.
+enum class Kernel {
+  hopper,     // wgmma, and all of the next
+  blackwell,  // bulk copies, clusters and overlap of launches
+  ampere,     // mma.sync and cp.async
+  plain
+};
+inline constexpr std::array<const char*, 4> kernel_names{"hopper", "blackwell", "ampere", "plain"};
+
+constexpr bool has_clusters(Kernel kernel) { return kernel <= Kernel::blackwell; }
+
+struct Gpu {
+  Kernel best_kernel;
+  int multiprocessors;
+  int shared_bytes;            // of one multiprocessor
+  int memory_bytes_per_clock;  // the peak of the whole device, by the multiprocessors' clock
+
+  bool operator==(const Gpu&) const = default;
+};
+
+// How x reaches shared memory.
+enum class XAccess {
+  copied,
+  gathered_as_it_lies,  // element by element, because this view is not aligned for copies
+  gathered,             // the same for any view, because of its type, K or a column map
+};
+
+// A table that bf16 must round is too coarse for f32 x. A second launch then adds the remainders to y.
+constexpr bool needs_remainders(const Layout& layout, DType x_type) {
+  return layout.rounds_table && x_type == DType::f32;
+}
+
+struct Problem {
+  Layout layout;
+  int64_t m;
+  DType x_type;
+  XAccess x_access;
+  bool batch_invariant;
+  int scratch_tokens;    // how many rows of x the scratch can hold
+  bool exact_y = false;  // f32, with no gate
+  int experts = 0;       // if it is routed. Then `m` counts pairs, and x is copied from their sorted rows
+  int tokens = 0;        // of a routed one: no expert has more rows, unless a token chooses it twice
+  bool skewed = false;   // to be modelled as if its nth most popular expert got 1/n as many rows as the first
+
+  // Over the weights, with so many rows in each. For a routed product these two are expectations.
+  int64_t passes(int rows) const;
+  double matrices_read() const;
+
+  bool operator==(const Problem&) const = default;
+};
+
+// Which of the two tensor-core kernels. `plain` has none.
+enum class Method { none, decode, gemm };
+
+struct Plan {
+  Kernel kernel;
+  int64_t launch_tokens;  // a larger M takes several launches
+  Method method = Method::none;
+  DecodePlan decode = {};
+  GemmPlan gemm = {};
+
+  int batch_tokens() const;
+  bool prepares_x() const { return (method == Method::gemm ? gemm.prepare_x : decode.prepare_x) != 0; }
+};
+
+inline constexpr int plain_pass_tokens = 8;
+
+// Enough to prepare x of any type.
+size_t scratch_bytes(const Layout& layout, int64_t max_m);
+
+Problem make_problem(const View& x, const Weights& w, const Epilogue& epilogue, const MatmulOptions& options);
+Problem make_routed_problem(const Stage& stage, int64_t tokens, int64_t choices, DType x_type,
+                            const MatmulOptions& options);
+
+// Whether the tensor-core kernels can copy x as it lies.
+bool is_copyable(const View& x, const Weights& w);
+
+Plan make_plan(const Problem& problem, const Gpu& gpu);
+
+// Keeps the kernel of `fixed`, its method if it has one, and its settings that are not 0.
+Plan make_plan(const Problem& problem, Gpu gpu, const Plan& fixed);
+
+// The same as make_plan, which takes longer than a launch, but from the plans that this thread has made lately.
+Plan recall_plan(const Problem& problem, const Gpu& gpu);
+
+}  // namespace nybble::impl::cuda

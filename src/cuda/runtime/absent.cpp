@@ -1,0 +1,14 @@
+// The CUDA backend of a build without CUDA.
+#include "core/error.hpp"
+#include "cuda/runtime/device.hpp"
+
+namespace nybble::impl::cuda {
+
+std::vector<DeviceInfo> list_devices() {
+  return {{NYBBLE_BACKEND_CUDA, 0, "cuda", "",
+           "nybble was built without CUDA; install the CUDA toolkit and build it again"}};
+}
+
+std::shared_ptr<const Device> open_device(const DeviceInfo& info) { fail(NYBBLE_NO_DEVICE, "{}", info.problem); }
+
+}  // namespace nybble::impl::cuda

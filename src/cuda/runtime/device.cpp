@@ -1,0 +1,305 @@
+#include "cuda/runtime/device.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+#include "core/packed.hpp"
+#include "cuda/common/prepare_x.hpp"
+#include "cuda/driver/current_device.hpp"
+#include "cuda/fallback/launch.hpp"
+#include "cuda/gemm/launch.hpp"
+#include "cuda/gemv/launch.hpp"
+#include "cuda/layout/tail.hpp"
+#include "cuda/moe/routing.hpp"
+#include "cuda/plan/text.hpp"
+
+namespace nybble::impl::cuda {
+namespace {
+
+Weights weights_of(const PackedMatrix& w, const MatmulOptions& options = {}) {
+  const bool is_owned = w.owned_blob != nullptr;
+  return {.blob = w.blob.data(),
+          .column_map = w.column_map(),
+          .layout = Layout(w.descriptor.stored),
+          .expert_pitch = static_cast<int64_t>(w.descriptor.expert_pitch()),
+          .close_scales = w.descriptor.close_scales,
+          .unchanged = is_owned || options.blob_unchanged,
+          .stamp = is_owned ? nullptr : reinterpret_cast<const Stamp*>(w.data() + w.descriptor.stamp_offset()),
+          .wanted_stamp = w.stamp};
+}
+
+// Whether it is a lone token, whose rows the decode kernel can copy as they lie.
+bool needs_no_sort(const RoutedCall& call, std::span<const Plan> plans) {
+  if (call.routes.ids.rows != 1) return false;
+  for (size_t i = 0; i < call.stages.size(); ++i) {
+    const View& x = i == 0 ? call.x : call.stages[i - 1].epilogue.y;
+    if (plans[i].method != Method::decode || !is_copyable(x, weights_of(*call.stages[i].w))) return false;
+  }
+  return true;
+}
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(const DeviceInfo& info) : Device(info), index_(info.index) {
+    const CurrentDevice current(index_);
+    // What counts is the code that runs: a build for sm_80 alone has no Hopper instructions, even on a Hopper.
+    gpu_ = {.best_kernel = load_plain_kernels(),
+            .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+            .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+            .memory_bytes_per_clock = memory_bytes_per_clock()};
+    load_routing_kernels();
+    if (gpu_.best_kernel == Kernel::plain) return;
+    load_prepare_kernels();
+    const int max_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+    load_decode_kernels(max_shared_bytes);
+    load_gemm_kernels(max_shared_bytes, gpu_.best_kernel == Kernel::hopper);
+  }
+
+  void* allocate(size_t bytes) const override {
+    const CurrentDevice current(index_);
+    void* memory = nullptr;
+    const cudaError_t status = cudaMalloc(&memory, bytes);
+    check(status, fmt::format("allocating {} bytes on {}", bytes, info().name).c_str());
+    return memory;
+  }
+  void free(void* memory) const noexcept override {
+    try {
+      const CurrentDevice current(index_);
+      cudaFree(memory);
+    } catch (const Error&) {  // the device is lost or the process is ending, and the memory has gone with it
+    }
+  }
+  void write(const Memory& memory, const void* from, void* stream) const override {
+    copy(memory.data(), from, memory.bytes, cudaMemcpyHostToDevice, static_cast<cudaStream_t>(stream));
+  }
+  void read(const Memory& memory, void* to, void* stream) const override {
+    copy(to, memory.data(), memory.bytes, cudaMemcpyDeviceToHost, static_cast<cudaStream_t>(stream));
+  }
+
+  size_t layout_bytes(const Format& stored) const override { return Layout(stored).bytes(); }
+  void lay_out(const QuantizedMatrix& stored, BlobWriter& blob, const Threads& threads) const override {
+    cuda::lay_out(stored, blob, threads);
+  }
+  void read_layout(const std::byte* layout, QuantizedMatrix& stored, const Threads& threads) const override {
+    cuda::read_layout(layout, stored, threads);
+  }
+  bool has_close_scales(const QuantizedMatrix& matrix) const override { return cuda::has_close_scales(matrix); }
+
+  void dequantize(const PackedMatrix& w, const View& weights, void* stream, const Threads& /*threads*/) const override {
+    const CurrentDevice current(index_);
+    require_on_device("the blob", w.blob.data(), stream);
+    require_on_device("the weights' view", weights.data, stream);
+    launch_dequantize(weights_of(w), w.descriptor.gate, weights, static_cast<cudaStream_t>(stream));
+  }
+
+  void matmul(const View& x, const PackedMatrix& w, const Epilogue& epilogue,
+              const MatmulOptions& options) const override {
+    const CurrentDevice current(index_);
+    if (!w.owned_blob) require_on_device("the blob", w.blob.data(), options.stream);
+    require_on_device("x", x.data, options.stream);
+    require_on_device("y", epilogue.y.data, options.stream);
+    require_on_device("c", epilogue.c.data, options.stream);
+    require_on_device("the bias", epilogue.bias.data, options.stream);
+
+    const Weights weights = weights_of(w, options);
+    const Problem problem = make_problem(x, weights, epilogue, options);
+    const Plan plan = plan_for(problem, w);
+    if (plan.prepares_x()) require_on_device("the scratch", options.scratch.data(), options.stream);
+    auto* stream = static_cast<cudaStream_t>(options.stream);
+    const bool overlap = options.overlap_launches && has_clusters(plan.kernel);
+    for (int64_t first = 0; first < x.rows; first += plan.launch_tokens) {
+      const int64_t count = std::min(plan.launch_tokens, x.rows - first);
+      View rows = x.slice_rows(first, count);
+      const Epilogue ending = epilogue.slice_rows(first, count);
+      if (plan.prepares_x()) {
+        rows = launch_prepare(rows, weights, options.scratch.data(), gpu_.multiprocessors, overlap, stream);
+      }
+      launch_product(rows, weights, ending, {}, plan, overlap, stream);
+    }
+  }
+
+  size_t scratch_bytes(const PackedMatrix& w, int64_t max_m, const MatmulOptions& /*options*/) const override {
+    return gpu_.best_kernel == Kernel::plain ? 0 : cuda::scratch_bytes(Layout(w.descriptor.stored), max_m);
+  }
+
+  void check_routed(const RoutedCall& call, const MatmulOptions& options) const override {
+    const CurrentDevice current(index_);
+    require_on_device("x", call.x.data, options.stream);
+    require_on_device("y", call.epilogue.y.data, options.stream);
+    require_on_device("c", call.epilogue.c.data, options.stream);
+    require_on_device("the array of ids", call.routes.ids.data, options.stream);
+    require_on_device("the array of weights", call.routes.weights.data, options.stream);
+    require_on_device("the scratch", options.scratch.data(), options.stream);
+    for (const Stage& stage : call.stages) {
+      if (!stage.w->owned_blob) require_on_device("the blob", stage.w->blob.data(), options.stream);
+      require_on_device("the bias", stage.epilogue.bias.data, options.stream);
+    }
+  }
+
+  void multiply_routed(const RoutedCall& call, const MatmulOptions& options) const override {
+    const CurrentDevice current(index_);
+    const auto pairs = static_cast<int>(call.routes.pairs());
+    Sorting sorting(options.scratch.data(), pairs, static_cast<int>(call.stages[0].w->descriptor.experts));
+    std::array<Plan, Sorting::max_stages> plans{};
+    std::array<Batches, Sorting::max_stages> batches;
+    bool overlap = options.overlap_launches;
+    for (int i = 0; i < std::ssize(call.stages); ++i) {
+      const Stage& stage = call.stages[i];
+      plans[i] = plan_for(
+          make_routed_problem(stage, call.routes.ids.rows, call.routes.ids.columns, call.x.dtype, options), *stage.w);
+      batches[i] = sorting.make_table(i, plans[i].batch_tokens());
+      overlap = overlap && has_clusters(plans[i].kernel);
+    }
+
+    auto* stream = static_cast<cudaStream_t>(options.stream);
+    LoneToken lone;
+    if (needs_no_sort(call, plans)) {
+      lone = {reinterpret_cast<const int*>(call.routes.ids.data), sorting.experts};
+    } else {
+      launch_sort(call, sorting, overlap, stream);
+    }
+    View x = call.x;
+    for (int i = 0; i < std::ssize(call.stages); ++i) {
+      const Weights weights = weights_of(*call.stages[i].w, options);
+      if (lone.ids != nullptr) {
+        batches[i] = {.capacity = pairs, .lone = lone, .follows_router = i == 0};
+      } else if (plans[i].method == Method::none) {
+        batches[i].rows = i == 0 ? sorting.rows : nullptr;
+      } else if (i == 0 || !is_copyable(x, weights)) {
+        x = launch_place_rows(x, i > 0, weights, sorting, options.scratch.data() + Sorting::bytes(pairs), overlap,
+                              stream);
+      }
+      launch_product(x, weights, call.stages[i].epilogue, batches[i], plans[i], overlap, stream);
+      x = call.stages[i].epilogue.y;
+    }
+    launch_combine(call, sorting, lone, overlap, stream);
+  }
+
+  size_t routing_bytes(std::span<const Stage> stages, int64_t pairs, DType x_type) const override {
+    int64_t columns = 0;
+    for (const Stage& stage : stages) columns = std::max(columns, prepared_columns(Layout(stage.w->descriptor.stored)));
+    return Sorting::bytes(pairs) + pairs * columns * size_of(x_type);
+  }
+
+  std::span<const char* const> kernel_names() const override {
+    return std::span(cuda::kernel_names).subspan(static_cast<size_t>(gpu_.best_kernel));
+  }
+  std::string describe_plan(const View& x, const PackedMatrix& w, const MatmulOptions& options) const override {
+    return describe(plan_for(make_problem(x, weights_of(w), {.y = x, .gate = w.descriptor.gate}, options), w));
+  }
+  std::string describe_routed_plan(const View& x, int64_t choices, const PackedMatrix& w,
+                                   const MatmulOptions& options) const override {
+    const Stage stage{&w, {.y = x, .gate = w.descriptor.gate}};
+    return describe(plan_for(make_routed_problem(stage, x.rows, choices, x.dtype, options), w));
+  }
+
+ private:
+  int attribute(cudaDeviceAttr which) const {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, which, index_), "asking for the device's properties");
+    return value;
+  }
+
+  // Memory moves data twice a clock. Some integrated GPUs report no clock for it.
+  int memory_bytes_per_clock() const {
+    const int64_t bytes_per_millisecond =
+        int64_t{attribute(cudaDevAttrMemoryClockRate)} * 2 * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
+    constexpr int64_t least = 64;
+    return static_cast<int>(std::max(least, bytes_per_millisecond / std::max(1, attribute(cudaDevAttrClockRate))));
+  }
+
+  void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind direction, cudaStream_t stream) const {
+    const CurrentDevice current(index_);
+    require_on_device("the device memory", direction == cudaMemcpyHostToDevice ? to : from, stream);
+    check(cudaMemcpyAsync(to, from, bytes, direction, stream), "copying between host and device");
+    check(cudaStreamSynchronize(stream), "waiting for the stream");
+  }
+
+  // A kernel that touches a host address takes the caller's whole context down with it, so it is worth asking first.
+  void require_on_device(const char* name, const void* pointer, void* stream) const {
+    if (pointer == nullptr) return;
+    cudaPointerAttributes memory{};
+    check(cudaPointerGetAttributes(&memory, pointer), "looking up an address");
+    if (memory.type == cudaMemoryTypeUnregistered) {
+      // Memory that a graph allocates for itself may not exist until the graph runs.
+      cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+      check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &capture), "looking at the stream");
+      require(capture != cudaStreamCaptureStatusNone, "{} is in host memory; it must be on {}", name, info().name);
+    }
+    require(memory.type != cudaMemoryTypeDevice || memory.device == index_, "{} is on cuda:{}; it must be on {}", name,
+            memory.device, info().name);
+  }
+
+  void launch_product(const View& x, Weights w, const Epilogue& epilogue, const Batches& batches, const Plan& plan,
+                      bool overlap, cudaStream_t stream) const {
+    if (plan.method == Method::none) return launch_plain(x, w, epilogue, batches, stream);
+    const auto launch_with = [&](const Epilogue& ending) {
+      if (plan.method == Method::decode) return launch_decode(x, w, ending, batches, plan, overlap, stream);
+      launch_gemm(x, w, ending, batches, plan, gpu_.multiprocessors, overlap, stream);
+    };
+    launch_with(epilogue);
+    w.remainders = needs_remainders(w.layout, x.dtype);
+    if (w.remainders) launch_with({.y = epilogue.y, .c = epilogue.y, .alpha = epilogue.alpha, .beta = 1});
+  }
+
+  Plan plan_for(const Problem& problem, const PackedMatrix& w) const {
+    return w.forced ? make_plan(problem, gpu_, read_forced(*w.forced)) : recall_plan(problem, gpu_);
+  }
+
+  int index_;
+  Gpu gpu_{};
+};
+
+// Only the driver knows whether it can translate code for an older GPU, and asking it takes a context.
+bool kernels_load(int index) {
+  try {
+    const CurrentDevice current(index);
+    load_plain_kernels();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+DeviceInfo describe_device(int index) {
+  DeviceInfo info{NYBBLE_BACKEND_CUDA, index, fmt::format("cuda:{}", index), "", ""};
+  cudaDeviceProp properties{};
+  if (const cudaError_t status = cudaGetDeviceProperties(&properties, index); status != cudaSuccess) {
+    info.problem = cudaGetErrorString(status);
+    return info;
+  }
+  const int architecture = properties.major * 10 + properties.minor;
+  info.description = fmt::format("{}, sm_{}, {} multiprocessors, {} GiB", properties.name, architecture,
+                                 properties.multiProcessorCount, properties.totalGlobalMem >> 30);
+  if (!is_compiled_for(architecture) && !kernels_load(index)) {
+    info.problem = fmt::format("this build has no code for sm_{0}; add {0} to CMAKE_CUDA_ARCHITECTURES (75 or later)",
+                               architecture);
+  }
+  return info;
+}
+
+std::string why_no_devices(cudaError_t status) {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return "no NVIDIA driver is installed";
+  if (status != cudaErrorInsufficientDriver) return cudaGetErrorString(status);
+  return fmt::format("the NVIDIA driver supports CUDA {}, and this build needs {}", driver / 1000,
+                     CUDART_VERSION / 1000);
+}
+
+}  // namespace
+
+std::vector<DeviceInfo> list_devices() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status != cudaSuccess || count == 0) {
+    return {{NYBBLE_BACKEND_CUDA, 0, "cuda", "", why_no_devices(status == cudaSuccess ? cudaErrorNoDevice : status)}};
+  }
+  std::vector<DeviceInfo> devices(count);
+  for (int index = 0; index < count; ++index) devices[index] = describe_device(index);
+  return devices;
+}
+
+std::shared_ptr<const Device> open_device(const DeviceInfo& info) { return std::make_shared<CudaDevice>(info); }
+
+}  // namespace nybble::impl::cuda
