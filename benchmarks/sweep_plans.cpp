@@ -60,23 +60,23 @@ void check(cudaError_t status) {
 
 // Many of these cannot run, and the planner completes the others. Left out are splits of K that only add waves.
 std::vector<std::string> candidates(const std::string& kernel, int64_t n, int64_t m) {
-  int multiprocessors = 0;
-  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+  int sms = 0;
+  check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, 0));
   std::vector<std::string> plans;
-  for (int split = 1; split <= 8; ++split) {
-    for (int phases = 1; phases <= 8 && m <= 48; phases *= 2) {
-      for (int strips = 1; strips * phases <= 8; ++strips) {
-        plans.push_back(fmt::format("{} split={} strips={} phases={}", kernel, split, strips, phases));
+  for (int split_k = 1; split_k <= 8; ++split_k) {
+    for (int k_warps = 1; k_warps <= 8 && m <= 48; k_warps *= 2) {
+      for (int cta_strips = 1; cta_strips * k_warps <= 8; ++cta_strips) {
+        plans.push_back(fmt::format("{} split_k={} cta_strips={} k_warps={}", kernel, split_k, cta_strips, k_warps));
       }
     }
-    for (const int slab : {16, 32, 64, 128, 192, 256}) {
-      if (m <= 16 || slab >= 2 * m || slab * 16 <= m) continue;
-      for (const auto& [tiles, warpgroups] : {std::pair{1, 1}, {1, 2}, {1, 3}, {1, 4}, {2, 1}, {2, 2}}) {
-        const int64_t blocks = (n / (int64_t{64} * tiles * warpgroups) + 1) * ((m - 1) / slab + 1) * split;
-        for (int residents = 1; residents <= 3; ++residents) {
-          if (split > 1 && blocks > int64_t{residents + 1} * multiprocessors) continue;
-          plans.push_back(fmt::format("{} slab={} tiles={} warpgroups={} split={} residents={}", kernel, slab, tiles,
-                                      warpgroups, split, residents));
+    for (const int block_m : {16, 32, 64, 128, 192, 256}) {
+      if (m <= 16 || block_m >= 2 * m || block_m * 16 <= m) continue;
+      for (const auto& [warp_tiles, warpgroups] : {std::pair{1, 1}, {1, 2}, {1, 3}, {1, 4}, {2, 1}, {2, 2}}) {
+        const int64_t ctas = (n / (int64_t{64} * warp_tiles * warpgroups) + 1) * ((m - 1) / block_m + 1) * split_k;
+        for (int ctas_per_sm = 1; ctas_per_sm <= 3; ++ctas_per_sm) {
+          if (split_k > 1 && ctas > int64_t{ctas_per_sm + 1} * sms) continue;
+          plans.push_back(fmt::format("{} block_m={} warp_tiles={} warpgroups={} split_k={} ctas_per_sm={}", kernel,
+                                      block_m, warp_tiles, warpgroups, split_k, ctas_per_sm));
         }
       }
     }

@@ -201,20 +201,20 @@ void bind_products(nb::module_& module) {
         matmul(view_of(x), w, view_of(y), options_of(options));
       },
       WithoutGil());
-  module.def("routed_scratch_bytes", [](const std::vector<PackedMatrix>& stages, int64_t tokens, int64_t choices) {
-    return stages.size() == 1 ? routed_scratch_bytes(stages[0], tokens, choices)
-                              : expert_block_scratch_bytes({stages.at(0), stages.at(1)}, tokens, choices);
+  module.def("routed_scratch_bytes", [](const std::vector<PackedMatrix>& products, int64_t tokens, int64_t choices) {
+    return products.size() == 1 ? routed_scratch_bytes(products[0], tokens, choices)
+                                : expert_block_scratch_bytes({products.at(0), products.at(1)}, tokens, choices);
   });
   module.def(
       "multiply_routed",
-      [](const PyView& x, const std::vector<PackedMatrix>& stages, const std::vector<std::optional<PyView>>& biases,
+      [](const PyView& x, const std::vector<PackedMatrix>& products, const std::vector<std::optional<PyView>>& biases,
          const PyRouting& routing, const PyView& y, const PyOptions& given) {
         MatmulOptions options = options_of(given);
-        if (stages.size() == 1) {
+        if (products.size() == 1) {
           options.bias = view_of(biases.at(0));
-          return routed_matmul(view_of(x), stages[0], routing_of(routing), view_of(y), options);
+          return routed_matmul(view_of(x), products[0], routing_of(routing), view_of(y), options);
         }
-        expert_block(view_of(x), {stages.at(0), stages.at(1), view_of(biases.at(0)), view_of(biases.at(1))},
+        expert_block(view_of(x), {products.at(0), products.at(1), view_of(biases.at(0)), view_of(biases.at(1))},
                      routing_of(routing), view_of(y), options);
       },
       WithoutGil());

@@ -12,7 +12,7 @@
 
 namespace nybble {
 
-// A stretch of device memory.
+// A range of device memory.
 struct Memory {
   void* data = nullptr;
   size_t bytes = 0;

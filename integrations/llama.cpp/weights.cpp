@@ -1,4 +1,4 @@
-// A buffer is plain memory for most tensors. One that can be packed is kept only in that form: its stretch of the
+// A buffer is plain memory for most tensors. One that can be packed is kept only in that form: its range of the
 // buffer is never touched, and so takes no pages.
 #include "weights.hpp"
 

@@ -80,7 +80,7 @@ def matmul(
 
 def _multiply_routed(
     x: Any,
-    stages: list[PackedMatrix],
+    products: list[PackedMatrix],
     biases: list[Any],
     ids: Any,
     weights: Any,
@@ -88,11 +88,11 @@ def _multiply_routed(
     batch_invariant: bool,
     activations: Activations,
 ) -> Any:
-    for w in stages:
+    for w in products:
         _require_packed(w)
     framework = framework_of("x", x)
     framework.require_no_tangents()
-    device = stages[0]._device
+    device = products[0]._device
     alive: list[Any] = []
     x_view = framework.view("x", x, device, alive)
     framework_of("ids", ids)
@@ -101,15 +101,15 @@ def _multiply_routed(
     if x.shape[:-1] not in (ids.shape[:-1], ids.shape):
         raise ValueError(f"x is {tuple(x.shape)} and ids {tuple(ids.shape)}; x needs a row for each token or each id")
     if dtype_name(ids.dtype) == "int64":
-        ids = ids.clip(-1, stages[0].experts)  # or one far outside the stack would wrap into it
+        ids = ids.clip(-1, products[0].experts)  # or one far outside the stack would wrap into it
     ids = framework.dense("ids", ids, "int32", device)
     if weights is not None:
         weights = framework.dense("weights", weights, "float32", device)
         if weights.shape != ids.shape:
             raise ValueError(f"weights is {tuple(weights.shape)} and ids {tuple(ids.shape)}; they must agree")
-    y = framework.empty(x, (*(ids.shape if weights is None else ids.shape[:-1]), stages[-1].outputs), dtype)
+    y = framework.empty(x, (*(ids.shape if weights is None else ids.shape[:-1]), products[-1].outputs), dtype)
     tokens, choices = math.prod(ids.shape[:-1]), ids.shape[-1]
-    handles = [w._handle for w in stages]
+    handles = [w._handle for w in products]
     scratch = _scratch(framework, x, _core.routed_scratch_bytes(handles, tokens, choices), alive)
     activations_code = choose("activations", activations, _ACTIVATIONS)
     if tokens > 0:
@@ -129,7 +129,7 @@ def _multiply_routed(
                 batch_invariant,
                 framework.threads(),
                 activations_code,
-                stages[0]._unchanged and stages[-1]._unchanged,
+                products[0]._unchanged and products[-1]._unchanged,
             ),
         )
     return y
@@ -164,5 +164,5 @@ def expert_block(
     activations: Activations = "int16",
 ) -> SameArray:
     """As `routed_matmul`, through gate and up and then down."""
-    stages, biases = [layer.gate_up, layer.down], [layer.gate_up_bias, layer.down_bias]
-    return _multiply_routed(x, stages, biases, ids, weights, dtype, batch_invariant, activations)  # type: ignore[no-any-return]
+    products, biases = [layer.gate_up, layer.down], [layer.gate_up_bias, layer.down_bias]
+    return _multiply_routed(x, products, biases, ids, weights, dtype, batch_invariant, activations)  # type: ignore[no-any-return]

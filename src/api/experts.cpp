@@ -28,14 +28,14 @@ Routes read_routes(const nybble_routing& routing, Addressing addressing) {
           routing.weights != nullptr ? array("the array of weights", routing.weights, routing.weights_offset) : View{}};
 }
 
-Stage read_stage(const nybble_packed* handle, const nybble_view* bias) {
+RoutedProduct read_product(const nybble_packed* handle, const nybble_view* bias) {
   const PackedMatrix& w = matrix_of(handle);
-  Stage stage{&w, {.gate = w.descriptor.gate}};
+  RoutedProduct product{&w, {.gate = w.descriptor.gate}};
   if (bias != nullptr) {
-    stage.epilogue.bias = read_view("the bias", bias, Types::kernel, w.device->addressing());
-    require_shape("the bias", stage.epilogue.bias, w.descriptor.experts, w.descriptor.original.n);
+    product.epilogue.bias = read_view("the bias", bias, Types::kernel, w.device->addressing());
+    require_shape("the bias", product.epilogue.bias, w.descriptor.experts, w.descriptor.original.n);
   }
-  return stage;
+  return product;
 }
 
 void require_matching(const PackedMatrix& first, const PackedMatrix& down) {
@@ -51,30 +51,30 @@ void require_matching(const PackedMatrix& first, const PackedMatrix& down) {
           down.descriptor.original.k);
 }
 
-std::array<Stage, 2> read_layer(const nybble_expert_layer* layer) {
+std::array<RoutedProduct, 2> read_layer(const nybble_expert_layer* layer) {
   const nybble_expert_layer both = read_struct("the layer", layer);
-  const std::array stages{read_stage(both.gate_up, both.gate_up_bias), read_stage(both.down, both.down_bias)};
-  require_matching(*stages[0].w, *stages[1].w);
-  return stages;
+  const std::array products{read_product(both.gate_up, both.gate_up_bias), read_product(both.down, both.down_bias)};
+  require_matching(*products[0].w, *products[1].w);
+  return products;
 }
 
 // No option changes it, but they are checked like those of a call.
-size_t scratch_for(std::span<const Stage> stages, int64_t max_tokens, int64_t choices,
+size_t scratch_for(std::span<const RoutedProduct> products, int64_t max_tokens, int64_t choices,
                    const nybble_matmul_options* options) {
   require_routable(max_tokens, choices);
   read_options(options_or_defaults(options));
-  return routed_scratch_bytes(stages, max_tokens, choices, DType::f32, DType::f32);
+  return routed_scratch_bytes(products, max_tokens, choices, DType::f32, DType::f32);
 }
 
-void run(const nybble_view* x_view, std::span<Stage> stages, const nybble_routing* routing, const nybble_view* y_view,
-         const nybble_matmul_options& given) {
-  const Addressing addressing = stages[0].w->device->addressing();
+void run(const nybble_view* x_view, std::span<RoutedProduct> products, const nybble_routing* routing,
+         const nybble_view* y_view, const nybble_matmul_options& given) {
+  const Addressing addressing = products[0].w->device->addressing();
   const Routes routes = read_routes(read_struct("the routing", routing), addressing);
   const View x = read_view("x", x_view, Types::kernel, addressing);
   const View y = read_view("y", y_view, Types::kernel, addressing);
   const View c = given.c != nullptr ? read_view("c", given.c, Types::kernel, addressing) : View{};
-  require_shape("x", x, x.rows == routes.pairs() ? x.rows : routes.ids.rows, stages[0].w->descriptor.original.k);
-  require_shape("y", y, routes.pairs() / routes.summed(), stages.back().w->descriptor.outputs());
+  require_shape("x", x, x.rows == routes.pairs() ? x.rows : routes.ids.rows, products[0].w->descriptor.original.k);
+  require_shape("y", y, routes.pairs() / routes.summed(), products.back().w->descriptor.outputs());
   const Epilogue epilogue = make_epilogue(y, given.alpha, given.beta, given.c != nullptr ? &c : nullptr);
   const MatmulOptions options = read_options(given);
 
@@ -86,12 +86,12 @@ void run(const nybble_view* x_view, std::span<Stage> stages, const nybble_routin
   require_unwritten("x", x);
   require_unwritten("the array of ids", routes.ids);
   require_unwritten("the array of weights", routes.weights);
-  for (const Stage& stage : stages) {
-    require_unwritten("the packed matrix", memory_view(stage.w->blob, addressing));
-    require_unwritten("the bias", stage.epilogue.bias);
+  for (const RoutedProduct& product : products) {
+    require_unwritten("the packed matrix", memory_view(product.w->blob, addressing));
+    require_unwritten("the bias", product.epilogue.bias);
   }
   require(!overlap(scratch, y) && !overlap(scratch, c), "the scratch overlaps y or c; it must share no memory");
-  if (!x.empty()) multiply_routed({x, routes, stages, epilogue}, options);
+  if (!x.empty()) multiply_routed({x, routes, products, epilogue}, options);
 }
 
 }  // namespace
@@ -103,8 +103,8 @@ nybble_status nybble_routed_matmul(const nybble_view* x, const nybble_packed* w,
                                    const nybble_view* y, const nybble_matmul_options* options) {
   return guarded([&] {
     const auto given = options_or_defaults(options);
-    std::array stages{read_stage(w, given.bias)};
-    run(x, stages, routing, y, given);
+    std::array products{read_product(w, given.bias)};
+    run(x, products, routing, y, given);
   });
 }
 
@@ -113,15 +113,15 @@ nybble_status nybble_expert_block(const nybble_view* x, const nybble_expert_laye
   return guarded([&] {
     const auto given = options_or_defaults(options);
     require(given.bias == nullptr, "the options have a bias; a block takes its two in the layer");
-    std::array stages = read_layer(layer);
-    run(x, stages, routing, y, given);
+    std::array products = read_layer(layer);
+    run(x, products, routing, y, given);
   });
 }
 
 nybble_status nybble_routed_scratch_bytes(const nybble_packed* w, int64_t max_tokens, int64_t choices,
                                           const nybble_matmul_options* options, size_t* bytes) {
   return guarded([&] {
-    *not_null("bytes", bytes) = scratch_for(std::array{read_stage(w, nullptr)}, max_tokens, choices, options);
+    *not_null("bytes", bytes) = scratch_for(std::array{read_product(w, nullptr)}, max_tokens, choices, options);
   });
 }
 
@@ -139,7 +139,7 @@ nybble_status nybble_unstable_routed_plan(const nybble_packed* w, int64_t tokens
     View x =
         make_view("x", {sizeof(nybble_view), nullptr, dtype, 0, matrix.descriptor.original.k, NYBBLE_CONTIGUOUS, 0},
                   Types::kernel, Addressing::pointers);
-    x.rows = turn_tokens(tokens, choices);
+    x.rows = micro_batch_tokens(tokens, choices);
     const MatmulOptions given = read_options(options_or_defaults(options));
     text = x.empty() ? "none" : matrix.device->describe_routed_plan(x, choices, matrix, given);
     *not_null("plan", plan) = text.c_str();

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "core/error.hpp"
-#include "core/riffle.hpp"
+#include "core/transpose.hpp"
 
 namespace nybble::impl {
 namespace {
@@ -81,14 +81,14 @@ ColumnMap map_columns(const QuantizedMatrix& matrix, const Format& stored) {
 QuantizedMatrix to_stored_order(const QuantizedMatrix& matrix, const Format& stored, const ColumnMap& map,
                                 const Threads& threads) {
   QuantizedMatrix result(stored);
-  // A band of rows is transposed, so that one cache line holds an input's codes in all of them.
+  // A block of rows is transposed, so that one cache line holds an input's codes in all of them.
   using Column = std::array<Lanes<uint16_t>, 4>;
-  constexpr int64_t band = sizeof(Column);
+  constexpr int64_t block_rows = sizeof(Column);
   const int64_t from_pairs = matrix.format.code_row_bytes();
   const int64_t to_pairs = stored.code_row_bytes();
-  threads.for_each(ceil_div(stored.n, band), band * stored.k, [&](int64_t index) {
-    const int64_t first = index * band;
-    const int64_t rows = std::min(band, stored.n - first);
+  threads.for_each(ceil_div(stored.n, block_rows), block_rows * stored.k, [&](int64_t index) {
+    const int64_t first = index * block_rows;
+    const int64_t rows = std::min(block_rows, stored.n - first);
     std::vector<Column> from(from_pairs);
     std::vector<Column> to(to_pairs);
     const auto codes = [&from](int32_t input) {
@@ -97,13 +97,13 @@ QuantizedMatrix to_stored_order(const QuantizedMatrix& matrix, const Format& sto
       for (auto& lanes : column) lanes.values = lanes.values >> (input & 1) * 4 & 0x0f0f;
       return column;
     };
-    transpose<uint8_t>(matrix.code_row(first), from_pairs, rows, from_pairs, from.data(), band);
+    transpose<uint8_t>(matrix.code_row(first), from_pairs, rows, from_pairs, from.data(), block_rows);
     for (int64_t pair = 0; pair < to_pairs; ++pair) {
       const Column low = codes(map.inputs[2 * pair]);
       const Column high = codes(map.inputs[2 * pair + 1]);
       for (size_t i = 0; i < low.size(); ++i) to[pair][i].values = low[i].values | high[i].values << 4;
     }
-    transpose<uint8_t>(to.data(), band, to_pairs, rows, result.code_row(first), to_pairs);
+    transpose<uint8_t>(to.data(), block_rows, to_pairs, rows, result.code_row(first), to_pairs);
     result.take_groups(first, rows, matrix, map.groups);
   });
   return result;

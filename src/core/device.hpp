@@ -62,11 +62,11 @@ class Device {
                       const MatmulOptions& options) const = 0;
   virtual size_t scratch_bytes(const PackedMatrix& w, int64_t max_m, const MatmulOptions& options) const = 0;
 
-  // Before any turn of a call writes y.
+  // Before any micro-batch of a call writes y.
   virtual void check_routed(const RoutedCall& /*call*/, const MatmulOptions& /*options*/) const {}
   // The call has at most max_pairs, and the scratch is aligned and has `routing_bytes`.
   virtual void multiply_routed(const RoutedCall& call, const MatmulOptions& options) const = 0;
-  virtual size_t routing_bytes(std::span<const Stage> stages, int64_t pairs, DType x_type) const = 0;
+  virtual size_t routing_bytes(std::span<const RoutedProduct> products, int64_t pairs, DType x_type) const = 0;
 
   // For tests and benchmarks. The usual kernel comes first.
   virtual std::span<const char* const> kernel_names() const = 0;

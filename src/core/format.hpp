@@ -95,7 +95,7 @@ struct Format {
     const auto combine = [&](Plane coarse, Plane fine) {
       if (!has_subscales()) return load(scale_type, locate(coarse, group), 0);
       const float shared = load(scale_type, locate(coarse, group / scale_span), 0);
-      const float own = decode(subscale, *locate(fine, group));
+      const float own = subscale_value(subscale, *locate(fine, group));
       return scales_divide ? own / shared : own * shared;
     };
     const float scale = combine(scale_plane, subscale_plane);

@@ -63,7 +63,7 @@ void finish(const Epilogue& epilogue, int64_t token, int64_t output, Real sum) {
   store(epilogue.y.dtype, epilogue.y.row(token), output, value);
 }
 
-// In float64, from the exactly decoded weights.
+// In float64, from the exactly dequantized weights.
 void reference_matmul(const View& x, const QuantizedMatrix& w, const Epilogue& epilogue, const Threads& threads);
 
 }  // namespace nybble::impl

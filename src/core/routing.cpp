@@ -8,8 +8,8 @@
 namespace nybble::impl {
 namespace {
 
-View results_of(const Stage& stage, int64_t pairs, DType dtype) {
-  const int64_t outputs = stage.w->descriptor.outputs();
+View results_of(const RoutedProduct& product, int64_t pairs, DType dtype) {
+  const int64_t outputs = product.w->descriptor.outputs();
   return {nullptr, dtype, pairs, outputs, round_up<int64_t>(outputs, 8)};
 }
 
@@ -19,13 +19,13 @@ size_t bytes_of(const View& results) {
 
 }  // namespace
 
-size_t routed_scratch_bytes(std::span<const Stage> stages, int64_t tokens, int64_t choices, DType x_type,
+size_t routed_scratch_bytes(std::span<const RoutedProduct> products, int64_t tokens, int64_t choices, DType x_type,
                             DType y_type) {
-  const int64_t pairs = turn_tokens(tokens, choices) * choices;
+  const int64_t pairs = micro_batch_tokens(tokens, choices) * choices;
   if (pairs == 0) return 0;
-  size_t bytes = scratch_alignment + stages[0].w->device->routing_bytes(stages, pairs, x_type);
-  for (const Stage& stage : stages)
-    bytes += bytes_of(results_of(stage, pairs, &stage == &stages.back() ? y_type : x_type));
+  size_t bytes = scratch_alignment + products[0].w->device->routing_bytes(products, pairs, x_type);
+  for (const RoutedProduct& product : products)
+    bytes += bytes_of(results_of(product, pairs, &product == &products.back() ? y_type : x_type));
   return bytes;
 }
 
@@ -33,20 +33,21 @@ void multiply_routed(const RoutedCall& call, const MatmulOptions& options) {
   const Routes& routes = call.routes;
   const int64_t tokens = routes.ids.rows;
   const int64_t choices = routes.ids.columns;
-  const size_t needed = routed_scratch_bytes(call.stages, tokens, choices, call.x.dtype, call.epilogue.y.dtype);
+  const size_t needed = routed_scratch_bytes(call.products, tokens, choices, call.x.dtype, call.epilogue.y.dtype);
   require(options.scratch.bytes >= needed, "the scratch has {} bytes, and this call needs {}; see {}_scratch_bytes",
-          options.scratch.bytes, needed, call.stages.size() == 1 ? "routed" : "expert_block");
+          options.scratch.bytes, needed, call.products.size() == 1 ? "routed" : "expert_block");
 
-  const Device& device = *call.stages[0].w->device;
+  const Device& device = *call.products[0].w->device;
   device.check_routed(call, options);
   const View scratch = memory_view(options.scratch, device.addressing());
-  const int64_t turn = turn_tokens(tokens, choices);
-  for (int64_t first = 0; first < tokens; first += turn) {
-    const int64_t count = std::min(turn, tokens - first);
+  const int64_t micro_batch = micro_batch_tokens(tokens, choices);
+  for (int64_t first = 0; first < tokens; first += micro_batch) {
+    const int64_t count = std::min(micro_batch, tokens - first);
     size_t used = -scratch.position() % scratch_alignment;
-    for (Stage& stage : call.stages) {
-      View& y = stage.epilogue.y;
-      y = results_of(stage, count * choices, &stage == &call.stages.back() ? call.epilogue.y.dtype : call.x.dtype);
+    for (RoutedProduct& product : call.products) {
+      View& y = product.epilogue.y;
+      y = results_of(product, count * choices,
+                     &product == &call.products.back() ? call.epilogue.y.dtype : call.x.dtype);
       y.data = scratch.data + used;
       y.buffer = scratch.buffer;
       used += bytes_of(y);
@@ -60,7 +61,7 @@ void multiply_routed(const RoutedCall& call, const MatmulOptions& options) {
     const View weights = routes.weights.empty() ? View{} : routes.weights.slice_rows(first, count);
     device.multiply_routed({call.x.slice_rows(first * x_rows, count * x_rows),
                             {routes.ids.slice_rows(first, count), weights},
-                            call.stages,
+                            call.products,
                             call.epilogue.slice_rows(first * y_rows, count * y_rows)},
                            with_the_rest);
   }

@@ -1,6 +1,6 @@
 // Products whose rows each go to an expert. Every backend works in the same three steps:
 //
-//   x ─ one or two stages ─▶ a row for each pair, in scratch, in any order ─ combine ─▶ y
+//   x ─ one or two products ─▶ a row for each pair, in scratch, in any order ─ combine ─▶ y
 //
 // A pair is a token and one of its choices.
 #pragma once
@@ -17,14 +17,14 @@ struct PackedMatrix;
 inline constexpr int64_t max_experts = 1024;
 inline constexpr int64_t max_choices = 1024;
 
-// More are taken in turns. This bounds the scratch, and keeps every grid within its limits.
+// More are taken in micro-batches. This bounds the scratch, and keeps every grid within its limits.
 inline constexpr int64_t max_pairs = 1 << 15;
-constexpr int64_t turn_tokens(int64_t tokens, int64_t choices) { return std::min(tokens, max_pairs / choices); }
+constexpr int64_t micro_batch_tokens(int64_t tokens, int64_t choices) { return std::min(tokens, max_pairs / choices); }
 
 // Of each array in the scratch.
 inline constexpr size_t scratch_alignment = 256;
 
-struct Stage {
+struct RoutedProduct {
   const PackedMatrix* w = nullptr;
   Epilogue epilogue = {};  // its bias has a row for each expert, and its y rows padded to eight elements
 };
@@ -44,13 +44,14 @@ struct RoutedCall {
 
   View x;
   Routes routes;
-  std::span<Stage> stages;
+  std::span<RoutedProduct> products;
   Epilogue epilogue;  // without a bias or a gate
 };
 
-size_t routed_scratch_bytes(std::span<const Stage> stages, int64_t tokens, int64_t choices, DType x_type, DType y_type);
+size_t routed_scratch_bytes(std::span<const RoutedProduct> products, int64_t tokens, int64_t choices, DType x_type,
+                            DType y_type);
 
-// Gives the stages their places in the scratch, and the device the rest.
+// Gives the products their places in the scratch, and the device the rest.
 void multiply_routed(const RoutedCall& call, const MatmulOptions& options);
 
 }  // namespace nybble::impl

@@ -28,7 +28,7 @@ inline float e4m3_to_float(uint8_t bits) { return f16_to_float(e4m3_as_small_f16
 // 2^(bits - 127), which for 0 is subnormal and for 255 infinite.
 inline float e8m0_to_float(uint8_t bits) { return std::bit_cast<float>(bits == 0 ? 1 << 22 : int32_t{bits} << 23); }
 
-inline float decode(Subscale type, uint8_t bits) {
+inline float subscale_value(Subscale type, uint8_t bits) {
   switch (type) {
     case Subscale::e4m3: return e4m3_to_float(bits);
     case Subscale::e8m0: return e8m0_to_float(bits);

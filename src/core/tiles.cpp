@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/riffle.hpp"
+#include "core/transpose.hpp"
 
 namespace nybble::impl::tiles {
 namespace {

@@ -11,7 +11,7 @@ namespace nybble::impl {
 // offset. Such addresses mean something only beside others of the same buffer.
 enum class Addressing { pointers, buffers };
 
-// A stretch of a device's memory, as the caller named it.
+// A range of a device's memory, as the caller named it.
 struct Memory {
   std::byte* data() const { return base != nullptr ? static_cast<std::byte*>(base) + offset : nullptr; }
 
@@ -45,7 +45,7 @@ enum class Types { kernel, with_f64 };
 // Checks all that can be checked of a view by itself. `name` is what messages call it.
 View make_view(const char* name, const nybble_view& view, Types accepted, Addressing addressing);
 
-// Any stretch of memory, for testing overlap. It covers whole 16-bit elements.
+// Any range of memory, for testing overlap. It covers whole 16-bit elements.
 View memory_view(const Memory& memory, Addressing addressing);
 
 void require_shape(const char* name, const View& view, int64_t rows, int64_t columns);

@@ -66,14 +66,14 @@ class CpuDevice final : public Device {
   }
 
   void check_routed(const RoutedCall& call, const MatmulOptions& /*options*/) const override {
-    for (const Stage& stage : call.stages) require_stamp(*stage.w, stage.w->data());
+    for (const RoutedProduct& product : call.products) require_stamp(*product.w, product.w->data());
   }
   void multiply_routed(const RoutedCall& call, const MatmulOptions& options) const override {
-    cpu::multiply_routed(std::array{&kernel_of(*call.stages.front().w), &kernel_of(*call.stages.back().w)}, call,
+    cpu::multiply_routed(std::array{&kernel_of(*call.products.front().w), &kernel_of(*call.products.back().w)}, call,
                          options);
   }
-  size_t routing_bytes(std::span<const Stage> stages, int64_t pairs, DType x_type) const override {
-    return cpu::routing_bytes(*stages[0].w, pairs, x_type);
+  size_t routing_bytes(std::span<const RoutedProduct> products, int64_t pairs, DType x_type) const override {
+    return cpu::routing_bytes(*products[0].w, pairs, x_type);
   }
 
   std::span<const char* const> kernel_names() const override { return kernel_names_; }

@@ -6,7 +6,7 @@
 namespace nybble::impl::cpu {
 namespace {
 
-// More rows of x than this many bytes of blocks are taken in turns.
+// More rows of x than this many bytes of blocks are taken in micro-batches.
 constexpr int64_t max_blocks_bytes = 8 << 20;
 
 // A task must be worth handing to a thread. Several to a thread even out those that are slow or late, but each begins
@@ -75,25 +75,26 @@ void prepare(const Kernel& kernel, const Job& job, const Threads& threads) {
   });
 }
 
-// A task is a band of tiles by a batch of tokens.
+// A task is an N block, which is some tiles, by a batch of tokens.
 void multiply(const Kernel& kernel, const Job& job, const Threads& threads) {
   const int64_t tokens = job.x.rows;
   const int64_t tiles = job.layout.tiles;
   const int64_t batch = std::clamp<int64_t>(kernel.batch_bytes / job.token_bytes() / team_tokens * team_tokens,
                                             team_tokens, max_batch_tokens);
   const int64_t batches = ceil_div(tokens, batch);
-  const auto bands_for = [&](int64_t tasks, int64_t least_products) {
+  const auto n_blocks_for = [&](int64_t tasks, int64_t least_products) {
     const int64_t least_tiles = ceil_div(least_products, std::min(tokens, batch) * tile_rows * job.format.k);
     return std::clamp<int64_t>(tiles / least_tiles, 1, ceil_div(tasks, batches));
   };
   const int64_t workers = threads.workers();
-  const int64_t bands = workers == 1 ? 1
-                                     : std::max(bands_for(workers, min_task_products),
-                                                bands_for(workers * tasks_per_worker, min_extra_task_products));
-  threads.for_each(batches * bands, [&](int64_t task) {
-    const int64_t first = task / bands * batch;
-    const int64_t band = task % bands;
-    kernel.multiply(job, {first, std::min(first + batch, tokens)}, {band * tiles / bands, (band + 1) * tiles / bands});
+  const int64_t n_blocks = workers == 1 ? 1
+                                        : std::max(n_blocks_for(workers, min_task_products),
+                                                   n_blocks_for(workers * tasks_per_worker, min_extra_task_products));
+  threads.for_each(batches * n_blocks, [&](int64_t task) {
+    const int64_t first = task / n_blocks * batch;
+    const int64_t n_block = task % n_blocks;
+    kernel.multiply(job, {first, std::min(first + batch, tokens)},
+                    {n_block * tiles / n_blocks, (n_block + 1) * tiles / n_blocks});
   });
 }
 
@@ -113,12 +114,13 @@ void matmul(const Kernel& kernel, const View& x, const PackedMatrix& w, int64_t 
           .activations = activations_for(kernel, format, options.activations),
           .levels = levels_of(format)};
   const int64_t fitting = max_blocks_bytes / job.token_bytes();
-  const int64_t turn = std::min(x.rows, fitting >= max_batch_tokens ? fitting / max_batch_tokens * max_batch_tokens
-                                                                    : std::max<int64_t>(fitting, 1));
-  BorrowedMemory memory(turn * job.token_bytes());
+  const int64_t micro_batch =
+      std::min(x.rows, fitting >= max_batch_tokens ? fitting / max_batch_tokens * max_batch_tokens
+                                                   : std::max<int64_t>(fitting, 1));
+  BorrowedMemory memory(micro_batch * job.token_bytes());
   job.blocks = memory.data();
-  for (int64_t first = 0; first < x.rows; first += turn) {
-    job.x = x.slice_rows(first, std::min(turn, x.rows - first));
+  for (int64_t first = 0; first < x.rows; first += micro_batch) {
+    job.x = x.slice_rows(first, std::min(micro_batch, x.rows - first));
     job.epilogue = epilogue.slice_rows(first, job.x.rows);
     prepare(kernel, job, options.threads);
     multiply(kernel, job, options.threads);

@@ -55,7 +55,7 @@ size_t routing_bytes(const PackedMatrix& first, int64_t pairs, DType x_type) {
 
 void multiply_routed(std::span<const Kernel* const> kernels, const RoutedCall& call, const MatmulOptions& options) {
   const int64_t pairs = call.routes.pairs();
-  const int64_t experts = call.stages[0].w->descriptor.experts;
+  const int64_t experts = call.products[0].w->descriptor.experts;
   auto* places = reinterpret_cast<int32_t*>(options.scratch.data());
   const Starts starts =
       sort_pairs({reinterpret_cast<const int32_t*>(call.routes.ids.data), static_cast<size_t>(pairs)}, experts, places);
@@ -72,10 +72,10 @@ void multiply_routed(std::span<const Kernel* const> kernels, const RoutedCall& c
     const int64_t first = starts[expert];
     const int64_t rows = starts[expert + 1] - first;
     View x = sorted_x.slice_rows(first, rows);
-    for (size_t i = 0; rows > 0 && i < call.stages.size(); ++i) {
-      Epilogue epilogue = call.stages[i].epilogue.slice_rows(first, rows);
+    for (size_t i = 0; rows > 0 && i < call.products.size(); ++i) {
+      Epilogue epilogue = call.products[i].epilogue.slice_rows(first, rows);
       if (!epilogue.bias.empty()) epilogue.bias = epilogue.bias.slice_rows(expert, 1);
-      matmul(*kernels[i], x, *call.stages[i].w, expert, epilogue, with);
+      matmul(*kernels[i], x, *call.products[i].w, expert, epilogue, with);
       x = epilogue.y;
     }
   };
@@ -86,7 +86,7 @@ void multiply_routed(std::span<const Kernel* const> kernels, const RoutedCall& c
   } else {
     for (int64_t expert = 0; expert < experts; ++expert) multiply_expert(expert, options);
   }
-  combine(*kernels.back(), call.stages.back().epilogue.y, places, call, options.threads);
+  combine(*kernels.back(), call.products.back().epilogue.y, places, call, options.threads);
 }
 
 }  // namespace nybble::impl::cpu

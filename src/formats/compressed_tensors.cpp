@@ -59,12 +59,12 @@ void require_4_bits(const Tensor& codes, Layer& layer) {
        layer.k());
 }
 
-// Scales and zero points may serve a band of rows, or all of them.
-int64_t rows_per_band(int64_t n, int64_t bands, const Writer& writer) {
-  if (bands == n || bands == 1) return n / bands;
-  if (const auto rows = labelled_size(n, bands, writer.group_sizes.of_blocks)) return *rows;
+// Scales and zero points may serve a block of rows, or all of them.
+int64_t rows_per_block(int64_t n, int64_t blocks, const Writer& writer) {
+  if (blocks == n || blocks == 1) return n / blocks;
+  if (const auto rows = labelled_size(n, blocks, writer.group_sizes.of_blocks)) return *rows;
   fail(NYBBLE_BAD_FILE, "its {} outputs have {} rows of scales; it needs a config with a block_structure that fits", n,
-       bands);
+       blocks);
 }
 
 struct IntegerLayer {
@@ -74,7 +74,7 @@ struct IntegerLayer {
     const int64_t scale_bytes = format.shape_of(scale_plane).row_bytes();
     const uint8_t* expert_scales = scales->slab(expert, experts);
     threads.for_each(format.n, 8 * format.groups, [&](int64_t row) {
-      std::memcpy(matrix.plane_row(scale_plane, row), expert_scales + row / band_rows * scale_bytes, scale_bytes);
+      std::memcpy(matrix.plane_row(scale_plane, row), expert_scales + row / block_rows * scale_bytes, scale_bytes);
       if (zeros != nullptr) read_zeros(zeros->slab(expert, experts), row, matrix.zero_row(row));
     });
     if (group_index != nullptr) read_group_index(*group_index, matrix, expert);
@@ -85,7 +85,7 @@ struct IntegerLayer {
     const bool packed = zeros->type == "I32";
     for (int64_t group = 0; group < format.groups; ++group) {
       const int zero = packed ? get_nibble(from, 8 * (row / 8 * format.groups + group) + row % 8)
-                              : static_cast<int8_t>(from[row / band_rows * format.groups + group]) + 8;
+                              : static_cast<int8_t>(from[row / block_rows * format.groups + group]) + 8;
       if (zero < 0 || zero > 15) fail(NYBBLE_BAD_FILE, "it has a zero point of {}; it must be from -8 to 7", zero - 8);
       set_nibble(to, group, zero);
     }
@@ -93,7 +93,7 @@ struct IntegerLayer {
 
   Format format;
   int64_t experts;
-  int64_t band_rows;
+  int64_t block_rows;
   const Tensor* codes;
   const Tensor* scales;
   const Tensor* zeros;
@@ -141,8 +141,8 @@ void recognize_integers(const Module& module, const Writer& writer, const Tensor
                                         .scale_type = scales.float_type().value(),
                                         .has_zeros = zeros != nullptr},
                                        groups);
-  const int64_t band_rows = rows_per_band(layer.n(), one_scale ? 1 : scales.shape[rank - 2], writer);
-  layer.read = IntegerLayer{format, layer.experts(), band_rows, &codes, &scales, zeros, group_index};
+  const int64_t block_rows = rows_per_block(layer.n(), one_scale ? 1 : scales.shape[rank - 2], writer);
+  layer.read = IntegerLayer{format, layer.experts(), block_rows, &codes, &scales, zeros, group_index};
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// GGUF's 4-bit types. A row is a run of blocks, and reading it deals each block's fields out to the matrix's arrays.
+// GGUF's 4-bit types. A row is a run of blocks, and reading it unpacks each block's fields into the matrix's arrays.
 #include "formats/gguf_layers.hpp"
 
 #include <fmt/ranges.h>
@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/riffle.hpp"
+#include "core/transpose.hpp"
 #include "formats/fp4.hpp"
 #include "formats/gguf_blocks.hpp"
 #include "formats/packing.hpp"
@@ -47,18 +47,18 @@ class RowWriter {
   std::array<uint8_t*, all_planes.size()> planes_;
 };
 
-void deal(const BlockQ4_0& block, RowWriter& row) {
+void unpack_block(const BlockQ4_0& block, RowWriter& row) {
   row.add(scale_plane, block.scale);
   row.add_codes(block.codes);
 }
 
-void deal(const BlockQ4_1& block, RowWriter& row) {
+void unpack_block(const BlockQ4_1& block, RowWriter& row) {
   row.add(scale_plane, block.scale);
   row.add(offset_plane, block.offset);
   row.add_codes(block.codes);
 }
 
-void deal(const BlockQ4_K& block, RowWriter& row) {
+void unpack_block(const BlockQ4_K& block, RowWriter& row) {
   row.add(scale_plane, block.scale);
   row.add(offset_plane, block.offset);
   for (int i = 0; i < 8; ++i) {
@@ -68,7 +68,7 @@ void deal(const BlockQ4_K& block, RowWriter& row) {
   for (const auto& codes : block.codes) row.add_codes(codes);
 }
 
-void deal(const BlockIQ4_XS& block, RowWriter& row) {
+void unpack_block(const BlockIQ4_XS& block, RowWriter& row) {
   row.add(scale_plane, block.scale);
   for (int i = 0; i < 8; ++i) {
     const int biased = get_nibble(block.low_subscale_bits.data(), i) | (block.high_subscale_bits >> 2 * i & 3) << 4;
@@ -77,13 +77,13 @@ void deal(const BlockIQ4_XS& block, RowWriter& row) {
   }
 }
 
-void deal(const BlockMXFP4& block, RowWriter& row) {
+void unpack_block(const BlockMXFP4& block, RowWriter& row) {
   row.add(subscale_plane, block.exponent);
   row.add_codes(block.codes);
 }
 
 // ggml's E4M3 has no sign, and its NaN reads as 0. It would read 0xff, which it never writes, as 480.
-void deal(const BlockNVFP4& block, RowWriter& row) {
+void unpack_block(const BlockNVFP4& block, RowWriter& row) {
   for (const uint8_t subscale : block.subscales) {
     if (subscale == 0xff) fail(NYBBLE_BAD_FILE, "it has a scale of 0xff, which is no E4M3 number");
     row.add<uint8_t>(subscale_plane, subscale == 0x7f ? 0 : subscale & 0x7f);
@@ -95,7 +95,7 @@ template <class Block>
 void read_row(const uint8_t* blocks, int64_t row, QuantizedMatrix& matrix) {
   RowWriter writer(matrix, row);
   const int64_t count = matrix.format.k / Block::weights;
-  for (int64_t i = 0; i < count; ++i) deal(reinterpret_cast<const Block*>(blocks)[row * count + i], writer);
+  for (int64_t i = 0; i < count; ++i) unpack_block(reinterpret_cast<const Block*>(blocks)[row * count + i], writer);
 }
 
 constexpr Table iq4_table{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};

@@ -7,7 +7,7 @@
 #include <memory>
 
 #include "core/arithmetic.hpp"
-#include "core/riffle.hpp"
+#include "core/transpose.hpp"
 
 namespace nybble::impl::formats {
 namespace {
@@ -26,21 +26,21 @@ void transpose_blocks(int64_t rows, int64_t columns, const Fetch& fetch, std::sp
                       const Threads& threads) {
   constexpr int64_t size = sizeof(Value);
   constexpr int64_t side = size == 1 ? 512 : 256;
-  constexpr int64_t band = Lanes<Value>::count;
+  constexpr int64_t block_rows = Lanes<Value>::count;
   const int64_t stride = round_up(std::min(side, columns), cache_line) + cache_line / size;
   const int64_t to_row_bytes = std::ssize(to) / columns;
   rows = std::min(rows, ceil_div(to_row_bytes, size));
   threads.for_each(ceil_div(columns, side), side * rows, [&](int64_t strip) {
     const auto block = std::make_unique_for_overwrite<Value[]>(std::min(side, rows) * stride);
-    std::array<std::array<Value, side>, band> lines;
+    std::array<std::array<Value, side>, block_rows> lines;
     const int64_t column = strip * side;
     const int64_t width = std::min(side, columns - column);
     for (int64_t row = 0; row < rows; row += side) {
       const int64_t height = std::min(side, rows - row);
       for (int64_t i = 0; i < height; ++i) fetch(row + i, column, width, &block[i * stride]);
       const int64_t run = std::min(height * size, to_row_bytes - row * size);
-      for (int64_t first = 0; first < width; first += band) {
-        const int64_t count = std::min(band, width - first);
+      for (int64_t first = 0; first < width; first += block_rows) {
+        const int64_t count = std::min(block_rows, width - first);
         uint8_t* start = &to[(column + first) * to_row_bytes + row * size];
         for (int64_t i = 0; i < count; ++i) prefetch(start + i * to_row_bytes, run);
         transpose<Value>(&block[first], stride, height, count, lines.data(), side);

@@ -132,11 +132,11 @@ class OpenClDevice final : public Device {
       require_apart(name, view, call.epilogue.y);
       require_apart(name, view, scratch);
     };
-    for (const Stage& stage : call.stages) {
-      require_result("y", call.epilogue.y, *stage.w);
-      require_result("the scratch", scratch, *stage.w);
-      require_input("the packed matrix", memory_view(stage.w->blob, addressing()));
-      require_input("the bias", stage.epilogue.bias);
+    for (const RoutedProduct& product : call.products) {
+      require_result("y", call.epilogue.y, *product.w);
+      require_result("the scratch", scratch, *product.w);
+      require_input("the packed matrix", memory_view(product.w->blob, addressing()));
+      require_input("the bias", product.epilogue.bias);
     }
     require_input("x", call.x);
     require_input("c", call.epilogue.c);
@@ -147,17 +147,18 @@ class OpenClDevice final : public Device {
 
   void multiply_routed(const RoutedCall& call, const MatmulOptions& options) const override {
     cl_command_queue queue = queue_of(options.stream);
-    const View& scratch = call.stages.back().epilogue.y;
+    const View& scratch = call.products.back().epilogue.y;
     View x = call.x;
-    for (const Stage& stage : call.stages) {
-      prepared(*stage.w).for_result(scratch, stage.w->blob).multiply_pairs(queue, x, call.routes, stage.epilogue);
-      x = stage.epilogue.y;
+    for (const RoutedProduct& product : call.products) {
+      prepared(*product.w).for_result(scratch, product.w->blob).multiply_pairs(queue, x, call.routes, product.epilogue);
+      x = product.epilogue.y;
     }
-    const PackedMatrix& last = *call.stages.back().w;
+    const PackedMatrix& last = *call.products.back().w;
     prepared(last).for_result(call.epilogue.y, last.blob).combine(queue, x, call.routes, call.epilogue);
   }
 
-  size_t routing_bytes(std::span<const Stage> /*stages*/, int64_t /*pairs*/, DType /*x_type*/) const override {
+  size_t routing_bytes(std::span<const RoutedProduct> /*products*/, int64_t /*pairs*/,
+                       DType /*x_type*/) const override {
     return 0;
   }
 

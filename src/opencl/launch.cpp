@@ -103,14 +103,14 @@ void PreparedMatrix::multiply(cl_command_queue queue, Method method, const View&
     // The last few tokens take a smaller GEMV.
     if (!gemm && count > pass_tokens && count % pass_tokens <= pass_tokens / 2) count -= count % pass_tokens;
     launch(gemm ? *kernels_.gemm : *kernels_.gemv[std::countr_zero(gemv_tokens)], queue,
-           {bands(method), ceil_div(count, pass_tokens)}, x.slice_rows(first, count),
+           {n_blocks(method), ceil_div(count, pass_tokens)}, x.slice_rows(first, count),
            epilogue.slice_rows(first, count));
   }
 }
 
 void PreparedMatrix::multiply_pairs(cl_command_queue queue, const View& x, const Routes& routes,
                                     const Epilogue& epilogue) const {
-  launch(*kernels_.gemv[0], queue, {bands(Method::gemv), routes.pairs()}, x, epilogue, routes.ids,
+  launch(*kernels_.gemv[0], queue, {n_blocks(Method::gemv), routes.pairs()}, x, epilogue, routes.ids,
          routes.pairs() / x.rows);
 }
 
@@ -126,8 +126,8 @@ void PreparedMatrix::dequantize(cl_command_queue queue, const View& weights) con
          {.y = weights, .gate = descriptor_.gate});
 }
 
-int64_t PreparedMatrix::bands(Method method) const {
-  return ceil_div(matrix_.rows, method == Method::gemm ? gemm_band_rows : plan_.gemv.band_rows());
+int64_t PreparedMatrix::n_blocks(Method method) const {
+  return ceil_div(matrix_.rows, method == Method::gemm ? gemm_block_n : plan_.gemv.block_n());
 }
 
 int64_t PreparedMatrix::dequantize_groups() const {
@@ -169,8 +169,8 @@ void PreparedMatrix::warm_up(cl_context context, cl_device_id device) const {
       check(cl().clFinish(queue.get()), "running a kernel for the first time");
     });
   };
-  for (const Kernel* gemv : kernels_.gemv) warm(*gemv, bands(Method::gemv));
-  warm(*kernels_.gemm, bands(Method::gemm));
+  for (const Kernel* gemv : kernels_.gemv) warm(*gemv, n_blocks(Method::gemv));
+  warm(*kernels_.gemm, n_blocks(Method::gemm));
   warm(*kernels_.dequantize, dequantize_groups());
   warm(*kernels_.combine, combine_groups());
 }

@@ -22,7 +22,7 @@ class PreparedMatrix {
   void dequantize(cl_command_queue queue, const View& weights) const;
 
  private:
-  int64_t bands(Method method) const;
+  int64_t n_blocks(Method method) const;
   int64_t dequantize_groups() const;
   int64_t combine_groups() const;
   void launch(const Kernel& kernel, cl_command_queue queue, std::array<int64_t, 2> groups, const View& x,

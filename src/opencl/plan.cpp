@@ -18,7 +18,7 @@ constexpr int most_gemm_threads = 128;
 constexpr int64_t max_gemm_columns = 1 << 20;
 
 // Each lane brings four floats of each token, in rows that are padded by one lane. A table lies beside them.
-int64_t staged_bytes(const GemvShape& shape) {
+int64_t local_x_bytes(const GemvShape& shape) {
   return int64_t{max_gemv_tokens} * (shape.threads + shape.quads) * 16 + int64_t{sizeof(Table)};
 }
 
@@ -26,13 +26,13 @@ int threads_of(const Traits& traits, int most) {
   return std::min(most, static_cast<int>(std::bit_floor<unsigned>(traits.max_threads)));
 }
 
-// Widest first. A wider band shares x among more lanes, and a narrower one splits K more ways.
+// Widest first. A wider N block shares x among more lanes, and a narrower one splits K more ways.
 std::vector<GemvShape> gemv_shapes(const Variant& variant, int block_words, const Traits& traits) {
   std::vector<GemvShape> shapes;
   if (variant.sub_group != 0) shapes.push_back({threads_of(traits, most_gemv_threads), variant.sub_group, block_words});
   for (int words = block_words; words >= 1; words /= 2) {
     GemvShape shape{threads_of(traits, most_gemv_threads), 2 * words, words};
-    while (shape.threads > std::max(shape.quads, variant.sub_group) && staged_bytes(shape) > traits.local_bytes) {
+    while (shape.threads > std::max(shape.quads, variant.sub_group) && local_x_bytes(shape) > traits.local_bytes) {
       shape.threads /= 2;
     }
     shapes.push_back(shape);
@@ -44,19 +44,20 @@ int setting(const std::optional<ForcedPlan>& forced, const std::string& name) {
   return forced && forced->settings.contains(name) ? forced->settings.at(name) : -1;
 }
 
-// A compute unit holds about two of the largest work-groups. Where there are more bands, smaller ones end more evenly.
-GemvShape with_room_for_all_bands(GemvShape shape, int64_t n, const Traits& traits) {
-  if (shape.threads == most_gemv_threads && n > int64_t{2} * traits.compute_units * shape.band_rows())
-    shape.threads /= 2;
+// A compute unit holds about two of the largest work-groups. Where there are more N blocks, smaller ones end more
+// evenly.
+GemvShape with_room_for_all_n_blocks(GemvShape shape, int64_t n, const Traits& traits) {
+  if (shape.threads == most_gemv_threads && n > int64_t{2} * traits.compute_units * shape.block_n()) shape.threads /= 2;
   return shape;
 }
 
 GemvShape choose_shape(const std::vector<GemvShape>& shapes, int64_t n, int forced_quads, const Traits& traits) {
   std::vector<int> known;
   for (const GemvShape& shape : shapes) {
-    // Nearly every compute unit must get a band.
-    const bool fills_device = 8 * n >= int64_t{7} * traits.compute_units * shape.band_rows();
-    if (forced_quads < 0 ? fills_device : shape.quads == forced_quads) return with_room_for_all_bands(shape, n, traits);
+    // Nearly every compute unit must get an N block.
+    const bool fills_device = 8 * n >= int64_t{7} * traits.compute_units * shape.block_n();
+    if (forced_quads < 0 ? fills_device : shape.quads == forced_quads)
+      return with_room_for_all_n_blocks(shape, n, traits);
     known.push_back(shape.quads);
   }
   require(forced_quads < 0, "the plan has quads={}; for this matrix it must be one of {}", forced_quads,
@@ -65,9 +66,9 @@ GemvShape choose_shape(const std::vector<GemvShape>& shapes, int64_t n, int forc
 }
 
 // In multiply-adds of the busiest compute unit, for each column.
-double cost(int64_t n, int band_rows, int64_t m, int pass_tokens, double efficiency, const Traits& traits) {
-  const int64_t groups = ceil_div<int64_t>(n, band_rows) * ceil_div<int64_t>(m, pass_tokens);
-  return static_cast<double>(ceil_div<int64_t>(groups, traits.compute_units) * band_rows * pass_tokens) / efficiency;
+double cost(int64_t n, int block_n, int64_t m, int pass_tokens, double efficiency, const Traits& traits) {
+  const int64_t groups = ceil_div<int64_t>(n, block_n) * ceil_div<int64_t>(m, pass_tokens);
+  return static_cast<double>(ceil_div<int64_t>(groups, traits.compute_units) * block_n * pass_tokens) / efficiency;
 }
 
 }  // namespace
@@ -114,11 +115,11 @@ Plan make_plan(const Format& stored, int64_t blob_offset, const Traits& traits,
 Method choose_method(const Plan& plan, const Format& stored, int64_t m, bool batch_invariant, const Traits& traits) {
   if (plan.method) return *plan.method;
   if (m <= max_gemv_tokens || batch_invariant || stored.k > max_gemm_columns) return Method::gemv;
-  // The share of the arithmetic peak that each reaches on an H100. The GEMV decodes again for every eight tokens.
+  // The share of the arithmetic peak that each reaches on an H100. The GEMV dequantizes again for every eight tokens.
   constexpr double gemv_efficiency = 0.42;
   constexpr double gemm_efficiency = 0.55;
-  return cost(stored.n, gemm_band_rows, m, plan.gemm_tokens(), gemm_efficiency, traits) <
-                 cost(stored.n, plan.gemv.band_rows(), m, max_gemv_tokens, gemv_efficiency, traits)
+  return cost(stored.n, gemm_block_n, m, plan.gemm_tokens(), gemm_efficiency, traits) <
+                 cost(stored.n, plan.gemv.block_n(), m, max_gemv_tokens, gemv_efficiency, traits)
              ? Method::gemm
              : Method::gemv;
 }

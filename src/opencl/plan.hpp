@@ -39,12 +39,12 @@ std::vector<Variant> variants_of(const Traits& traits);
 // A lane takes a quad of rows, which is one 16-byte load for each word of eight columns.
 inline constexpr int quad_rows = 4;
 inline constexpr int max_gemv_tokens = 8;
-inline constexpr int gemm_band_rows = 128;
+inline constexpr int gemm_block_n = 128;
 
 // A work-group is `quads` lanes along N, times slices of K. The slices take turns, `words` at a time. This alone fixes
 // the order of the sums, and it does not depend on M.
 struct GemvShape {
-  int band_rows() const { return quads * quad_rows; }
+  int block_n() const { return quads * quad_rows; }
   int slices() const { return threads / quads; }
 
   int threads;

@@ -11,10 +11,10 @@ namespace {
 
 constexpr const char* probe_cl = "WORK_GROUP kernel void probe(global uint* size) { *size = get_sub_group_size(); }";
 
-const char* decoder_of(const Format& format) {
-  if (format.family == Family::table) return "TABLE_DECODER";
+const char* dequantizer_of(const Format& format) {
+  if (format.family == Family::table) return "TABLE_DEQUANTIZER";
   const bool short_scales = format.scale_type != DType::f32 && !format.has_subscales();
-  return format.family == Family::zero_point && short_scales ? "FUSED_DECODER" : "AFFINE_DECODER";
+  return format.family == Family::zero_point && short_scales ? "FUSED_DEQUANTIZER" : "AFFINE_DEQUANTIZER";
 }
 
 std::string options_of(cl_device_id device) {
@@ -67,7 +67,7 @@ std::vector<int> Programs::sub_group_sizes(int max_threads) const {
 }
 
 Kernels Programs::kernels_for(const Plan& plan, const Format& stored) const {
-  const std::string decoding = fmt::format("-DDECODER={} -DIMAGE={:d}", decoder_of(stored), plan.variant.image);
+  const std::string decoding = fmt::format("-DDEQUANTIZER={} -DIMAGE={:d}", dequantizer_of(stored), plan.variant.image);
   const auto [threads, quads, words] = plan.gemv;
   const int sub_group = plan.variant.sub_group;
   const std::string gemv_options =
@@ -106,8 +106,8 @@ const Kernel& Programs::kernel(const char* source, const std::string& options, c
   const std::lock_guard lock(cache_mutex_);
   Entry& entry = cache_[{source, all_options}];
   if (!entry.program) {
-    entry.program =
-        build(std::string(arguments_h) + elements_cl + (source == probe_cl ? "" : decode_cl) + source, all_options);
+    entry.program = build(std::string(arguments_h) + elements_cl + (source == probe_cl ? "" : dequantizer_cl) + source,
+                          all_options);
   }
   return entry.kernels.try_emplace(name, entry.program.get(), name, threads).first->second;
 }

@@ -57,7 +57,7 @@ TEST_P(PublishedSlice, IsTimedOnTheBestKernel) {
   ASSERT_EQ(document.at("results").size(), 2);
   for (const nlohmann::json& result : document.at("results")) {
     EXPECT_LE(result.at("error").get<double>(), rounds_table ? result.at("error_bound").get<double>() : 2e-3);
-    EXPECT_FALSE(has_tuned_kernel && result.at("plan").get<std::string>().starts_with("plain"));
+    EXPECT_FALSE(has_tuned_kernel && result.at("plan").get<std::string>().starts_with("fallback"));
   }
 }
 

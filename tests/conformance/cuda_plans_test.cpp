@@ -12,30 +12,30 @@ namespace {
 
 std::vector<Target> tensor_core_kernels() {
   std::vector<Target> targets = every_kernel(Backend::cuda);
-  std::erase_if(targets, [](const Target& target) { return target.kernel == "plain"; });
+  std::erase_if(targets, [](const Target& target) { return target.kernel == "fallback"; });
   return targets;
 }
 
 CONFORMANCE_SUITE(CudaPlans, tensor_core_kernels());
 CONFORMANCE_SUITE(CudaLargePlans, tensor_core_kernels());
 
-int most_split(const Target& target) { return target.kernel == "ampere" ? 1 : 8; }
+int most_split_k(const Target& target) { return target.kernel == "ampere" ? 1 : 8; }
 
-// A short ring, so that it goes round many times, and small enough for any GPU.
-std::string draw_decode_plan(Random& random, const std::string& kernel, int split, int phases) {
-  const int64_t strips = random.between(1, 8 / phases);
-  const int64_t stages = phases == 8 ? 1 : random.between(1, strips > 4 ? 2 : 3);
-  const int64_t depth = strips * phases <= 2 ? random.between(1, 2) : 1;
-  return fmt::format("{} split={} phases={} strips={} stage_chunks={} stages={} window={} x_warps={}", kernel, split,
-                     phases, strips, phases * depth, stages, random.between(1, stages),
-                     random.between(1, 9 - strips * phases));
+// A short pipeline, so that it goes round many times, and small enough for any GPU.
+std::string draw_gemv_plan(Random& random, const std::string& kernel, int split_k, int k_warps) {
+  const int64_t cta_strips = random.between(1, 8 / k_warps);
+  const int64_t stages = k_warps == 8 ? 1 : random.between(1, cta_strips > 4 ? 2 : 3);
+  const int64_t depth = cta_strips * k_warps <= 2 ? random.between(1, 2) : 1;
+  return fmt::format("{} split_k={} k_warps={} cta_strips={} stage_chunks={} stages={} window={} x_warps={}", kernel,
+                     split_k, k_warps, cta_strips, k_warps * depth, stages, random.between(1, stages),
+                     random.between(1, 9 - cta_strips * k_warps));
 }
 
-// The order of sums is `split` and `phases`: every other setting must leave the bits alone.
-TEST_P(CudaPlans, OfDecodeAreAllRightAndAgreeWhereTheyAddAlike) {
+// The order of sums is `split_k` and `k_warps`: every other setting must leave the bits alone.
+TEST_P(CudaPlans, OfTheGemvAreAllRightAndAgreeWhereTheyAddAlike) {
   Random random(5);
-  for (int split = 1; split <= most_split(target()); split *= 2) {
-    for (int phases = 1; phases <= 8; phases *= 2) {
+  for (int split_k = 1; split_k <= most_split_k(target()); split_k *= 2) {
+    for (int k_warps = 1; k_warps <= 8; k_warps *= 2) {
       for (int i = 0; i < 4; ++i) {
         // With nine chunks, a large cluster has warps with none.
         const int64_t k = i == 0 ? 1096 : random.between(100, 900) * 8;
@@ -46,8 +46,8 @@ TEST_P(CudaPlans, OfDecodeAreAllRightAndAgreeWhereTheyAddAlike) {
         const PackedMatrix packed = pack(matrix, device());
         const DType type = random.pick(kernel_types);
         const CallKind kind{random.between(1, 20), type, type};
-        const std::string plans[] = {draw_decode_plan(random, target().kernel, split, phases),
-                                     draw_decode_plan(random, target().kernel, split, phases)};
+        const std::string plans[] = {draw_gemv_plan(random, target().kernel, split_k, k_warps),
+                                     draw_gemv_plan(random, target().kernel, split_k, k_warps)};
         const PackedMatrix first = unstable::force(packed, plans[0]);
         ASSERT_TRUE(computes(matrix, first, {.kind = kind, .bias_type = DType::f16}));
 
@@ -61,8 +61,8 @@ TEST_P(CudaPlans, OfDecodeAreAllRightAndAgreeWhereTheyAddAlike) {
 }
 
 struct GemmShape {
-  int slab;
-  int tiles;
+  int block_m;
+  int warp_tiles;
   int most_warpgroups;
 };
 
@@ -73,19 +73,19 @@ std::vector<GemmShape> gemm_shapes(const Target& target, DType x_type) {
   return {{16, 1, 4}, {32, 1, 4}, {64, 1, 3}, {64, 2, 2}};
 }
 
-// With the shortest ring, so that it goes round many times.
-std::string gemm_plan(const Target& target, const GemmShape& shape, int64_t warpgroups, int64_t split) {
-  return fmt::format("{} slab={} tiles={} warpgroups={} split={} stages=2", target.kernel, shape.slab, shape.tiles,
-                     warpgroups, split);
+// With the shortest pipeline, so that it goes round many times.
+std::string gemm_plan(const Target& target, const GemmShape& shape, int64_t warpgroups, int64_t split_k) {
+  return fmt::format("{} block_m={} warp_tiles={} warpgroups={} split_k={} stages=2", target.kernel, shape.block_m,
+                     shape.warp_tiles, warpgroups, split_k);
 }
 
-// Every instantiation of a shape, half of them in a cluster. Only `split` may change a bit, whatever the shape.
+// Every instantiation of a shape, half of them in a cluster. Only `split_k` may change a bit, whatever the shape.
 void expect_gemm_shape_right(const Target& target, DType type, const GemmShape& shape, Random& random) {
   for (const auto& [small_groups, zero_points] :
        {std::pair{false, false}, {false, true}, {true, false}, {true, true}}) {
-    const int64_t split = small_groups == zero_points || most_split(target) == 1 ? 1 : random.pick({2, 3, 4, 5, 8});
+    const int64_t split_k = small_groups == zero_points || most_split_k(target) == 1 ? 1 : random.pick({2, 3, 4, 5, 8});
     const MatrixFormat format{.n = random.between(70, 200) * 2 + (zero_points && small_groups ? 1 : 0),
-                              .k = random.between(50, 80) * 8 + (split - 1) * 128,
+                              .k = random.between(50, 80) * 8 + (split_k - 1) * 128,
                               .group_size = small_groups ? random.pick<int64_t>({16, 32, 48, 144})
                                                          : random.pick<int64_t>({128, 256, whole_row}),
                               .scale_type = random.pick(kernel_types),
@@ -94,16 +94,17 @@ void expect_gemm_shape_right(const Target& target, DType type, const GemmShape& 
     const QuantizedMatrix matrix = random_matrix(format, random.bits());
     const PackedMatrix packed = pack(matrix, target.device);
     const int64_t warpgroups = small_groups ? random.between(1, shape.most_warpgroups) : shape.most_warpgroups;
-    const PackedMatrix forced = unstable::force(packed, gemm_plan(target, shape, warpgroups, split));
+    const PackedMatrix forced = unstable::force(packed, gemm_plan(target, shape, warpgroups, split_k));
     const Addend c = random.pick({Addend::none, Addend::y_itself});
-    const Call call{.kind = {random.between(shape.slab / 2 + 1, shape.slab + 30), type, type, true},
+    const Call call{.kind = {random.between(shape.block_m / 2 + 1, shape.block_m + 30), type, type, true},
                     .beta = c == Addend::none ? 0 : 0.7F,
                     .c = c,
                     .bias_type = random.one_in(2) ? std::optional(type) : std::nullopt,
                     .scratch = random.one_in(2)};
     ASSERT_TRUE(computes(matrix, forced, call)) << describe(format);
 
-    const PackedMatrix other = unstable::force(packed, gemm_plan(target, gemm_shapes(target, type).front(), 1, split));
+    const PackedMatrix other =
+        unstable::force(packed, gemm_plan(target, gemm_shapes(target, type).front(), 1, split_k));
     const HostArray x = gaussian(type, call.kind.m, format.k, random.bits());
     ASSERT_TRUE(same_bits(multiply(x, forced, DType::f32), multiply(x, other, DType::f32))) << describe(format);
   }
@@ -119,13 +120,13 @@ TEST_P(CudaPlans, AllServeExperts) {
     EXPECT_TRUE(computes_pairs(gaussian(type, tokens, 1096, 9), w, routing, {type})) << plan;
   };
   for (const DType type : kernel_types) {
-    for (int split = 1; split <= most_split(target()); split *= 2) {
-      expect_right(draw_decode_plan(random, target().kernel, split, random.pick({1, 2, 4})), type,
+    for (int split_k = 1; split_k <= most_split_k(target()); split_k *= 2) {
+      expect_right(draw_gemv_plan(random, target().kernel, split_k, random.pick({1, 2, 4})), type,
                    random.between(1, 30));
     }
     for (const GemmShape& shape : gemm_shapes(target(), type)) {
       expect_right(gemm_plan(target(), shape, random.between(1, shape.most_warpgroups), 1), type,
-                   shape.slab * 3 / 2 + 1);
+                   shape.block_m * 3 / 2 + 1);
     }
   }
 }
@@ -139,7 +140,8 @@ TEST_P(CudaPlans, OfTheGemmAreRightForF16) { expect_gemm_right(target(), DType::
 TEST_P(CudaPlans, OfTheGemmAreRightForBf16) { expect_gemm_right(target(), DType::bf16); }
 TEST_P(CudaPlans, OfTheGemmAreRightForF32) { expect_gemm_right(target(), DType::f32); }
 
-// Some slabs decode close scales in one step, with little range. The large scales meet only zeros, to hide nothing.
+// Some shapes dequantize close scales in one step, with little range. The large scales meet only zeros, to hide
+// nothing.
 TEST_P(CudaPlans, OfTheGemmAgreeInF16WhateverTheSpreadOfScales) {
   HostArray x = gaussian(DType::f16, 40, 512, 1);
   for (int64_t i = 0; i < x.rows() * 128; ++i) x.set(i / 128, i % 128, 0);
@@ -160,7 +162,8 @@ TEST_P(CudaPlans, OfTheGemmAgreeInF16WhateverTheSpreadOfScales) {
       const std::vector<GemmShape> shapes = gemm_shapes(target(), DType::f16);
       const HostArray y = product(shapes.back());
       EXPECT_TRUE(Expected(x, matrix, {x.rows(), DType::f16, DType::f32}).matches(y)) << spread;
-      for (const GemmShape& shape : shapes) EXPECT_TRUE(same_bits(product(shape), y)) << shape.slab << ", " << spread;
+      for (const GemmShape& shape : shapes)
+        EXPECT_TRUE(same_bits(product(shape), y)) << shape.block_m << ", " << spread;
     }
   }
 }
@@ -173,39 +176,39 @@ TEST_P(CudaPlans, OfOtherFamiliesAreRight) {
   for (const NamedFormat& named : {q4_k, small_offsets, large_offsets, mxfp4, nvfp4}) {
     const QuantizedMatrix matrix = random_matrix(named.of_shape(random.between(130, 200), 520), random.bits());
     const PackedMatrix packed = pack(matrix, device());
-    const auto split = [&] { return random.one_in(2) ? std::min(2, most_split(target())) : 1; };
+    const auto split_k = [&] { return random.one_in(2) ? std::min(2, most_split_k(target())) : 1; };
     for (const DType type : kernel_types) {
       for (const int64_t m : {3, 13}) {
-        const std::string plan = draw_decode_plan(random, target().kernel, split(), random.pick({1, 2}));
+        const std::string plan = draw_gemv_plan(random, target().kernel, split_k(), random.pick({1, 2}));
         ASSERT_TRUE(computes(matrix, unstable::force(packed, plan), {.kind = {m, type, type}}))
             << describe(named.format);
       }
       for (const GemmShape& shape : gemm_shapes(target(), type)) {
-        const std::string plan = gemm_plan(target(), shape, random.between(1, shape.most_warpgroups), split());
-        ASSERT_TRUE(computes(matrix, unstable::force(packed, plan), {.kind = {shape.slab - 3, type, type, true}}))
+        const std::string plan = gemm_plan(target(), shape, random.between(1, shape.most_warpgroups), split_k());
+        ASSERT_TRUE(computes(matrix, unstable::force(packed, plan), {.kind = {shape.block_m - 3, type, type, true}}))
             << describe(named.format);
       }
     }
   }
 }
 
-// Few enough patches for a sanitizer, but more than blocks.
-TEST_P(CudaPlans, OfTheGemmRefillTheRingAcrossPatches) {
+// Few enough CTA tiles for a sanitizer, but more than CTAs.
+TEST_P(CudaPlans, OfTheGemmRefillThePipelineAcrossCtaTiles) {
   const QuantizedMatrix matrix = random_matrix({.n = 64 * 200, .k = 264}, 7);
-  const std::string plan = gemm_plan(target(), gemm_shapes(target(), DType::bf16).front(), 1, 1) + " residents=1";
+  const std::string plan = gemm_plan(target(), gemm_shapes(target(), DType::bf16).front(), 1, 1) + " ctas_per_sm=1";
   EXPECT_TRUE(
       computes(matrix, unstable::force(pack(matrix, device()), plan), {.kind = {9, DType::bf16, DType::bf16, true}}));
 }
 
-// More patches than blocks, in bands of two sizes and in a short last section.
-TEST_P(CudaLargePlans, OfTheGemmTakePatchAfterPatch) {
+// More CTA tiles than CTAs, in N blocks of two sizes and in a short last section.
+TEST_P(CudaLargePlans, OfTheGemmTakeTileAfterTile) {
   for (const DType type : {DType::bf16, DType::f32}) {
     const QuantizedMatrix matrix = random_matrix({.n = 5000, .k = 264, .group_size = 64, .zero_points = true}, 7);
     const PackedMatrix packed = pack(matrix, device());
     for (const GemmShape& shape : gemm_shapes(target(), type)) {
-      const int bands = 5000 / (64 * shape.tiles) / shape.most_warpgroups + 4;
+      const int n_blocks = 5000 / (64 * shape.warp_tiles) / shape.most_warpgroups + 4;
       const std::string plan =
-          fmt::format("{} residents=1 bands={}", gemm_plan(target(), shape, shape.most_warpgroups, 1), bands);
+          fmt::format("{} ctas_per_sm=1 n_blocks={}", gemm_plan(target(), shape, shape.most_warpgroups, 1), n_blocks);
       EXPECT_TRUE(computes(matrix, unstable::force(packed, plan), {.kind = {1300, type, type}}));
     }
   }
@@ -219,7 +222,7 @@ TEST_P(CudaPlans, PrepareXInWhateverScratchThereIs) {
   for (const auto& [type, is_gemm] :
        {std::pair{DType::f16, false}, {DType::f32, false}, {DType::f16, true}, {DType::f32, true}}) {
     const PackedMatrix packed =
-        unstable::force(unforced, target().kernel + (is_gemm ? " tiles=1" : " strips=1") + " prepare_x=1");
+        unstable::force(unforced, target().kernel + (is_gemm ? " warp_tiles=1" : " cta_strips=1") + " prepare_x=1");
     const HostArray x = gaussian(type, 41, matrix.k(), 7);
     const Expected expected(x, matrix, {x.rows(), type, type});
     const DeviceArray on_device(device(), x);

@@ -9,7 +9,7 @@
 namespace nybble::conformance {
 namespace {
 
-// One row, a full batch of decode, the first size past it, and one that no backend may leave to its decode kernel.
+// One row, a full batch of the GEMV, the first size past it, and one that no backend may leave to its GEMV.
 std::vector<CallKind> batches(DType x_type = DType::f16, DType y_type = DType::f16) {
   return {{1, x_type, y_type}, {16, x_type, y_type}, {17, x_type, y_type}, {41, x_type, y_type, true}};
 }

@@ -15,10 +15,10 @@ namespace {
 
 using test::refuses;
 
-// One for each decoder, and the last has short groups.
+// One for each dequantizer, and the last has short groups.
 constexpr std::array decoders{MatrixFormat{.group_size = 32, .zero_points = true}, q4_k.format, nvfp4.format};
 
-// Every width of band that the variant has for this format.
+// Every width of N block that the variant has for this format.
 std::vector<std::string> gemv_plans(const std::string& kernel, const MatrixFormat& format) {
   std::vector<int> widths{2, 4};
   if (format.group_size % 32 == 0) widths.push_back(8);

@@ -14,13 +14,13 @@
 namespace nybble::impl::cuda {
 namespace {
 
-constexpr Gpu t4{Kernel::plain, 40, 64 * 1024, 201};
-constexpr Gpu a100{Kernel::ampere, 108, 164 * 1024, 1446};
-constexpr Gpu rtx_4090{Kernel::ampere, 128, 100 * 1024, 400};
-constexpr Gpu h100{Kernel::hopper, 132, 228 * 1024, 1693};
-constexpr Gpu b200{Kernel::blackwell, 148, 228 * 1024, 4070};
-constexpr Gpu rtx_5090{Kernel::blackwell, 170, 100 * 1024, 744};
-constexpr Gpu tiny{Kernel::ampere, 2, 100 * 1024, 64};
+constexpr Gpu t4{Arch::fallback, 40, 64 * 1024, 201};
+constexpr Gpu a100{Arch::ampere, 108, 164 * 1024, 1446};
+constexpr Gpu rtx_4090{Arch::ampere, 128, 100 * 1024, 400};
+constexpr Gpu h100{Arch::hopper, 132, 228 * 1024, 1693};
+constexpr Gpu b200{Arch::blackwell, 148, 228 * 1024, 4070};
+constexpr Gpu rtx_5090{Arch::blackwell, 170, 100 * 1024, 744};
+constexpr Gpu tiny{Arch::ampere, 2, 100 * 1024, 64};
 constexpr auto tensor_core_gpus = {a100, rtx_4090, h100, b200, rtx_5090, tiny};
 
 Problem problem_of(int64_t n, int64_t k, int64_t m) {
@@ -58,38 +58,38 @@ Problem routed(Problem problem, std::mt19937_64& random) {
   const auto choices = static_cast<int64_t>(1 + random() % 8);
   const int64_t most_experts = max_experts >> random() % 10;
   problem.experts = static_cast<int>(1 + random() % most_experts);
-  problem.tokens = static_cast<int>(turn_tokens(problem.m, choices));
+  problem.tokens = static_cast<int>(micro_batch_tokens(problem.m, choices));
   problem.m = problem.tokens * choices;
   problem.x_access = XAccess::copied;
   return problem;
 }
 
-void expect_fits(const DecodePlan& plan, const Problem& problem, const Gpu& gpu) {
-  const DecodeGeometry geometry(problem.layout, problem.x_type, plan);
+void expect_fits(const GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
+  const GemvGeometry geometry(problem.layout, problem.x_type, plan);
   EXPECT_LE(geometry.used_bytes, plan.shared_bytes);
   EXPECT_LE(plan.shared_bytes, gpu.shared_bytes - 1024);
-  EXPECT_LE(geometry.warps, max_block_warps);
+  EXPECT_LE(geometry.warps, max_cta_warps);
   EXPECT_LE(geometry.x_rows, max_x_rows);
   EXPECT_GE(plan.x_warps, 1);
-  EXPECT_EQ(plan.stage_chunks % plan.phases, 0);
+  EXPECT_EQ(plan.stage_chunks % plan.k_warps, 0);
   EXPECT_TRUE(plan.window >= 1 && plan.window <= plan.stages && plan.stages <= max_stages);
 }
 
 void expect_fits(const GemmPlan& plan, int64_t launch_tokens, const Problem& problem, const Gpu& gpu) {
   const GemmShape& shape = gemm_shapes.at(plan.shape);
-  const int panels = ceil_div(problem.layout.strips, shape.panel_strips());
-  EXPECT_EQ(shape.wgmma, gpu.best_kernel == Kernel::hopper);
+  const int warpgroup_tiles = ceil_div(problem.layout.strips, shape.warpgroup_strips());
+  EXPECT_EQ(shape.wgmma, gpu.arch == Arch::hopper);
   EXPECT_EQ(shape.f32_x, problem.x_type == DType::f32);
   EXPECT_LE(GemmGeometry(problem.layout, 1, plan).used_bytes, plan.shared_bytes);
-  EXPECT_LE((plan.shared_bytes + 1024) * plan.residents, gpu.shared_bytes);
-  EXPECT_LE(plan.residents * (1 + plan.warpgroups) * 128 * shape.registers, 65536);
+  EXPECT_LE((plan.shared_bytes + 1024) * plan.ctas_per_sm, gpu.shared_bytes);
+  EXPECT_LE(plan.ctas_per_sm * (1 + plan.warpgroups) * 128 * shape.registers, 65536);
   EXPECT_LE(plan.warpgroups, shape.max_warpgroups);
-  EXPECT_TRUE(plan.bands <= panels && panels <= int64_t{plan.bands} * plan.warpgroups);
+  EXPECT_TRUE(plan.n_blocks <= warpgroup_tiles && warpgroup_tiles <= int64_t{plan.n_blocks} * plan.warpgroups);
   EXPECT_TRUE(plan.stages >= 2 && plan.stages <= max_stages);
-  EXPECT_LE(ceil_div<int64_t>(launch_tokens, shape.slab_tokens()) * plan.bands, 1 << 30);
+  EXPECT_LE(ceil_div<int64_t>(launch_tokens, shape.block_tokens()) * plan.n_blocks, 1 << 30);
 }
 
-int split_of(const Plan& plan) { return plan.method == Method::gemm ? plan.gemm.split : plan.decode.split; }
+int split_k_of(const Plan& plan) { return plan.method == Method::gemm ? plan.gemm.split_k : plan.gemv.split_k; }
 
 TEST(CudaPlan, FitsEveryGpu) {
   std::mt19937_64 random(1);
@@ -98,13 +98,13 @@ TEST(CudaPlan, FitsEveryGpu) {
     for (const Gpu& gpu : tensor_core_gpus) {
       const Plan plan = make_plan(problem, gpu);
       SCOPED_TRACE(describe(plan));
-      EXPECT_EQ(plan.kernel, gpu.best_kernel);
-      EXPECT_LE(split_of(plan), has_clusters(gpu.best_kernel) ? std::min(max_split, problem.layout.chunks) : 1);
+      EXPECT_EQ(plan.arch, gpu.arch);
+      EXPECT_LE(split_k_of(plan), has_clusters(gpu.arch) ? std::min(max_split_k, problem.layout.chunks) : 1);
       EXPECT_TRUE(plan.launch_tokens > 0 && (!plan.prepares_x() || plan.launch_tokens <= problem.scratch_tokens));
       if (plan.method == Method::gemm) {
         expect_fits(plan.gemm, plan.launch_tokens, problem, gpu);
       } else {
-        expect_fits(plan.decode, problem, gpu);
+        expect_fits(plan.gemv, problem, gpu);
       }
     }
   }
@@ -136,8 +136,8 @@ TEST(CudaPlan, KeepsTheOrderOfSumsWhereBitsArePromised) {
         if (batch.x_access == XAccess::copied && m % 2 == 1) batch.x_access = XAccess::gathered_as_it_lies;
         const Plan plan = make_plan(batch, gpu);
         ASSERT_EQ(plan.method, alone.method);
-        ASSERT_EQ(split_of(plan), split_of(alone));
-        ASSERT_EQ(plan.decode.phases, alone.decode.phases);
+        ASSERT_EQ(split_k_of(plan), split_k_of(alone));
+        ASSERT_EQ(plan.gemv.k_warps, alone.gemv.k_warps);
       }
     }
   }
@@ -146,11 +146,11 @@ TEST(CudaPlan, KeepsTheOrderOfSumsWhereBitsArePromised) {
 TEST(CudaPlan, RoundsWeightsOnlyWhereThatIsAllowed) {
   for (const Gpu& gpu : tensor_core_gpus) {
     Problem problem = problem_of(28672, 4096, 16);
-    EXPECT_EQ(make_plan(problem, gpu).method, Method::decode);
+    EXPECT_EQ(make_plan(problem, gpu).method, Method::gemv);
     problem.batch_invariant = true;
     EXPECT_EQ(make_plan(problem, gpu).method, Method::gemm);
     EXPECT_EQ(make_plan(problem_of(28672, 4096, 64), gpu).method, Method::gemm);
-    EXPECT_EQ(make_plan(problem_of(28672, 1 << 18, 64), gpu).method, Method::decode);
+    EXPECT_EQ(make_plan(problem_of(28672, 1 << 18, 64), gpu).method, Method::gemv);
   }
 }
 
@@ -162,7 +162,7 @@ TEST(CudaPlan, ExpectsNoBatchToBeMuchSlowerThanALargerOne) {
         const Problem problem = problem_of(n, k, m);
         const Plan plan = make_plan(problem, gpu);
         const float clocks = plan.method == Method::gemm ? estimate_clocks(plan.gemm, problem, gpu)
-                                                         : estimate_clocks(plan.decode, problem, gpu);
+                                                         : estimate_clocks(plan.gemv, problem, gpu);
         EXPECT_LE(clocks, 1.05F * least_of_larger) << n << " x " << k << ", M = " << m << ": " << describe(plan);
         least_of_larger = std::min(least_of_larger, clocks);
       }
@@ -170,20 +170,20 @@ TEST(CudaPlan, ExpectsNoBatchToBeMuchSlowerThanALargerOne) {
   }
 }
 
-// 448 panels are 3.4 for each multiprocessor. For four slabs, bands of 3 and 4 fill four whole waves.
-TEST(CudaPlan, CutsBandsToFillWholeWaves) {
+// 448 warpgroup tiles are 3.4 for each SM. For four M blocks, N blocks of 3 and 4 fill four whole waves.
+TEST(CudaPlan, CutsNToFillWholeWaves) {
   const GemmPlan plan = make_plan(problem_of(28672, 4096, 512), h100).gemm;
-  EXPECT_EQ(ceil_div(512, plan.slab_rows) * plan.bands * plan.split % h100.multiprocessors, 0);
+  EXPECT_EQ(ceil_div(512, plan.block_m) * plan.n_blocks * plan.split_k % h100.sms, 0);
 }
 
 TEST(CudaPlan, SplitsANarrowMatrixToFillTheGpu) {
   const Problem narrow = problem_of(1024, 8192, 1);
-  const DecodePlan plan = make_plan(narrow, h100).decode;
-  EXPECT_GE(DecodeGeometry(narrow.layout, narrow.x_type, plan).bands * plan.split, h100.multiprocessors / 2);
+  const GemvPlan plan = make_plan(narrow, h100).gemv;
+  EXPECT_GE(GemvGeometry(narrow.layout, narrow.x_type, plan).n_blocks * plan.split_k, h100.sms / 2);
 }
 
 TEST(CudaPlan, SharesXAmongMoreRowsAsItGrows) {
-  EXPECT_GE(make_plan(problem_of(65536, 8192, 16), h100).decode.band_strips, 4);
+  EXPECT_GE(make_plan(problem_of(65536, 8192, 16), h100).gemv.cta_strips, 4);
 }
 
 TEST(CudaPlan, PreparesABatchThatNeedsGatheringIfThereIsScratch) {
@@ -194,27 +194,29 @@ TEST(CudaPlan, PreparesABatchThatNeedsGatheringIfThereIsScratch) {
 
     problem.x_access = XAccess::gathered;
     const Plan prepared = make_plan(problem, h100);
-    EXPECT_TRUE(prepared.prepares_x() && !prepared.decode.gather_x && !prepared.gemm.gather_x);
+    EXPECT_TRUE(prepared.prepares_x() && !prepared.gemv.gather_x && !prepared.gemm.gather_x);
     EXPECT_EQ(prepared.launch_tokens, problem.scratch_tokens);
 
     problem.scratch_tokens = 0;
     const Plan gathered = make_plan(problem, h100);
-    EXPECT_TRUE(!gathered.prepares_x() && (gathered.decode.gather_x || gathered.gemm.gather_x));
+    EXPECT_TRUE(!gathered.prepares_x() && (gathered.gemv.gather_x || gathered.gemm.gather_x));
   }
 }
 
 TEST(CudaPlan, KeepsAnF32TableWholeForF32Activations) {
   Format format{.n = 4096, .k = 4096, .family = Family::table, .table = {0.1F}};
-  EXPECT_EQ(make_plan({Layout(format), 1, DType::bf16, XAccess::copied, false, 0}, h100).kernel, Kernel::hopper);
-  EXPECT_EQ(make_plan({Layout(format), 1, DType::f32, XAccess::gathered, false, 0}, h100).kernel, Kernel::plain);
+  EXPECT_EQ(make_plan({Layout(format), 1, DType::bf16, XAccess::copied, false, 0}, h100).arch, Arch::hopper);
+  EXPECT_EQ(make_plan({Layout(format), 1, DType::f32, XAccess::gathered, false, 0}, h100).arch, Arch::fallback);
   const Problem to_f32{Layout(format), 1, DType::f32, XAccess::gathered, false, 0, true};
   EXPECT_TRUE(needs_remainders(to_f32.layout, to_f32.x_type));
-  EXPECT_EQ(make_plan(to_f32, h100).kernel, Kernel::hopper);
+  EXPECT_EQ(make_plan(to_f32, h100).arch, Arch::hopper);
   format.table = {0.125F};
-  EXPECT_EQ(make_plan({Layout(format), 1, DType::f32, XAccess::gathered, false, 0}, h100).kernel, Kernel::hopper);
+  EXPECT_EQ(make_plan({Layout(format), 1, DType::f32, XAccess::gathered, false, 0}, h100).arch, Arch::hopper);
 }
 
-TEST(CudaPlan, TuringTakesThePlainKernel) { EXPECT_EQ(describe(make_plan(problem_of(4096, 4096, 1), t4)), "plain"); }
+TEST(CudaPlan, TuringTakesTheFallbackKernel) {
+  EXPECT_EQ(describe(make_plan(problem_of(4096, 4096, 1), t4)), "fallback");
+}
 
 TEST(CudaPlan, IsRecalledAsItWasMade) {
   for (int round = 0; round < 2; ++round) {
@@ -231,7 +233,7 @@ TEST(CudaPlan, IsRecalledAsItWasMade) {
 
 std::string forced(const std::string& text, int64_t m = 4) {
   try {
-    return describe(make_plan(problem_of(4096, 4096, m), h100, read_forced(parse_forced_plan(text, kernel_names))));
+    return describe(make_plan(problem_of(4096, 4096, m), h100, read_forced(parse_forced_plan(text, arch_names))));
   } catch (const Error& error) {
     return error.what();
   }
@@ -242,23 +244,23 @@ TEST(CudaPlan, CanBeForcedAsItIsDescribed) {
     const std::string chosen = describe(make_plan(problem_of(4096, 4096, m), h100));
     EXPECT_EQ(forced(chosen, m), chosen);
   }
-  EXPECT_TRUE(forced("hopper split=8 strips=3").starts_with("hopper split=8 strips=3 "));
-  EXPECT_TRUE(forced("ampere").starts_with("ampere split=1 "));
+  EXPECT_TRUE(forced("hopper split_k=8 cta_strips=3").starts_with("hopper split_k=8 cta_strips=3 "));
+  EXPECT_TRUE(forced("ampere").starts_with("ampere split_k=1 "));
 }
 
 TEST(CudaPlan, RefusesSettingsThatCannotRun) {
   for (const auto& [text, reason] : {std::pair{"hopper lanes=2", "unknown setting 'lanes'"},
-                                     {"hopper split=3", "contradict"},
-                                     {"hopper slab=128 phases=2", "other method"},
-                                     {"hopper slab=48", "contradict"},
-                                     {"ampere slab=256", "contradict"},
-                                     {"hopper slab=256 stages=4", "shared memory"},
-                                     {"hopper split=16", "from 1 to 8"},
+                                     {"hopper split_k=3", "contradict"},
+                                     {"hopper block_m=128 k_warps=2", "other method"},
+                                     {"hopper block_m=48", "contradict"},
+                                     {"ampere block_m=256", "contradict"},
+                                     {"hopper block_m=256 stages=4", "shared memory"},
+                                     {"hopper split_k=16", "from 1 to 8"},
                                      {"hopper stages=0", "from 1 to"},
-                                     {"ampere split=2", "cannot split"},
-                                     {"plain split=1", "takes none"},
-                                     {"hopper phases=3", "contradict"},
-                                     {"hopper strips=8 phases=2", "more warps"},
+                                     {"ampere split_k=2", "cannot split_k"},
+                                     {"fallback split_k=1", "takes none"},
+                                     {"hopper k_warps=3", "contradict"},
+                                     {"hopper cta_strips=8 k_warps=2", "more warps"},
                                      {"hopper stages=2 window=3", "contradict"},
                                      {"hopper stage_chunks=32 stages=12", "shared memory"}}) {
     EXPECT_NE(forced(text).find(reason), std::string::npos) << text << ": " << forced(text);

@@ -73,10 +73,10 @@ class MatrixPasses {
 
   int count() const { return static_cast<int>(tokens_.size() / team_tokens * vectors); }
 
-  void add(Stretch& stretch, Totals& totals) {
+  void add(KSlice& slice, Totals& totals) {
     for (int v = 0; v < vectors; ++v) {
-      decode(stretch, v);
-      for (int token = 0; token < tokens_.size(); token += team_tokens) pass(stretch, token, v * lanes, totals);
+      dequantize(slice, v);
+      for (int token = 0; token < tokens_.size(); token += team_tokens) pass(slice, token, v * lanes, totals);
     }
   }
 
@@ -98,9 +98,9 @@ class MatrixPasses {
   }
 
   // AMX wants four columns of each row side by side, which is what half a word's nibbles are.
-  void decode(const Stretch& stretch, int vector) {
-    const std::byte* codes = stretch.codes + vector * sizeof(Ints);
-    for (int block = 0; block < stretch.blocks; ++block) {
+  void dequantize(const KSlice& slice, int vector) {
+    const std::byte* codes = slice.codes + vector * sizeof(Ints);
+    for (int block = 0; block < slice.blocks; ++block) {
       for (int word = 0; word < max_block_columns / word_columns; ++word, codes += tile_word_bytes) {
         const auto nibbles = load_vector<Ints>(codes);
         levels_[block][2 * word] = Avx512::look_up(nibbles & 0x0f0f0f0f, table_);
@@ -109,17 +109,17 @@ class MatrixPasses {
     }
   }
 
-  [[gnu::noinline]] void pass(Stretch& stretch, int token, int row, Totals& totals) {
-    const Block* x = blocks_of_team<Parts>(job_, tokens_.first + token) + stretch.first_block;
-    Prefetcher prefetcher = stretch.prefetcher;
+  [[gnu::noinline]] void pass(KSlice& slice, int token, int row, Totals& totals) {
+    const Block* x = blocks_of_team<Parts>(job_, tokens_.first + token) + slice.first_block;
+    Prefetcher prefetcher = slice.prefetcher;
     Floats sums[team_tokens] = {};
     load<0>(x[0], 0);
-    for (int block = 0; block < stretch.blocks + 2; block += 2) {
-      if (!prefetcher.is_done()) prefetcher.ask_for(2 * stretch.pass_pairs);
-      step<0>(x, stretch, block, row, sums);
-      step<1>(x, stretch, block + 1, row, sums);
+    for (int block = 0; block < slice.blocks + 2; block += 2) {
+      if (!prefetcher.is_done()) prefetcher.ask_for(2 * slice.pass_pairs);
+      step<0>(x, slice, block, row, sums);
+      step<1>(x, slice, block + 1, row, sums);
     }
-    stretch.prefetcher = prefetcher;
+    slice.prefetcher = prefetcher;
 
     NYBBLE_UNROLLED for (int t = 0; t < team_tokens; ++t) {
       float* total = totals[token + t] + row;
@@ -127,15 +127,15 @@ class MatrixPasses {
     }
   }
 
-  // Four blocks are under way at once, so that none waits for its own last stage.
+  // Four blocks are under way at once, so that none waits for its own last step.
   template <int Set>
-  [[gnu::always_inline]] void step(const Block* x, const Stretch& stretch, int block, int row,
+  [[gnu::always_inline]] void step(const Block* x, const KSlice& slice, int block, int row,
                                    Floats (&sums)[team_tokens]) {
-    const auto exists = [&](int index) { return index >= 0 && index < stretch.blocks; };
+    const auto exists = [&](int index) { return index >= 0 && index < slice.blocks; };
     if (exists(block)) multiply<Set>();
     if (exists(block + 1)) load<1 - Set>(x[block + 1], block + 1);
     if (exists(block - 1)) store<1 - Set>();
-    if (exists(block - 2)) scale<Set>(x[block - 2], stretch.scales[block - 2], row, sums);
+    if (exists(block - 2)) scale<Set>(x[block - 2], slice.scales[block - 2], row, sums);
   }
 
   template <int Set>
@@ -179,7 +179,7 @@ class MatrixPasses {
   Range tokens_;
   MatrixRegisters registers_;
   Ints table_;
-  Ints levels_[Stretch::max_blocks][max_block_columns / 4];
+  Ints levels_[KSlice::max_blocks][max_block_columns / 4];
   Ints wholes_[2][Parts][team_tokens];
 };
 

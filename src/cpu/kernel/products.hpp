@@ -1,6 +1,6 @@
 // The two ways to multiply a block: some vectors of a tile's rows by a few tokens, before the weights' scales.
 //
-// A word is decoded once for all the tokens, and a piece of x is broadcast once for all the vectors.
+// A word is dequantized once for all the tokens, and a piece of x is broadcast once for all the vectors.
 #pragma once
 
 #include "cpu/kernel/vectors.hpp"

@@ -1,7 +1,7 @@
 // The CPU's one main loop.
 //
 //   for each tile                         read from memory once for a batch of tokens, whose blocks stay in L2
-//     for each stretch of K               its codes and scales stay in L1
+//     for each K slice                    its codes and scales stay in L1
 //       for each few tokens               a pass: as many as the registers hold
 //         for each block
 //
@@ -16,7 +16,7 @@
 
 namespace nybble::impl::cpu {
 
-// Asks for the next stretch a few lines at a time, so that the memory works all through this one. Lines go in pairs,
+// Asks for the next slice a few lines at a time, so that the memory works all through this one. Lines go in pairs,
 // one from each half: the processor follows each page by itself, and reads two faster than one.
 struct Prefetcher {
   [[gnu::always_inline]] bool is_done() const { return next >= end; }
@@ -33,7 +33,7 @@ struct Prefetcher {
 };
 
 // Each is summed apart, which keeps the rounding error of a long row small.
-struct Stretch {
+struct KSlice {
   static constexpr int max_blocks = 16;
 
   BlockScales scales[max_blocks];
@@ -50,32 +50,31 @@ template <class Isa, bool HasCentres, class Passes>
 void multiply_tiles(const Job& job, Range tokens, Range tiles) {
   const Layout& layout = job.layout;
   Passes passes(job, tokens);
-  Stretch stretch;
+  KSlice slice;
   alignas(64) Totals totals;
   // A quarter of the prefetching goes with the scales. Of narrow blocks, every other then asks for a pair.
   const int block_pairs = layout.block_bytes() / cache_line / 2;
   const int scale_pairs = block_pairs / 4;
-  stretch.pass_pairs = ceil_div(block_pairs - scale_pairs, passes.count());
+  slice.pass_pairs = ceil_div(block_pairs - scale_pairs, passes.count());
 
   for (int64_t tile = tiles.first; tile < tiles.end; ++tile) {
     ScaleReader<Isa, HasCentres> reader(job, tile);
     std::memset(totals, 0, tokens.size() * sizeof totals[0]);
-    for (int64_t first = 0; first < layout.blocks; first += Stretch::max_blocks) {
-      const int blocks = static_cast<int>(std::min<int64_t>(Stretch::max_blocks, layout.blocks - first));
-      stretch.first_block = first;
-      stretch.blocks = blocks;
-      stretch.codes = job.blob + layout.codes_offset(tile) + first * layout.block_bytes();
-      const uintptr_t ahead = reinterpret_cast<uintptr_t>(stretch.codes) + Stretch::max_blocks * layout.block_bytes();
+    for (int64_t first = 0; first < layout.blocks; first += KSlice::max_blocks) {
+      const int blocks = static_cast<int>(std::min<int64_t>(KSlice::max_blocks, layout.blocks - first));
+      slice.first_block = first;
+      slice.blocks = blocks;
+      slice.codes = job.blob + layout.codes_offset(tile) + first * layout.block_bytes();
+      const uintptr_t ahead = reinterpret_cast<uintptr_t>(slice.codes) + KSlice::max_blocks * layout.block_bytes();
       const uintptr_t half = blocks * layout.block_bytes() / 2;
       Prefetcher prefetcher{ahead, ahead + half, half};
       for (int block = 0; block < blocks; ++block) {
         prefetcher.ask_for(std::max(scale_pairs, block % 2));
-        reader.read_next(stretch.scales[block],
-                         stretch.scales[(block + Stretch::max_blocks - 1) % Stretch::max_blocks]);
+        reader.read_next(slice.scales[block], slice.scales[(block + KSlice::max_blocks - 1) % KSlice::max_blocks]);
       }
-      stretch.prefetcher = prefetcher;
+      slice.prefetcher = prefetcher;
       if (first + blocks == layout.blocks) prefetch_outputs(job.epilogue, tokens, tile * tile_rows);
-      passes.add(stretch, totals);
+      passes.add(slice, totals);
     }
     for (int64_t t = 0; t < tokens.size(); ++t) {
       write_outputs<Isa>(job.epilogue, tokens.first + t, tile * tile_rows, totals[t]);

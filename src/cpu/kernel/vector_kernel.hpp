@@ -21,11 +21,11 @@ class VectorPasses {
   }
 
   template <int Tokens = Products::max_tokens>
-  void add(Stretch& stretch, Totals& totals, int token = 0) const {
+  void add(KSlice& slice, Totals& totals, int token = 0) const {
     for (; token + Tokens <= tokens_.size(); token += Tokens) {
-      for (int row = 0; row < tile_rows; row += pass_rows) pass<Tokens>(stretch, token, row, totals);
+      for (int row = 0; row < tile_rows; row += pass_rows) pass<Tokens>(slice, token, row, totals);
     }
-    if constexpr (Tokens > 1) add<Tokens / 2>(stretch, totals, token);
+    if constexpr (Tokens > 1) add<Tokens / 2>(slice, totals, token);
   }
 
  private:
@@ -34,20 +34,20 @@ class VectorPasses {
   static constexpr int pass_rows = Isa::vectors * Isa::lanes;
 
   template <int Tokens>
-  [[gnu::noinline]] void pass(Stretch& stretch, int token, int row, Totals& totals) const {
+  [[gnu::noinline]] void pass(KSlice& slice, int token, int row, Totals& totals) const {
     const int words = job_.layout.block_words();
     const int block_bytes = job_.layout.block_bytes();
     const Block* x[Tokens];
     NYBBLE_UNROLLED for (int t = 0; t < Tokens; ++t) {
       x[t] = reinterpret_cast<const Block*>(job_.blocks) + (tokens_.first + token + t) * job_.layout.blocks +
-             stretch.first_block;
+             slice.first_block;
     }
-    Prefetcher prefetcher = stretch.prefetcher;
-    const int pairs = prefetcher.is_done() ? 0 : stretch.pass_pairs;
+    Prefetcher prefetcher = slice.prefetcher;
+    const int pairs = prefetcher.is_done() ? 0 : slice.pass_pairs;
 
     Floats sums[Tokens][Isa::vectors] = {};
-    const std::byte* codes = stretch.codes + row * 4;
-    for (const BlockScales *block = stretch.scales, *end = block + stretch.blocks; block != end;
+    const std::byte* codes = slice.codes + row * 4;
+    for (const BlockScales *block = slice.scales, *end = block + slice.blocks; block != end;
          ++block, codes += block_bytes) {
       prefetcher.ask_for(pairs);
       Floats products[Tokens][Isa::vectors];
@@ -64,7 +64,7 @@ class VectorPasses {
         ++x[t];
       }
     }
-    stretch.prefetcher = prefetcher;
+    slice.prefetcher = prefetcher;
 
     NYBBLE_UNROLLED for (int t = 0; t < Tokens; ++t) {
       NYBBLE_UNROLLED for (int v = 0; v < Isa::vectors; ++v) {

@@ -34,9 +34,9 @@ struct Batches {
 
   const Batch* table = nullptr;     // null for a dense product
   int capacity = 0;                 // the most that any routing makes
-  const SortedRow* rows = nullptr;  // for the plain kernel, if x is still the caller's
+  const SortedRow* rows = nullptr;  // for the fallback kernel, if x is still the caller's
 
-  // For the decode kernel, in place of a table: each of a lone token's pairs is a batch.
+  // For the GEMV, in place of a table: each of a lone token's pairs is a batch.
   LoneToken lone = {};
   bool follows_router = false;  // the previous kernel may have written the ids
 };

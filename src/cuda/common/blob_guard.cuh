@@ -12,7 +12,7 @@ template <class Prefetch>
 __device__ void wait_for_blob(const Weights& w, const Prefetch& prefetch) {
   if (__builtin_expect(w.unchanged, 1)) return;
   prefetch();
-  ptx::wait_for_previous_kernel();
+  ptx::pdl_wait();
 }
 
 // A kernel has no status to return, so it stops as a device-side assertion does. One warp of the grid looks. It should

@@ -1,4 +1,4 @@
-// The ring of stages in shared memory, and the copying of weights into it, as both tensor-core kernels use them.
+// The pipeline in shared memory, and the copying of weights into it, as both tensor-core kernels use them.
 #pragma once
 
 #include "cuda/layout/layout.hpp"
@@ -9,12 +9,14 @@
 
 namespace nybble::impl::cuda {
 
-// The warps walk a ring of stages. The copiers wait until a stage is emptied and fill it; the multipliers wait until
-// both its parts have landed, and empty it. Each of a stage's barriers goes through one phase per lap.
-class Ring {
+// A warp's place in a circular buffer of stages. A producer waits on a stage's empty barrier, and fills it. A consumer
+// waits on its two full barriers, and empties it. Weights and x have one each, because with PDL the weights may come
+// long before x. Each barrier goes through one phase per lap.
+class Pipeline {
  public:
-  // The first of the barriers is not the ring's, but for the sums at the end of the kernel.
-  __device__ Ring(ptx::SharedAddress barriers, ptx::SharedAddress first_stage, int stages, int stage_bytes, int stage)
+  // The first of the barriers is not the pipeline's, but for the sums at the end of the kernel.
+  __device__ Pipeline(ptx::SharedAddress barriers, ptx::SharedAddress first_stage, int stages, int stage_bytes,
+                      int stage)
       : first_barriers_(barriers + barrier_size),
         last_barriers_(first_barriers_ + (stages - 1) * stage_barriers_size),
         stage_bytes_(stage_bytes),
@@ -22,20 +24,20 @@ class Ring {
         barriers_(first_barriers_ + stage * stage_barriers_size),
         stage_(first_stage + stage * stage_bytes) {}
 
-  __device__ ptx::Barrier weights_landed() const { return {barriers_}; }
-  __device__ ptx::Barrier x_landed() const { return {barriers_ + barrier_size}; }
-  __device__ ptx::Barrier emptied() const { return {barriers_ + 2 * barrier_size}; }
+  __device__ ptx::Barrier weights_full() const { return {barriers_}; }
+  __device__ ptx::Barrier x_full() const { return {barriers_ + barrier_size}; }
+  __device__ ptx::Barrier empty() const { return {barriers_ + 2 * barrier_size}; }
   __device__ ptx::SharedAddress stage() const { return stage_; }
   __device__ int parity() const { return parity_; }
 
   // A new barrier counts the phase before its first as ended, so the first lap does not wait.
-  __device__ void wait_until_emptied() const { emptied().wait(parity_ ^ 1); }
+  __device__ void wait_until_empty() const { empty().wait(parity_ ^ 1); }
 
-  __device__ void wait_until_landed() const {
+  __device__ void wait_until_full() const {
     // Asking both at once hides the latency of one.
-    if (weights_landed().ends_soon(parity_) & x_landed().ends_soon(parity_)) return;
-    weights_landed().wait(parity_);
-    x_landed().wait(parity_);
+    if (weights_full().ends_soon(parity_) & x_full().ends_soon(parity_)) return;
+    weights_full().wait(parity_);
+    x_full().wait(parity_);
   }
 
   // Returns by how many bytes the stage has moved.
@@ -63,7 +65,7 @@ class Ring {
   int parity_ = 0;
 };
 
-// Starts to copy a multiple of 16 bytes without the bulk engine.
+// Starts to copy a multiple of 16 bytes without TMA.
 __device__ inline void copy_by_warp(ptx::SharedAddress to, const std::byte* from, int bytes, int lane) {
   constexpr int warp_bytes = warp_lanes * copy_bytes;
   constexpr int batch = 5;  // enough for a chunk with its scales
@@ -71,7 +73,7 @@ __device__ inline void copy_by_warp(ptx::SharedAddress to, const std::byte* from
   for (int at = lane * copy_bytes; at < bytes; at += batch * warp_bytes) {
 #pragma unroll
     for (int i = 0; i < batch; ++i) {
-      if (at + i * warp_bytes < bytes) ptx::copy_async(to + at + i * warp_bytes, from + at + i * warp_bytes);
+      if (at + i * warp_bytes < bytes) ptx::cp_async(to + at + i * warp_bytes, from + at + i * warp_bytes);
     }
   }
 }
@@ -86,30 +88,30 @@ class Strips {
 
   // Starts to copy the next `bytes` of each into a stage, from `offset` on and `pitch` apart: with Bulk for one thread,
   // or else for a warp.
-  template <bool Bulk>
-  __device__ void copy_next(int bytes, const Ring& ring, int offset, int pitch, int lane) {
+  template <bool Tma>
+  __device__ void copy_next(int bytes, const Pipeline& pipeline, int offset, int pitch, int lane) {
     const std::byte* from = from_;
-    ptx::SharedAddress to = ring.stage() + offset;
+    ptx::SharedAddress to = pipeline.stage() + offset;
     int left = count_;
-    if constexpr (Bulk) ring.weights_landed().arrive_expecting(count_ * bytes);
+    if constexpr (Tma) pipeline.weights_full().arrive_expecting(count_ * bytes);
 #pragma unroll 1
     do {
-      if constexpr (Bulk) {
-        ptx::copy_bulk(to, from, bytes, ring.weights_landed());
+      if constexpr (Tma) {
+        ptx::tma_load(to, from, bytes, pipeline.weights_full());
       } else {
         copy_by_warp(to, from, bytes, lane);
       }
       to += pitch;
       from += strip_bytes_;
     } while (--left > 0);
-    if constexpr (!Bulk) ring.weights_landed().arrive_after_copies();
+    if constexpr (!Tma) pipeline.weights_full().arrive_after_cp_async();
     from_ += pitch;
   }
 
   // sm_90, for one thread: asks L2 for the next `bytes` of each.
   __device__ void prefetch_next(int bytes) const {
 #pragma unroll 1
-    for (int i = 0; i < count_; ++i) ptx::prefetch_bulk(from_ + i * strip_bytes_, bytes);
+    for (int i = 0; i < count_; ++i) ptx::tma_prefetch(from_ + i * strip_bytes_, bytes);
   }
 
  private:

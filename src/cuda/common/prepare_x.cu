@@ -1,5 +1,5 @@
 // Gathers x once into the caller's scratch, as rows that the tensor-core kernels can copy. Without this, every one of
-// their blocks gathers the same x for itself.
+// their CTAs gathers the same x for itself.
 #include <algorithm>
 
 #include "cuda/common/blob_guard.cuh"
@@ -10,16 +10,16 @@
 namespace nybble::impl::cuda {
 namespace {
 
-// One such block fits beside two of the decode kernel, and so displaces none.
-constexpr int block_threads = 128;
+// One such CTA fits beside two of the GEMV's, and so displaces none.
+constexpr int cta_threads = 128;
 
 template <class Element>
-__global__ void __launch_bounds__(block_threads) prepare_kernel(View x, Weights w, View prepared) {
-  const int column = (blockIdx.x * block_threads + threadIdx.x) * 4;
-  ptx::let_next_kernel_start();  // which needs nothing from here to fetch its weights
+__global__ void __launch_bounds__(cta_threads) prepare_kernel(View x, Weights w, View prepared) {
+  const int column = (blockIdx.x * cta_threads + threadIdx.x) * 4;
+  ptx::pdl_trigger();  // which needs nothing from here to fetch its weights
   wait_for_blob(w, [] {});
   const int4 inputs = inputs_of(w, column);
-  ptx::wait_for_previous_kernel();
+  ptx::pdl_wait();
   if (column >= prepared.columns) return;
   auto* to = reinterpret_cast<uint16_t*>(prepared.data) + column;
 #pragma unroll 1
@@ -38,19 +38,18 @@ void load_prepare_kernels() {
   keep_shared_memory_large(prepare_kernel<float>);
 }
 
-View launch_prepare(const View& x, const Weights& w, void* scratch, int multiprocessors, bool overlap,
-                    cudaStream_t stream) {
+View launch_prepare(const View& x, const Weights& w, void* scratch, int sms, bool pdl, cudaStream_t stream) {
   const int64_t columns = prepared_columns(w.layout);
   const auto first_byte = round_up<uintptr_t>(reinterpret_cast<uintptr_t>(scratch), copy_bytes);
   const View prepared{reinterpret_cast<std::byte*>(first_byte), x.dtype, x.rows, columns, columns};
 
-  const int64_t row_blocks = ceil_div<int64_t>(columns, block_threads * 4);
+  const int64_t row_ctas = ceil_div<int64_t>(columns, cta_threads * 4);
   // One wave for a small batch. A large one needs more loads in flight than that has.
-  const int64_t turns = x.rows > max_x_rows ? ceil_div<int64_t>(x.rows, 4) : multiprocessors / row_blocks;
+  const int64_t grid_rows = x.rows > max_x_rows ? ceil_div<int64_t>(x.rows, 4) : sms / row_ctas;
   launch(x.dtype == DType::f32 ? prepare_kernel<float> : prepare_kernel<uint16_t>,
-         {.grid = dim3(row_blocks, std::clamp<int64_t>(turns, 1, x.rows)),
-          .threads = block_threads,
-          .overlap = overlap,
+         {.grid = dim3(row_ctas, std::clamp<int64_t>(grid_rows, 1, x.rows)),
+          .threads = cta_threads,
+          .pdl = pdl,
           .stream = stream},
          x, w, prepared);
   return prepared;

@@ -16,8 +16,8 @@ template <int Rows>
 struct Affines {
   __device__ auto& plane(int which) { return which == scale_plane ? scales : offsets; }
 
-  // Offsets are decoded as scale * (code - 8) + centre. Uncentred, both terms are larger than the weight, and so are
-  // their errors.
+  // Offsets are dequantized as scale * (code - 8) + centre. Uncentred, both terms are larger than the weight, and so
+  // are their errors.
   __device__ float centre(int row) const { return __fmaf_rn(8, scales[row], offsets[row]); }
 
   float scales[Rows];

@@ -34,15 +34,15 @@ __device__ void fuse_nibbles(uint32_t word, typename Operand::Pair multipliers, 
 
 // A word of codes, less the zero points of its two rows.
 template <class Operand, class Half>
-__device__ void decode_levels(uint32_t word, Half first_minus_zero, Half second_minus_zero, uint32_t (&levels)[4]) {
+__device__ void dequantize_levels(uint32_t word, Half first_minus_zero, Half second_minus_zero, uint32_t (&levels)[4]) {
   const auto magnifiers = as_pair<Operand>(Operand::high_magnifier << 16 | Operand::magnifier);
   fuse_nibbles<Operand>(word, magnifiers, first_minus_zero, second_minus_zero, levels);
 }
 
 template <class Operand>
-__device__ void decode_centred_levels(uint32_t word, uint32_t (&levels)[4]) {
+__device__ void dequantize_centred_levels(uint32_t word, uint32_t (&levels)[4]) {
   const auto minus_eights = as_pair<Operand>(+Operand::minus_eights);
-  decode_levels<Operand>(word, minus_eights.x, minus_eights.y, levels);
+  dequantize_levels<Operand>(word, minus_eights.x, minus_eights.y, levels);
 }
 
 }  // namespace nybble::impl::cuda

@@ -25,7 +25,7 @@ class SharedLookups {
   __device__ SharedLookups(ptx::SharedAddress address, int lane)
       : subscales_(address), levels_(address + subscale_lookup_bytes + lane * 4) {}
 
-  // For all the multiplying threads of a block.
+  // For all the consumer threads of a CTA.
   template <class Operand, Family family>
   __device__ static void fill(const Weights& w, ptx::SharedAddress address, int thread, int threads) {
     if (family == Family::zero_point || !w.layout.has_lookups()) return;

@@ -11,7 +11,7 @@
 
 namespace nybble::impl::cuda {
 
-// A level of 1 is decoded as 1 / unit, which is `magnification` times the type's smallest number.
+// A level of 1 is dequantized as 1 / unit, which is `magnification` times the type's smallest number.
 //
 // Where weights are rounded to the type, a row's largest scale is first brought within a window of exponents. For f16
 // that is the top of its range. For bf16 it is wide, because the sums must stay in range too.

@@ -17,8 +17,7 @@ void allow_shared_bytes(Function* kernel, int bytes) {
         "loading nybble's kernels");
 }
 
-// A multiprocessor must drain to change its share of shared memory, so a small kernel between two products asks for
-// theirs.
+// An SM must drain to change its share of shared memory, so a small kernel between two products asks for theirs.
 template <class Function>
 void keep_shared_memory_large(Function* kernel) {
   check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel), cudaFuncAttributePreferredSharedMemoryCarveout,
@@ -28,10 +27,10 @@ void keep_shared_memory_large(Function* kernel) {
 
 struct Launch {
   dim3 grid;
-  dim3 cluster = {};  // this and overlap need sm_90
+  dim3 cluster = {};  // this and `pdl` need sm_90
   int threads;
   int shared_bytes = 0;
-  bool overlap = false;  // may start before the previous kernel on the stream has ended
+  bool pdl = false;  // may start before the previous kernel on the stream has ended
   cudaStream_t stream;
 };
 
@@ -39,7 +38,7 @@ template <class... Parameters>
 void launch(void (*kernel)(Parameters...), const Launch& how, const Parameters&... arguments) {
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;
-  if (how.overlap) {
+  if (how.pdl) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

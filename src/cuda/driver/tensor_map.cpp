@@ -21,11 +21,12 @@ void mend_for_blackwell(CUtensorMap& map, uint64_t tensor_bytes) {
 
 }  // namespace
 
-CUtensorMap describe_x(const View& x, int box_bytes, int box_rows, CUtensorMapSwizzle swizzle) {
+CUtensorMap make_x_tensor_map(const View& x, int box_bytes, int box_rows, CUtensorMapSwizzle swizzle) {
   const cuuint64_t rows = x.rows * x_rows_per_token(x.dtype);
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(x.columns / x_map_columns), rows};
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(x.columns / tma_element_columns), rows};
   const cuuint64_t pitch = (rows > 1 ? x.row_stride : x.columns) * 2;
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_bytes / 2 / x_map_columns), static_cast<cuuint32_t>(box_rows)};
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_bytes / 2 / tma_element_columns),
+                            static_cast<cuuint32_t>(box_rows)};
   const cuuint32_t steps[] = {1, 1};
   // A swizzled box is half a chunk, whose other half is wanted next.
   const auto promotion =

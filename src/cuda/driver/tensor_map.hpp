@@ -1,4 +1,4 @@
-// x as the bulk copy engine sees it. Rows past M and columns past K arrive as zeros.
+// x as TMA sees it. Rows past M and columns past K arrive as zeros.
 #pragma once
 
 #include <cuda.h>
@@ -8,6 +8,6 @@
 namespace nybble::impl::cuda {
 
 // One copy brings a box of `box_rows` rows of `box_bytes`. A prepared f32 x counts as the bf16 rows that it is.
-CUtensorMap describe_x(const View& x, int box_bytes, int box_rows, CUtensorMapSwizzle swizzle);
+CUtensorMap make_x_tensor_map(const View& x, int box_bytes, int box_rows, CUtensorMapSwizzle swizzle);
 
 }  // namespace nybble::impl::cuda

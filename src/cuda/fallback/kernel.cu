@@ -13,8 +13,8 @@
 namespace nybble::impl::cuda {
 namespace {
 
-constexpr int block_warps = 8;
-constexpr int block_threads = block_warps * warp_lanes;
+constexpr int cta_warps = 8;
+constexpr int cta_threads = cta_warps * warp_lanes;
 
 __device__ int input_of(const Weights& w, int column) {
   if (column >= w.layout.columns) return no_input;
@@ -79,23 +79,23 @@ __device__ void for_each_step(const Weights& w, int tile, int chunk, int lane, c
   }
 }
 
-// A block multiplies one tile by eight tokens. Its warps take the chunks in turn.
-__global__ void __launch_bounds__(block_threads, 2)
-    plain_kernel(View x, Weights stack, Epilogue epilogue, Batches batches) {
-  __shared__ float warp_x[block_warps][plain_pass_tokens][chunk_columns];
-  __shared__ float warp_sums[block_warps][plain_pass_tokens][tile_rows];
+// A CTA multiplies one tile by eight tokens. Its warps take the chunks in turn.
+__global__ void __launch_bounds__(cta_threads, 2)
+    fallback_kernel(View x, Weights stack, Epilogue epilogue, Batches batches) {
+  __shared__ float warp_x[cta_warps][fallback_pass_tokens][chunk_columns];
+  __shared__ float warp_sums[cta_warps][fallback_pass_tokens][tile_rows];
   StampCheck(stack, threadIdx.x < warp_lanes).require();
   const int lane = threadIdx.x % warp_lanes;
   const int warp = threadIdx.x / warp_lanes;
   const int tile = blockIdx.x;
-  const Batch batch = batch_at(batches, blockIdx.y, plain_pass_tokens, static_cast<int>(x.rows));
+  const Batch batch = batch_at(batches, blockIdx.y, fallback_pass_tokens, static_cast<int>(x.rows));
   const int first_token = batch.first_token;
   const int tokens = batch.tokens;
   if (tokens == 0) return;
   const Weights w = expert_of(stack, batch.expert);
 
-  float sums[plain_pass_tokens][2] = {};
-  for (int chunk = warp; chunk < w.layout.chunks; chunk += block_warps) {
+  float sums[fallback_pass_tokens][2] = {};
+  for (int chunk = warp; chunk < w.layout.chunks; chunk += cta_warps) {
 #pragma unroll
     for (int column = 0; column < chunk_columns; column += warp_lanes) {
       const int input = input_of(w, chunk * chunk_columns + column + lane);
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(block_threads, 2)
     __syncwarp();
     for_each_step(w, tile, chunk, lane, [&](int step, const float(&weights)[8]) {
 #pragma unroll
-      for (int token = 0; token < plain_pass_tokens; ++token) {
+      for (int token = 0; token < fallback_pass_tokens; ++token) {
         if (token == tokens) break;
 #pragma unroll
         for (int nibble = 0; nibble < 8; ++nibble) {
@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(block_threads, 2)
   }
 
 #pragma unroll
-  for (int token = 0; token < plain_pass_tokens; ++token) {
+  for (int token = 0; token < fallback_pass_tokens; ++token) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float sum = sums[token][half];
@@ -143,12 +143,12 @@ __global__ void __launch_bounds__(block_threads, 2)
       .finish(totals, {sum_unit, sum_unit});
 }
 
-// A block takes one tile, and its warps the chunks in turn.
-__global__ void __launch_bounds__(block_threads, 2) dequantize_kernel(Weights w, Gate gate, View out) {
+// A CTA takes one tile, and its warps the chunks in turn.
+__global__ void __launch_bounds__(cta_threads, 2) dequantize_kernel(Weights w, Gate gate, View out) {
   StampCheck(w, threadIdx.x < warp_lanes).require();
   const int lane = threadIdx.x % warp_lanes;
   const int tile = blockIdx.x;
-  for (int chunk = threadIdx.x / warp_lanes; chunk < w.layout.chunks; chunk += block_warps) {
+  for (int chunk = threadIdx.x / warp_lanes; chunk < w.layout.chunks; chunk += cta_warps) {
     for_each_step(w, tile, chunk, lane, [&](int step, const float(&weights)[8]) {
 #pragma unroll
       for (int nibble = 0; nibble < 8; ++nibble) {
@@ -178,25 +178,25 @@ bool is_compiled_for(int architecture) {
   });
 }
 
-Kernel load_plain_kernels() {
+Arch load_fallback_kernels() {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, dequantize_kernel), "loading nybble's kernels");
-  check(cudaFuncGetAttributes(&attributes, plain_kernel), "loading nybble's kernels");
+  check(cudaFuncGetAttributes(&attributes, fallback_kernel), "loading nybble's kernels");
   const int architecture = attributes.ptxVersion;
-  if (architecture < 90) return architecture < 80 ? Kernel::plain : Kernel::ampere;
+  if (architecture < 90) return architecture < 80 ? Arch::fallback : Arch::ampere;
   check(cudaFuncGetAttributes(&attributes, wgmma_witness), "loading nybble's kernels");
-  return attributes.maxThreadsPerBlock == 2 * warp_lanes ? Kernel::hopper : Kernel::blackwell;
+  return attributes.maxThreadsPerBlock == 2 * warp_lanes ? Arch::hopper : Arch::blackwell;
 }
 
-void launch_plain(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches,
-                  cudaStream_t stream) {
-  const dim3 grid(ceil_div(w.layout.rows, tile_rows), batches.count(x.rows, plain_pass_tokens));
-  launch(plain_kernel, {.grid = grid, .threads = block_threads, .stream = stream}, x, w, epilogue, batches);
+void launch_fallback(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches,
+                     cudaStream_t stream) {
+  const dim3 grid(ceil_div(w.layout.rows, tile_rows), batches.count(x.rows, fallback_pass_tokens));
+  launch(fallback_kernel, {.grid = grid, .threads = cta_threads, .stream = stream}, x, w, epilogue, batches);
 }
 
 void launch_dequantize(const Weights& w, const Gate& gate, const View& weights, cudaStream_t stream) {
   const dim3 grid(ceil_div(w.layout.rows, tile_rows));
-  launch(dequantize_kernel, {.grid = grid, .threads = block_threads, .stream = stream}, w, gate, weights);
+  launch(dequantize_kernel, {.grid = grid, .threads = cta_threads, .stream = stream}, w, gate, weights);
 }
 
 }  // namespace nybble::impl::cuda

@@ -10,10 +10,10 @@ namespace nybble::impl::cuda {
 bool is_compiled_for(int architecture);
 
 // Returns the best that the device's code was compiled for.
-Kernel load_plain_kernels();
+Arch load_fallback_kernels();
 
-void launch_plain(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches,
-                  cudaStream_t stream);
+void launch_fallback(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches,
+                     cudaStream_t stream);
 void launch_dequantize(const Weights& w, const Gate& gate, const View& weights, cudaStream_t stream);
 
 }  // namespace nybble::impl::cuda

@@ -1,4 +1,4 @@
-// What the host hands to the GEMM kernel.
+// What the host hands to the GEMM.
 #pragma once
 
 #include <cuda.h>
@@ -13,23 +13,23 @@ struct GemmCall {
   Weights w;
   GemmPlan plan;
   GemmGeometry geometry;
-  bool bulk_copies;
+  bool uses_tma;
   bool stores_plainly;  // see epilogue.cuh
   View x;
   Epilogue epilogue;
   Batches batches;
-  CUtensorMap x_map;  // only for bulk copies of x
+  CUtensorMap x_tensor_map;  // only for TMA copies of x
 };
 
 // A shape's kernels, by family and by whether x is f16. Null where there is none.
 struct GemmKernels {
-  using Kernel = void (*)(GemmCall);
-  using BySize = std::array<Kernel, 2>;  // first where no group ends inside a chunk
+  using GemmKernel = void (*)(GemmCall);
+  using BySize = std::array<GemmKernel, 2>;  // first where no group ends inside a chunk
 
   std::array<BySize, 2> zero_point = {};
   std::array<BySize, 2> fused_scales = {};
-  std::array<Kernel, 2> offset = {};
-  std::array<Kernel, 2> table = {};
+  std::array<GemmKernel, 2> offset = {};
+  std::array<GemmKernel, 2> table = {};
 };
 
 template <int Shape>

@@ -1,8 +1,8 @@
-// The multiplying warps of the GEMM kernel: one main loop, over either kind of tensor-core instruction.
+// The consumer warps of the GEMM: one main loop, over either kind of tensor-core instruction.
 //
-// Weights are the operand that comes from registers, where they were decoded, and the slab of x is the one from shared
-// memory. So the accumulators hold y transposed. For 16-bit x they run on through all of K untouched. For f32 x each
-// group's sums are scaled and added to the totals, as in the decode kernel; so are its sums of x, for an offset.
+// Weights are the operand that comes from registers, where they were dequantized, and the M block of x is the one from
+// shared memory. So the accumulators hold y transposed. For 16-bit x they run on through all of K untouched. For f32 x
+// each group's sums are scaled and added to the totals, as in the GEMV; so are its sums of x, for an offset.
 #pragma once
 
 #include "cuda/gemm/dequantizer.cuh"
@@ -14,33 +14,33 @@
 namespace nybble::impl::cuda {
 
 template <class Form>
-class GemmMultiplier {
+class GemmConsumer {
  public:
   using Sums = typename Form::Sums;
 
-  __device__ GemmMultiplier(const GemmCall& call, const Patch<Form>& patch, Place place,
-                            const RowFactors<Form> (&factors)[Form::tiles], ptx::SharedAddress shared)
+  __device__ GemmConsumer(const GemmCall& call, const CtaTile<Form>& cta_tile, Place place,
+                          const RowFactors<Form> (&factors)[Form::tiles], ptx::SharedAddress shared)
       : call_(call),
         chunk_offset_(ptx::pinned(call.geometry.weights_offset +
                                   place.warp() * Form::tiles / strip_tiles * call.w.layout.chunk_bytes)),
         words_offset_(4 * Layout::word_index(place.warp() * Form::tiles % strip_tiles, 0, place.lane())),
         lane_(place.lane()),
         lookups_(shared + call.geometry.lookups_offset, lane_),
-        decoders_(make_decoders(patch, place, factors, std::make_index_sequence<Form::tiles>())) {}
+        dequantizers_(make_dequantizers(cta_tile, place, factors, std::make_index_sequence<Form::tiles>())) {}
 
-  // Adds the block's stretch of K to `totals`.
-  __device__ void run(Ring& ring, Sums& totals) {
+  // Adds the CTA's K slice to `totals`.
+  __device__ void run(Pipeline& pipeline, Sums& totals) {
     Sums group_sums = {};
-    const int chunks = chunks_of_block(call_);
+    const int chunks = chunks_of_cta(call_);
     __builtin_assume(chunks > 0);  // a path around the loop would make ptxas wait for every wgmma
-    // The one in whose first half K ends, if the block has it.
+    // The one in whose first half K ends, if the CTA has it.
     const int half_chunk =
-        (call_.w.layout.columns + GemmGeometry::half_columns - 1) / chunk_columns - first_chunk_of_block(call_);
+        (call_.w.layout.columns + GemmGeometry::half_columns - 1) / chunk_columns - first_chunk_of_cta(call_);
     ptx::Barrier in_use{0};  // the stage that wgmma may still be reading
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks; ++chunk, ring.advance()) {
-      ring.wait_until_landed();
-      const ptx::SharedAddress weights = ring.stage() + chunk_offset_;
+    for (int chunk = 0; chunk < chunks; ++chunk, pipeline.advance()) {
+      pipeline.wait_until_full();
+      const ptx::SharedAddress weights = pipeline.stage() + chunk_offset_;
       uint32_t words[Form::tiles][4];
 #pragma unroll
       for (int step = 0; step < chunk_steps; step += batch_steps) {
@@ -51,33 +51,33 @@ class GemmMultiplier {
           const auto fetch = [&](int of_step) {
             if (of_step % 4 == 0)
               ptx::load_words(words[t], weights + words_offset_ + 4 * Layout::word_index(t, of_step, 0));
-            if (of_step == 0) decoders_[t].begin_chunk(weights, first_chunk_of_block(call_) + chunk, lookups_);
-            decoders_[t].fetch(of_step, words[t][of_step % 4], lookups_);
+            if (of_step == 0) dequantizers_[t].begin_chunk(weights, first_chunk_of_cta(call_) + chunk, lookups_);
+            dequantizers_[t].fetch(of_step, words[t][of_step % 4], lookups_);
           };
 #pragma unroll
           for (int i = step; i < step + batch_steps; ++i) {
             if (!fetches_ahead || i == 0) fetch(i);
-            decoders_[t].decode(operands[i - step][t]);
+            dequantizers_[t].dequantize(operands[i - step][t]);
             if (fetches_ahead && i + 1 < chunk_steps) fetch(i + 1);
           }
         }
 
         if constexpr (Form::f32_x) {
-          multiply(ring.stage(), step, operands, group_sums, step % sum_steps == 0);
+          multiply(pipeline.stage(), step, operands, group_sums, step % sum_steps == 0);
           if ((step + batch_steps) % sum_steps == 0) {
-            add_to_totals(decoders_[0].group().scales, group_sums, totals);
+            add_to_totals(dequantizers_[0].group().scales, group_sums, totals);
           }
           if constexpr (Form::family == Family::offset) {
             for (uint32_t& operand : operands[0][0]) operand = Operand::ones;
-            multiply(ring.stage(), step, operands, group_sums, true);
-            add_to_totals(decoders_[0].group().centres, group_sums, totals);
+            multiply(pipeline.stage(), step, operands, group_sums, true);
+            add_to_totals(dequantizers_[0].group().centres, group_sums, totals);
           }
         } else {
-          multiply(ring.stage(), step, operands, totals, false);
+          multiply(pipeline.stage(), step, operands, totals, false);
         }
         if (releases_late && step == 0 && chunk > 0) in_use.arrive();
       }
-      in_use = ring.emptied();
+      in_use = pipeline.empty();
       if (!releases_late) in_use.arrive();
     }
     if (releases_late) {
@@ -88,12 +88,12 @@ class GemmMultiplier {
 
  private:
   using Operand = typename Form::Operand;
-  using Decoders = std::array<GemmDecoder<Form>, Form::tiles>;
+  using Dequantizers = std::array<GemmDequantizer<Form>, Form::tiles>;
 
   // For f32 x, how many steps share a scale.
   static constexpr int sum_steps = Form::one_group ? chunk_steps : 1;
 
-  // A batch of wgmma is decoded while the one before it runs, so it takes twice its registers.
+  // A batch of wgmma is dequantized while the one before it runs, so it takes twice its registers.
   static constexpr int batch_steps = Form::f32_x && sum_steps == 1 ? 1 : Form::batch_steps;
   static_assert(Form::wgmma || batch_steps == 1);
 
@@ -108,10 +108,10 @@ class GemmMultiplier {
   static constexpr bool releases_late = Form::wgmma && !Form::f32_x;
 
   template <size_t... Tiles>
-  __device__ Decoders make_decoders(const Patch<Form>& patch, Place place,
-                                    const RowFactors<Form> (&factors)[Form::tiles],
-                                    std::index_sequence<Tiles...>) const {
-    return {GemmDecoder<Form>(call_, patch.expert, place.row(patch, Tiles), factors[Tiles], lane_)...};
+  __device__ Dequantizers make_dequantizers(const CtaTile<Form>& cta_tile, Place place,
+                                            const RowFactors<Form> (&factors)[Form::tiles],
+                                            std::index_sequence<Tiles...>) const {
+    return {GemmDequantizer<Form>(call_, cta_tile.expert, place.row(cta_tile, Tiles), factors[Tiles], lane_)...};
   }
 
   // With wgmma, the batch is only begun on return, and the one before it complete.
@@ -138,16 +138,16 @@ class GemmMultiplier {
       ptx::wgmma_wait<1>();
     } else {
       if (from_zero) memset(sums, 0, sizeof sums);
-      // Each ldmatrix gets both halves of the step, for two pieces.
+      // Each ldmatrix gets both halves of the step, for two x tiles.
       const int in_half = x_offset<Form>(lane_ / 16 * operand_rows + lane_ % 8, lane_ / 8 % 2) ^ step % 4 * step_bytes;
 #pragma unroll
-      for (int piece = 0; piece < Form::pieces; piece += 2) {
+      for (int x_tile = 0; x_tile < Form::x_tiles; x_tile += 2) {
         uint32_t x[4];
-        ptx::load_matrices(x, half + in_half + piece * GemmGeometry::swizzle_bytes);
+        ptx::load_matrices(x, half + in_half + x_tile * GemmGeometry::swizzle_bytes);
 #pragma unroll
         for (int t = 0; t < Form::tiles; ++t) {
-          Operand::mma(sums[t][piece], operands[0][t], x[0], x[1]);
-          Operand::mma(sums[t][piece + 1], operands[0][t], x[2], x[3]);
+          Operand::mma(sums[t][x_tile], operands[0][t], x[0], x[1]);
+          Operand::mma(sums[t][x_tile + 1], operands[0][t], x[2], x[3]);
         }
       }
     }
@@ -157,7 +157,7 @@ class GemmMultiplier {
     static_assert(Form::tiles == 1);
     wait_for(sums);
 #pragma unroll
-    for (int piece = 0; piece < Form::pieces; ++piece) add_scaled(factors, sums[0][piece], totals[0][piece]);
+    for (int x_tile = 0; x_tile < Form::x_tiles; ++x_tile) add_scaled(factors, sums[0][x_tile], totals[0][x_tile]);
   }
 
   __device__ static void wait_for(Sums& sums) {
@@ -172,7 +172,7 @@ class GemmMultiplier {
   int words_offset_;
   unsigned lane_;
   SharedLookups lookups_;
-  Decoders decoders_;
+  Dequantizers dequantizers_;
 };
 
 }  // namespace nybble::impl::cuda

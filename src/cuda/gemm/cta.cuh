@@ -1,4 +1,4 @@
-// What the warps in a block of the GEMM kernel share: the form that was compiled, their patches and the ring.
+// What the warps in a CTA of the GEMM share: the form that was compiled, their CTA tiles and the pipeline.
 #pragma once
 
 #include "cuda/common/pipeline.cuh"
@@ -16,43 +16,43 @@ struct GemmForm {
   static constexpr bool one_group = OneGroup;
   static constexpr bool wgmma = gemm_shapes[Shape].wgmma;
   static constexpr bool f32_x = gemm_shapes[Shape].f32_x;
-  static constexpr int slab_rows = gemm_shapes[Shape].slab_rows;
-  static constexpr int slab_tokens = gemm_shapes[Shape].slab_tokens();
+  static constexpr int block_m = gemm_shapes[Shape].block_m;
+  static constexpr int block_tokens = gemm_shapes[Shape].block_tokens();
   static constexpr int tiles = gemm_shapes[Shape].warp_tiles;
-  static constexpr int panel_strips = gemm_shapes[Shape].panel_strips();
+  static constexpr int warpgroup_strips = gemm_shapes[Shape].warpgroup_strips();
   static constexpr int max_warpgroups = gemm_shapes[Shape].max_warpgroups;
   static constexpr int batch_steps = gemm_shapes[Shape].batch_steps;
-  static constexpr int copier_registers = gemm_shapes[Shape].copier_registers;
-  static constexpr bool admits_next_early = gemm_shapes[Shape].admits_next_early();
+  static constexpr int producer_registers = gemm_shapes[Shape].producer_registers;
+  static constexpr bool triggers_pdl_early = gemm_shapes[Shape].triggers_pdl_early();
   static constexpr int registers = gemm_shapes[Shape].registers;
 
-  static constexpr int pieces = slab_rows / operand_rows;
-  static constexpr int half_bytes = slab_rows * GemmGeometry::x_pitch;
+  static constexpr int x_tiles = block_m / operand_rows;
+  static constexpr int half_bytes = block_m * GemmGeometry::x_pitch;
 
-  // A warp's results: for each tile and each piece of eight x rows, a lane's ResultQuad.
-  using Sums = float[tiles][pieces][4];
+  // A warp's results: for each tile of weights and each x tile, a lane's ResultQuad.
+  using Sums = float[tiles][x_tiles][4];
 };
 
 template <class Form>
-struct Patch {
-  __device__ Patch(const GemmCall& call, unsigned index) {
-    // A routed product goes slab by slab, so that its empty ones come last.
-    const unsigned section_slabs = call.batches.table != nullptr ? 1 : GemmGeometry::section_rows / Form::slab_rows;
-    const unsigned first_slab = index / (call.plan.bands * section_slabs) * section_slabs;
-    const unsigned in_section = index - first_slab * call.plan.bands;
-    const unsigned width = min(section_slabs, call.geometry.slabs - first_slab);
-    const int band = in_section / width;
-    panels = call.geometry.band_panels.size(band);
-    first_strip = call.geometry.band_panels.first(band) * Form::panel_strips;
-    strips = min(panels * Form::panel_strips, call.w.layout.strips - first_strip);
-    const Batch batch = batch_at(call.batches, first_slab + in_section % width, call.geometry.slab_tokens,
+struct CtaTile {
+  __device__ CtaTile(const GemmCall& call, unsigned index) {
+    // A routed product goes M block by M block, so that its empty ones come last.
+    const unsigned section_m_blocks = call.batches.table != nullptr ? 1 : GemmGeometry::section_rows / Form::block_m;
+    const unsigned first_m_block = index / (call.plan.n_blocks * section_m_blocks) * section_m_blocks;
+    const unsigned in_section = index - first_m_block * call.plan.n_blocks;
+    const unsigned width = min(section_m_blocks, call.geometry.m_blocks - first_m_block);
+    const int n_block = in_section / width;
+    warpgroup_tiles = call.geometry.n_block_parts.size(n_block);
+    first_strip = call.geometry.n_block_parts.first(n_block) * Form::warpgroup_strips;
+    strips = min(warpgroup_tiles * Form::warpgroup_strips, call.w.layout.strips - first_strip);
+    const Batch batch = batch_at(call.batches, first_m_block + in_section % width, call.geometry.block_tokens,
                                  static_cast<int>(call.x.rows));
     expert = batch.expert;
     first_token = batch.first_token;
     tokens = batch.tokens;
   }
 
-  int panels;
+  int warpgroup_tiles;
   int first_strip;
   int strips;
   int expert;
@@ -60,8 +60,8 @@ struct Patch {
   int tokens;
 };
 
-// A multiplying thread's place. It is worked out wherever it is needed, in a way that the compiler cannot lift out of
-// the loop over patches: the main loop has no registers to spare for keeping what follows from it.
+// A consumer thread's place. It is worked out wherever it is needed, in a way that the compiler cannot lift out of
+// the loop over CTA tiles: the main loop has no registers to spare for keeping what follows from it.
 struct Place {
   __device__ Place() : thread(__shfl_xor_sync(~0U, threadIdx.x - warpgroup_threads, 0)) {}
 
@@ -70,28 +70,28 @@ struct Place {
 
   // The first of the lane's two rows in one of its warp's tiles.
   template <class Form>
-  __device__ unsigned row(const Patch<Form>& patch, int tile) const {
-    return patch.first_strip * strip_rows + (warp() * Form::tiles + tile) * tile_rows + lane() / 4 * 2;
+  __device__ unsigned row(const CtaTile<Form>& cta_tile, int tile) const {
+    return cta_tile.first_strip * strip_rows + (warp() * Form::tiles + tile) * tile_rows + lane() / 4 * 2;
   }
 
   unsigned thread;
 };
 
-// The grid is (clusters, split).
+// The grid is (clusters, split_k).
 template <class Form, class Visit>
-__device__ void for_each_patch(const GemmCall& call, const Visit& visit) {
+__device__ void for_each_cta_tile(const GemmCall& call, const Visit& visit) {
 #pragma unroll 1
-  for (int index = blockIdx.x; index < call.geometry.patches; index += gridDim.x) {
-    const Patch<Form> patch(call, index);
-    if (patch.tokens == 0) break;
-    visit(patch);
+  for (int index = blockIdx.x; index < call.geometry.cta_tiles; index += gridDim.x) {
+    const CtaTile<Form> cta_tile(call, index);
+    if (cta_tile.tokens == 0) break;
+    visit(cta_tile);
   }
 }
 
-__device__ inline int first_chunk_of_block(const GemmCall& call) { return call.geometry.rank_chunks.first(blockIdx.y); }
-__device__ inline int chunks_of_block(const GemmCall& call) { return call.geometry.rank_chunks.size(blockIdx.y); }
+__device__ inline int first_chunk_of_cta(const GemmCall& call) { return call.geometry.rank_chunks.first(blockIdx.y); }
+__device__ inline int chunks_of_cta(const GemmCall& call) { return call.geometry.rank_chunks.size(blockIdx.y); }
 
-__device__ inline Ring ring_of(const GemmCall& call, ptx::SharedAddress shared, int stage = 0) {
+__device__ inline Pipeline pipeline_of(const GemmCall& call, ptx::SharedAddress shared, int stage = 0) {
   return {shared + call.geometry.barriers_offset, shared, call.plan.stages, call.geometry.stage_bytes, stage};
 }
 

@@ -1,4 +1,4 @@
-// A lane's two rows of one tile, chunk after chunk, as operands of the GEMM kernel.
+// A lane's two rows of one tile, chunk after chunk, as operands of the GEMM.
 #pragma once
 
 #include "cuda/gemm/cta.cuh"
@@ -36,7 +36,7 @@ class RowFactors {
 
   // Returns the unit in which each row's sums count. The sums themselves take what would make it overflow, or what
   // would let a huge alpha overflow before it is applied.
-  __device__ float2 settle(float (&sums)[Form::pieces][4], float alpha) const {
+  __device__ float2 settle(float (&sums)[Form::x_tiles][4], float alpha) const {
     if constexpr (Form::f32_x) return {Operand::unit, Operand::unit};
     constexpr float most = 0x1p126F / Operand::unit;
     const float least = fabsf(alpha) > 0x1p64F ? 1 : 0;
@@ -68,11 +68,11 @@ class RowFactors {
 };
 
 template <class Form>
-class GemmDecoder {
+class GemmDequantizer {
  public:
   using Group = typename Form::Group;
 
-  __device__ GemmDecoder(const GemmCall& call, int expert, unsigned row, RowFactors<Form> factors, unsigned lane)
+  __device__ GemmDequantizer(const GemmCall& call, int expert, unsigned row, RowFactors<Form> factors, unsigned lane)
       : layout_(call.w.layout), reader_(call.w, expert, row, lane), factors_(factors) {
     if constexpr (!Form::one_group) reader_.find_slots(0);
   }
@@ -88,7 +88,7 @@ class GemmDecoder {
     }
   }
 
-  // The part of decoding a step that waits for shared memory.
+  // The part of dequantizing a step that waits for shared memory.
   __device__ void fetch(int step, uint32_t word, const SharedLookups& lookups) {
     if constexpr (Form::family == Family::table) {
       lookups.levels(word, fetched_);
@@ -108,7 +108,7 @@ class GemmDecoder {
     }
   }
 
-  __device__ void decode(uint32_t (&operand)[4]) const { group().decode(fetched_, operand); }
+  __device__ void dequantize(uint32_t (&operand)[4]) const { group().dequantize(fetched_, operand); }
 
   __device__ const Group& group() const { return Form::one_group ? own_[0] : group_; }
 

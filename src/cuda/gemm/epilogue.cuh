@@ -1,4 +1,4 @@
-// Writes a warp's tile of the GEMM kernel's sums to y, straight from its registers.
+// Writes a warp's tile of the GEMM's sums to y, straight from its registers.
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
@@ -7,11 +7,11 @@
 
 namespace nybble::impl::cuda {
 
-// A lane has outputs `output` and `output` + 1, for two tokens of each piece or for the two parts of one f32 token.
+// A lane has outputs `output` and `output` + 1, for two tokens of each x tile or for the two parts of one f32 token.
 template <class Form>
 class TileWriter {
  public:
-  using Sums = float[Form::pieces][4];
+  using Sums = float[Form::x_tiles][4];
 
   __device__ TileWriter(const GemmCall& call, int expert, int output, float2 units, int first_token, int tokens,
                         int lane)
@@ -42,10 +42,10 @@ class TileWriter {
   using Operand = typename Form::Operand;
   using Pair = typename Operand::Pair;
   static constexpr int lane_tokens = Form::f32_x ? 1 : 2;
-  static constexpr int piece_tokens = 4 * lane_tokens;
+  static constexpr int x_tile_tokens = 4 * lane_tokens;
 
   // ptxas cannot fit write_gated into this one kernel.
-  static constexpr bool gate_spills = Form::slab_rows == 192 && Form::family == Family::table;
+  static constexpr bool gate_spills = Form::block_m == 192 && Form::family == Family::table;
 
   // Walks down a view through the lane's tokens: 0, 1, 8, 9, 16 and so on.
   template <class Word>
@@ -54,10 +54,10 @@ class TileWriter {
     __device__ Walk(const View& view, int token, int output)
         : pitch_(view.row_stride * 2), at_(view.data + token * pitch_ + int64_t{output} * 2) {}
 
-    __device__ Word* next(int turn) {
+    __device__ Word* next(int index) {
       auto* word = reinterpret_cast<Word*>(at_);
       __builtin_assume(__isGlobal(word));
-      at_ += turn % 2 == 0 ? pitch_ : (piece_tokens - 1) * pitch_;
+      at_ += index % 2 == 0 ? pitch_ : (x_tile_tokens - 1) * pitch_;
       asm("" : "+l"(at_));  // or the compiler multiplies each address out anew
       return word;
     }
@@ -67,14 +67,14 @@ class TileWriter {
     std::byte* at_;
   };
 
-  // The body is long, so it is unrolled only so far that moving the next piece to the front stays cheap.
+  // The body is long, so it is unrolled only so far that moving the next x tile to the front stays cheap.
   __device__ void write_elements(Sums& sums) const {
-    constexpr int run = std::min(Form::pieces, 8);
+    constexpr int run = std::min(Form::x_tiles, 8);
 #pragma unroll
-    for (int first = 0; first < Form::pieces; first += run) {
+    for (int first = 0; first < Form::x_tiles; first += run) {
 #pragma unroll 1
-      for (int token = first * piece_tokens; token < min(tokens_left_, (first + run) * piece_tokens);
-           token += piece_tokens) {
+      for (int token = first * x_tile_tokens; token < min(tokens_left_, (first + run) * x_tile_tokens);
+           token += x_tile_tokens) {
         float(&quad)[4] = sums[first];
         if constexpr (Form::f32_x) {
           quad[0] += quad[1];
@@ -93,16 +93,16 @@ class TileWriter {
   // warp's store then fills four whole sectors.
   template <bool Addends>
   __device__ void write_pairs(const Sums& sums) const {
-    constexpr int batch = std::min(Form::pieces, 4);  // pieces whose c is loaded before any store, as c may be y
+    constexpr int batch = std::min(Form::x_tiles, 4);  // x tiles whose c is loaded before any store, as c may be y
     const Epilogue& epilogue = call_.epilogue;
     Walk<Pair> y_words(epilogue.y, token_, output_);
     Walk<Pair> c_words(epilogue.c, token_, output_);
     const bool has_c = Addends && epilogue.c.data != nullptr;
     const float2 bias = Addends ? load_biases(epilogue, expert_, output_, true) : float2{};
 #pragma unroll
-    for (int first = 0; first < Form::pieces; first += batch) {
-      if (first * piece_tokens >= tokens_left_) break;
-      const auto token_of = [&](int i) { return (first + i / 2) * piece_tokens + i % 2; };
+    for (int first = 0; first < Form::x_tiles; first += batch) {
+      if (first * x_tile_tokens >= tokens_left_) break;
+      const auto token_of = [&](int i) { return (first + i / 2) * x_tile_tokens + i % 2; };
       Pair c[2 * batch];
 #pragma unroll
       for (int i = 0; i < 2 * batch; ++i) {
@@ -127,20 +127,20 @@ class TileWriter {
 
   // The same with a gate, which makes one output of the two, and takes no c.
   __device__ void write_gated(const Sums& sums) const {
-    constexpr int batch = 2;  // pieces whose activations overlap
+    constexpr int batch = 2;  // x tiles whose activations overlap
     const Epilogue& epilogue = call_.epilogue;
     Walk<uint16_t> y_elements(epilogue.y, token_, output_ >> 1);
     const float2 bias = load_biases(epilogue, expert_, output_, true);
 #pragma unroll
-    for (int first = 0; first < Form::pieces; first += batch) {
-      if (first * piece_tokens >= tokens_left_) break;
+    for (int first = 0; first < Form::x_tiles; first += batch) {
+      if (first * x_tile_tokens >= tokens_left_) break;
 #pragma unroll
       for (int i = 0; i < 2 * batch; ++i) {
         const float(&quad)[4] = sums[first + i / 2];
         const float y = apply_gate(epilogue.gate, __fadd_rn(weigh(epilogue, quad[i % 2], units_.x), bias.x),
                                    __fadd_rn(weigh(epilogue, quad[2 + i % 2], units_.y), bias.y));
         uint16_t* element = y_elements.next(i);
-        if ((first + i / 2) * piece_tokens + i % 2 < tokens_left_) *element = to_16_bits(Operand::is_f16, y);
+        if ((first + i / 2) * x_tile_tokens + i % 2 < tokens_left_) *element = to_16_bits(Operand::is_f16, y);
       }
     }
   }

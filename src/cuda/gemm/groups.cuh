@@ -1,4 +1,4 @@
-// What the GEMM kernel keeps of one group of a lane's two rows, and how it decodes a word with that. Each kind is made
+// What the GEMM keeps of one group of a lane's two rows, and how it dequantizes a word with that. Each kind is made
 // from the rows' scales and offsets, and a byte of zero points. A new family of weights adds its own here.
 //
 // For 16-bit x a word becomes weights, rounded to x's type. For f32 x those would be too coarse, so it becomes exact
@@ -36,8 +36,8 @@ struct ExactLevels : GroupKind<Operand, Family::zero_point, true> {
     return {{}, negated_levels<Operand>(zeros * 0x1001, 0), {rows.scales[0], rows.scales[1]}};
   }
 
-  __device__ void decode(uint32_t word, uint32_t (&levels)[4]) const {
-    decode_levels<Operand>(word, minus_zeros.x, minus_zeros.y, levels);
+  __device__ void dequantize(uint32_t word, uint32_t (&levels)[4]) const {
+    dequantize_levels<Operand>(word, minus_zeros.x, minus_zeros.y, levels);
   }
 
   typename Operand::Pair minus_zeros;
@@ -50,8 +50,8 @@ struct ScaledLevels : GroupKind<Operand, Family::zero_point, true> {
     return {{}, negated_levels<Operand>(zeros * 0x1001, 0), Operand::round(rows.scales[0], rows.scales[1])};
   }
 
-  __device__ void decode(uint32_t word, uint32_t (&weights)[4]) const {
-    decode_levels<Operand>(word, minus_zeros.x, minus_zeros.y, weights);
+  __device__ void dequantize(uint32_t word, uint32_t (&weights)[4]) const {
+    dequantize_levels<Operand>(word, minus_zeros.x, minus_zeros.y, weights);
     scale_rows<Operand>(weights, scales);
   }
 
@@ -73,7 +73,7 @@ struct ScaledCodes : GroupKind<Operand, Family::zero_point> {
     return {{}, multipliers, __hmul2(multipliers, as_pair<Operand>(minus_eights))};
   }
 
-  __device__ void decode(uint32_t word, uint32_t (&weights)[4]) const {
+  __device__ void dequantize(uint32_t word, uint32_t (&weights)[4]) const {
     fuse_nibbles<Operand>(word, multipliers, addends.x, addends.y, weights);
   }
 
@@ -89,7 +89,9 @@ struct ExactOffsets : GroupKind<Operand, Family::offset> {
     return {{}, {rows.scales[0], rows.scales[1]}, {rows.centre(0), rows.centre(1)}};
   }
 
-  __device__ void decode(uint32_t word, uint32_t (&levels)[4]) const { decode_centred_levels<Operand>(word, levels); }
+  __device__ void dequantize(uint32_t word, uint32_t (&levels)[4]) const {
+    dequantize_centred_levels<Operand>(word, levels);
+  }
 
   float scales[2];
   float centres[2];
@@ -105,8 +107,8 @@ struct ScaledOffsets : GroupKind<Operand, Family::offset> {
             Operand::round(rows.centre(0) / Operand::unit, rows.centre(1) / Operand::unit)};
   }
 
-  __device__ void decode(uint32_t word, uint32_t (&weights)[4]) const {
-    decode_centred_levels<Operand>(word, weights);
+  __device__ void dequantize(uint32_t word, uint32_t (&weights)[4]) const {
+    dequantize_centred_levels<Operand>(word, weights);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto scale = i % 2 == 0 ? scales.x : scales.y;
@@ -128,7 +130,7 @@ struct ExactTable : GroupKind<Operand, Family::table> {
     return {{}, {rows.scales[0], rows.scales[1]}};
   }
 
-  __device__ void decode(const uint32_t (&looked_up)[4], uint32_t (&levels)[4]) const {
+  __device__ void dequantize(const uint32_t (&looked_up)[4], uint32_t (&levels)[4]) const {
     memcpy(levels, looked_up, sizeof levels);
   }
 
@@ -141,7 +143,7 @@ struct ScaledTable : GroupKind<Operand, Family::table> {
     return {{}, Operand::round(rows.scales[0], rows.scales[1])};
   }
 
-  __device__ void decode(const uint32_t (&levels)[4], uint32_t (&weights)[4]) const {
+  __device__ void dequantize(const uint32_t (&levels)[4], uint32_t (&weights)[4]) const {
     memcpy(weights, levels, sizeof weights);
     scale_rows<Operand>(weights, scales);
   }

@@ -1,4 +1,4 @@
-// Launches the GEMM kernel, which kernel.cuh describes.
+// Launches the GEMM, which kernel.cuh describes.
 #include <algorithm>
 #include <utility>
 
@@ -54,31 +54,31 @@ void load_gemm_kernels(int max_shared_bytes, bool with_wgmma) {
 }
 
 void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches, const Plan& plan,
-                 int multiprocessors, bool overlap, cudaStream_t stream) {
+                 int sms, bool pdl, cudaStream_t stream) {
   const GemmPlan& gemm = plan.gemm;
-  const bool bulk_copies = has_clusters(plan.kernel);
+  const bool uses_tma = has_tma(plan.arch);
   const GemmGeometry geometry(
-      w.layout, batches.table != nullptr ? batches.capacity * gemm_shapes[gemm.shape].slab_tokens() : x.rows, gemm);
-  const int slab_rows = geometry.slab_tokens * x_rows_per_token(x.dtype);
+      w.layout, batches.table != nullptr ? batches.capacity * gemm_shapes[gemm.shape].block_tokens() : x.rows, gemm);
+  const int block_m = geometry.block_tokens * x_rows_per_token(x.dtype);
   const GemmCall call{.w = w,
                       .plan = gemm,
                       .geometry = geometry,
-                      .bulk_copies = bulk_copies,
+                      .uses_tma = uses_tma,
                       .stores_plainly = stores_plainly(epilogue, x.dtype),
                       .x = x,
                       .epilogue = epilogue,
                       .batches = batches,
-                      .x_map = bulk_copies && !gemm.gather_x
-                                   ? describe_x(x, GemmGeometry::x_pitch, slab_rows, CU_TENSOR_MAP_SWIZZLE_128B)
-                                   : CUtensorMap{}};
-  const int patches = call.geometry.patches;
-  const int clusters = gemm.split > 1 ? patches : std::min(patches, gemm.residents * multiprocessors);
+                      .x_tensor_map = uses_tma && !gemm.gather_x ? make_x_tensor_map(x, GemmGeometry::x_pitch, block_m,
+                                                                                     CU_TENSOR_MAP_SWIZZLE_128B)
+                                                                 : CUtensorMap{}};
+  const int cta_tiles = call.geometry.cta_tiles;
+  const int clusters = gemm.split_k > 1 ? cta_tiles : std::min(cta_tiles, gemm.ctas_per_sm * sms);
   launch(choose_kernel(call),
-         {.grid = dim3(clusters, gemm.split),
-          .cluster = dim3(1, gemm.split),
+         {.grid = dim3(clusters, gemm.split_k),
+          .cluster = dim3(1, gemm.split_k),
           .threads = (1 + gemm.warpgroups) * warpgroup_threads,
           .shared_bytes = gemm.shared_bytes,
-          .overlap = overlap,
+          .pdl = pdl,
           .stream = stream},
          call);
 }

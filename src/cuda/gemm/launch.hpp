@@ -9,6 +9,6 @@ namespace nybble::impl::cuda {
 void load_gemm_kernels(int max_shared_bytes, bool with_wgmma);
 
 void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches, const Plan& plan,
-                 int multiprocessors, bool overlap, cudaStream_t stream);
+                 int sms, bool pdl, cudaStream_t stream);
 
 }  // namespace nybble::impl::cuda

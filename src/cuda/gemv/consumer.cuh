@@ -1,4 +1,4 @@
-// The multiplying warps of the decode kernel.
+// The consumer warps of the GEMV.
 //
 // Weights are the 16-row operand of mma.sync and tokens the 8-wide one. Levels go in as they are, and each group's fp32
 // sum is scaled afterwards, so the scales may have any type. Nothing is rounded but a table that x's type cannot hold.
@@ -18,35 +18,35 @@ inline constexpr bool is_sm_90 = true;
 inline constexpr bool is_sm_90 = false;
 #endif
 
-// Every `phases`-th chunk of one strip, times XTiles x 8 rows of x.
-template <class Decoder, int XTiles>
-class Multiplier {
+// Every `k_warps`-th chunk of one strip, times XTiles x 8 rows of x.
+template <class Dequantizer, int XTiles>
+class GemvConsumer {
  public:
   using Sums = float[strip_tiles][XTiles][4];
 
-  __device__ Multiplier(const DecodeCall& call, const Decoder& decoder, int lane)
-      : call_(call), decoder_(decoder), lane_(lane) {}
+  __device__ GemvConsumer(const GemvCall& call, const Dequantizer& dequantizer, int lane)
+      : call_(call), dequantizer_(dequantizer), lane_(lane) {}
 
-  __device__ void run(const BlockWork& work, const WarpWork& part, Ring ring, Sums& totals) {
-    constexpr int x_chunk_bytes = DecodeGeometry::x_chunk_bytes;
-    const DecodeGeometry& geometry = call_.geometry;
+  __device__ void run(const CtaWork& work, const WarpWork& part, Pipeline pipeline, Sums& totals) {
+    constexpr int x_chunk_bytes = GemvGeometry::x_chunk_bytes;
+    const GemvGeometry& geometry = call_.geometry;
     const int chunk_bytes = call_.w.layout.chunk_bytes;
     // The results of rows past the last are dropped. They repeat it, or in a second tile hold whatever was there.
     const int x_row = min(lane_ % operand_rows, work.x_rows - 1);
-    ptx::SharedAddress x = ring.stage() + geometry.x_offset + x_row * geometry.x_pitch + part.phase * x_chunk_bytes +
-                           lane_ / operand_rows * 16;
-    ptx::SharedAddress weights = ring.stage() + part.strip * geometry.strip_pitch + part.phase * chunk_bytes;
+    ptx::SharedAddress x = pipeline.stage() + geometry.x_offset + x_row * geometry.x_pitch +
+                           part.k_warp * x_chunk_bytes + lane_ / operand_rows * 16;
+    ptx::SharedAddress weights = pipeline.stage() + part.strip * geometry.strip_pitch + part.k_warp * chunk_bytes;
     const int end = work.first_chunk + work.chunks;
 
     int in_stage = 0;  // chunks, counted from this warp's first
 #pragma unroll 1
-    for (int chunk = work.first_chunk + part.phase; chunk < end; chunk += call_.plan.phases) {
-      if (in_stage == 0) ring.wait_until_landed();
+    for (int chunk = work.first_chunk + part.k_warp; chunk < end; chunk += call_.plan.k_warps) {
+      if (in_stage == 0) pipeline.wait_until_full();
       multiply_chunk(chunk, weights + in_stage * chunk_bytes, x + in_stage * x_chunk_bytes, totals);
-      in_stage += call_.plan.phases;
+      in_stage += call_.plan.k_warps;
       if (in_stage == call_.plan.stage_chunks) {
-        ring.emptied().arrive();
-        const int moved = ring.advance();
+        pipeline.empty().arrive();
+        const int moved = pipeline.advance();
         weights += moved;
         x += moved;
         in_stage = 0;
@@ -55,16 +55,16 @@ class Multiplier {
   }
 
  private:
-  using Operand = typename Decoder::Operand;
-  static constexpr int sum_steps = Decoder::sum_steps;
-  static constexpr bool has_offsets = Decoder::family == Family::offset;
+  using Operand = typename Dequantizer::Operand;
+  static constexpr int sum_steps = Dequantizer::sum_steps;
+  static constexpr bool has_offsets = Dequantizer::family == Family::offset;
 
   // Groups are independent, and ptxas overlaps as many as it can see until it runs out of registers. A test, at this
   // interval, of whether the sum began past K limits its view.
   static constexpr int checked_steps = [] {
-    if (Decoder::family != Family::zero_point && XTiles == 1) return 4 * sum_steps;
+    if (Dequantizer::family != Family::zero_point && XTiles == 1) return 4 * sum_steps;
     if (has_offsets) return is_sm_90 ? sum_steps : sum_steps == chunk_steps ? 6 : std::min(sum_steps, 2);
-    if (Decoder::family == Family::table || (!is_sm_90 && XTiles > 1 && sum_steps == 2)) return 2;
+    if (Dequantizer::family == Family::table || (!is_sm_90 && XTiles > 1 && sum_steps == 2)) return 2;
     return sum_steps == 1 ? 2 : XTiles > 1 && sum_steps < chunk_steps ? 4 : chunk_steps;
   }();
 
@@ -74,7 +74,7 @@ class Multiplier {
     uint32_t x[XTiles][4];           // two steps
     Sums sums;
     OffsetTerms<Operand, XTiles, sum_steps == 1 ? 2 : 1> offsets(lane_);
-    decoder_.begin_chunk(chunk, index);
+    dequantizer_.begin_chunk(chunk, index);
 
 #pragma unroll
     for (int step = 0; step < chunk_steps; ++step) {
@@ -86,7 +86,7 @@ class Multiplier {
         for (int t = 0; t < strip_tiles; ++t) ptx::load_words(words[t], chunk + 4 * Layout::word_index(t, step, lane_));
       }
       if (step % sum_steps == 0) {
-        decoder_.begin_sum(step);
+        dequantizer_.begin_sum(step);
         memset(sums, 0, sizeof sums);
       }
       if (step % 2 == 0) {
@@ -97,11 +97,11 @@ class Multiplier {
         if constexpr (has_offsets) offsets.add_steps(step, x);
       }
       float scales[4];
-      if (ends_sum) decoder_.end_sum(step, scales);
+      if (ends_sum) dequantizer_.end_sum(step, scales);
 #pragma unroll
       for (int t = 0; t < strip_tiles; ++t) {
         uint32_t levels[4];
-        decoder_.decode(t, words[t][step % 4], levels);
+        dequantizer_.dequantize(t, words[t][step % 4], levels);
 #pragma unroll
         for (int i = 0; i < XTiles; ++i) {
           Operand::mma(sums[t][i], levels, x[i][step % 2 * 2], x[i][step % 2 * 2 + 1]);
@@ -109,11 +109,11 @@ class Multiplier {
         }
       }
     }
-    if constexpr (has_offsets) offsets.add_to(totals, decoder_.own());
+    if constexpr (has_offsets) offsets.add_to(totals, dequantizer_.own());
   }
 
-  const DecodeCall& call_;
-  Decoder decoder_;
+  const GemvCall& call_;
+  Dequantizer dequantizer_;
   int lane_;
 };
 

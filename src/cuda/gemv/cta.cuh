@@ -1,4 +1,4 @@
-// What the warps in a block of the decode kernel share: the call, their part of it, and the ring.
+// What the warps in a CTA of the GEMV share: the call, their part of it, and the pipeline.
 #pragma once
 
 #include <cuda.h>
@@ -12,35 +12,35 @@
 
 namespace nybble::impl::cuda {
 
-struct DecodeCall {
+struct GemvCall {
   Weights w;
-  DecodePlan plan;
-  DecodeGeometry geometry;
-  bool bulk_copies;
+  GemvPlan plan;
+  GemvGeometry geometry;
+  bool uses_tma;
   View x;
   Epilogue epilogue;
   Batches batches;
-  CUtensorMap x_map;  // only for bulk copies of x
+  CUtensorMap x_tensor_map;  // only for TMA copies of x
 };
 
-__device__ inline Batch batch_of_block(const DecodeCall& call) {
+__device__ inline Batch batch_of_cta(const GemvCall& call) {
   const Batches& batches = call.batches;
   if (__builtin_expect(batches.lone.ids == nullptr, 1)) {
     return batch_at(batches, blockIdx.y, call.plan.tokens, static_cast<int>(call.x.rows));
   }
-  if (batches.follows_router) ptx::wait_for_previous_kernel();
+  if (batches.follows_router) ptx::pdl_wait();
   const int id = __ldcg(batches.lone.ids + blockIdx.y);
   return {id, static_cast<int>(blockIdx.y), batches.lone.exists(id) ? 1 : 0};
 }
 
-// The grid is (bands * split, passes).
-struct BlockWork {
-  __device__ BlockWork(const DecodeCall& call, const Batch& batch)
-      : rank(blockIdx.x & (call.plan.split - 1)),
-        first_strip((blockIdx.x >> call.geometry.split_bits) * call.plan.band_strips),
-        strips(min(call.plan.band_strips, call.w.layout.strips - first_strip)),
-        first_chunk(rank * call.w.layout.chunks >> call.geometry.split_bits),
-        chunks(((rank + 1) * call.w.layout.chunks >> call.geometry.split_bits) - first_chunk),
+// The grid is (n_blocks * split_k, passes).
+struct CtaWork {
+  __device__ CtaWork(const GemvCall& call, const Batch& batch)
+      : rank(blockIdx.x & (call.plan.split_k - 1)),
+        first_strip((blockIdx.x >> call.geometry.split_k_bits) * call.plan.cta_strips),
+        strips(min(call.plan.cta_strips, call.w.layout.strips - first_strip)),
+        first_chunk(rank * call.w.layout.chunks >> call.geometry.split_k_bits),
+        chunks(((rank + 1) * call.w.layout.chunks >> call.geometry.split_k_bits) - first_chunk),
         expert(batch.expert),
         first_token(batch.first_token),
         tokens(batch.tokens),
@@ -57,7 +57,7 @@ struct BlockWork {
   int x_rows;
 };
 
-__device__ inline void note_batch(const BlockWork& work, ptx::SharedAddress shared) {
+__device__ inline void note_batch(const CtaWork& work, ptx::SharedAddress shared) {
   ptx::store_two_words(shared + notes_offset, work.expert, work.first_token);
   ptx::store_word(shared + notes_offset + 8, work.tokens);
 }
@@ -68,18 +68,18 @@ __device__ inline Batch recall_batch(ptx::SharedAddress shared) {
   return {static_cast<int>(words[0]), static_cast<int>(words[1]), static_cast<int>(words[2])};
 }
 
-// A multiplying warp's part of that.
+// A consumer warp's part of that.
 struct WarpWork {
-  __device__ WarpWork(const DecodeCall& call, int warp)
-      : strip((warp - 1 - call.plan.x_warps) >> call.geometry.phase_bits),
-        phase((warp - 1 - call.plan.x_warps) & (call.plan.phases - 1)) {}
+  __device__ WarpWork(const GemvCall& call, int warp)
+      : strip((warp - 1 - call.plan.x_warps) >> call.geometry.k_warp_bits),
+        k_warp((warp - 1 - call.plan.x_warps) & (call.plan.k_warps - 1)) {}
 
-  int strip;  // of the band
-  int phase;
+  int strip;  // of the N block
+  int k_warp;
 };
 
-__device__ inline Ring ring_of(const DecodeCall& call, ptx::SharedAddress shared, int stage = 0) {
-  return {shared, shared + call.geometry.ring_offset, call.plan.stages, call.geometry.stage_bytes, stage};
+__device__ inline Pipeline pipeline_of(const GemvCall& call, ptx::SharedAddress shared, int stage = 0) {
+  return {shared, shared + call.geometry.stages_offset, call.plan.stages, call.geometry.stage_bytes, stage};
 }
 
 }  // namespace nybble::impl::cuda

@@ -1,4 +1,4 @@
-// How the decode kernel turns words into levels, and a sum of levels times x into its share of y. A decoder serves a
+// How the GEMV turns words into levels, and a sum of levels times x into its share of y. A dequantizer serves a
 // lane's four rows, two in each tile of a strip. Sums are SumSteps long; with 1, groups may have any size.
 #pragma once
 
@@ -10,13 +10,14 @@ namespace nybble::impl::cuda {
 
 // For integer zero points. Each lane loads its own, which costs least where groups are long.
 template <class OperandType, int SumSteps>
-class IntegerDecoder {
+class IntegerDequantizer {
  public:
   using Operand = OperandType;
   static constexpr Family family = Family::zero_point;
   static constexpr int sum_steps = SumSteps;
 
-  __device__ IntegerDecoder(const Weights& w, int /*expert*/, int /*strip*/, int lane, ptx::SharedAddress /*lookups*/)
+  __device__ IntegerDequantizer(const Weights& w, int /*expert*/, int /*strip*/, int lane,
+                                ptx::SharedAddress /*lookups*/)
       : groups_(w.layout.groups),
         f32_scales_(w.layout.scale_type == DType::f32),
         f16_scales_(w.layout.scale_type == DType::f16),
@@ -40,9 +41,9 @@ class IntegerDecoder {
     minus_zeros_[1] = negated_levels<Operand>(byte_per_tile, 1);
   }
 
-  __device__ void decode(int tile, uint32_t word, uint32_t (&levels)[4]) const {
+  __device__ void dequantize(int tile, uint32_t word, uint32_t (&levels)[4]) const {
     const auto of_tile = [tile](Pair both) { return tile == 0 ? both.x : both.y; };
-    decode_levels<Operand>(word, of_tile(minus_zeros_[0]), of_tile(minus_zeros_[1]), levels);
+    dequantize_levels<Operand>(word, of_tile(minus_zeros_[0]), of_tile(minus_zeros_[1]), levels);
   }
 
   __device__ void end_sum(int /*step*/, float (&scales)[4]) const {
@@ -68,13 +69,13 @@ class IntegerDecoder {
 
 // For offsets and for tables. Each lane of a quad reads the groups of two steps.
 template <class OperandType, int SumSteps, Family OfFamily>
-class AffineDecoder {
+class AffineDequantizer {
  public:
   using Operand = OperandType;
   static constexpr Family family = OfFamily;
   static constexpr int sum_steps = SumSteps;
 
-  __device__ AffineDecoder(const Weights& w, int expert, int strip, int lane, ptx::SharedAddress lookups)
+  __device__ AffineDequantizer(const Weights& w, int expert, int strip, int lane, ptx::SharedAddress lookups)
       : layout_(w.layout),
         reader_(w, expert, strip * strip_rows + Layout::nibble_row(lane, 0), lane),
         lookups_(lookups, lane) {
@@ -88,11 +89,11 @@ class AffineDecoder {
 
   __device__ void begin_sum(int /*step*/) const {}
 
-  __device__ void decode(int /*tile*/, uint32_t word, uint32_t (&levels)[4]) const {
+  __device__ void dequantize(int /*tile*/, uint32_t word, uint32_t (&levels)[4]) const {
     if constexpr (family == Family::table) {
       lookups_.levels(word, levels);
     } else {
-      decode_centred_levels<Operand>(word, levels);
+      dequantize_centred_levels<Operand>(word, levels);
     }
   }
 
@@ -117,9 +118,9 @@ class AffineDecoder {
 };
 
 template <class Operand, int SumSteps>
-using OffsetDecoder = AffineDecoder<Operand, SumSteps, Family::offset>;
+using OffsetDequantizer = AffineDequantizer<Operand, SumSteps, Family::offset>;
 
 template <class Operand, int SumSteps>
-using TableDecoder = AffineDecoder<Operand, SumSteps, Family::table>;
+using TableDequantizer = AffineDequantizer<Operand, SumSteps, Family::table>;
 
 }  // namespace nybble::impl::cuda

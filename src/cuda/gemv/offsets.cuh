@@ -1,4 +1,4 @@
-// What offsets add to a chunk's results in the decode kernel: each times its group's sum of x.
+// What offsets add to a chunk's results in the GEMV: each times its group's sum of x.
 //
 // That is a small product of its own, over groups. Both of its operands arise in just the lanes where the tensor cores
 // want them, so it takes no shuffle. Lane i of a quad holds what belongs to steps 2i and 2i + 1:

@@ -1,9 +1,9 @@
-// The end of the decode kernel: adds up the warps that shared a band's K, in a fixed order, and writes y.
+// The GEMV's split-K reduction: adds up the warps that shared an N block's K, in a fixed order, and writes y.
 //
-// Tile t is finished by the cluster's block t % split. Every warp that worked on the tile is a source, and pushes its
-// sums into that block's shared memory, so nobody has to stay alive to be read from:
+// Tile t is finished by the cluster's CTA t % split_k. Every warp that worked on the tile is a source, and pushes its
+// sums into that CTA's shared memory, so nobody has to stay alive to be read from:
 //
-//   [source][tile of this block][pair of x rows][quad]   four floats: the quad's two rows, by the pair
+//   [source][tile of this CTA][pair of x rows][quad]   four floats: the quad's two rows, by the pair
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
@@ -14,44 +14,44 @@
 namespace nybble::impl::cuda {
 
 template <int XTiles>
-class Reducer {
+class GemvReducer {
  public:
-  __device__ Reducer(const DecodeCall& call, const BlockWork& work, ptx::SharedAddress shared, int lane)
+  __device__ GemvReducer(const GemvCall& call, const CtaWork& work, ptx::SharedAddress shared, int lane)
       : call_(call),
         work_(work),
         received_{shared},
         lane_(lane),
         pairs_((work.x_rows + 1) >> 1),
-        own_tiles_((work.strips * strip_tiles - work.rank + call.plan.split - 1) >> call.geometry.split_bits),
+        own_tiles_((work.strips * strip_tiles - work.rank + call.plan.split_k - 1) >> call.geometry.split_k_bits),
         sums_(shared + barrier_bytes) {}
 
-  // For one thread. Sums from the block itself are counted by the thread, and sums from a cluster by the byte.
+  // For one thread. Sums from the CTA itself are counted by the thread, and sums from a cluster by the byte.
   __device__ void init_barrier() const {
-    const DecodePlan& plan = call_.plan;
-    received_.init(plan.split == 1 ? call_.geometry.multiply_warps * warp_lanes : 1);
-    if (plan.split > 1) received_.arrive_expecting(plan.split * plan.phases * own_tiles_ * pairs_ * pair_bytes);
+    const GemvPlan& plan = call_.plan;
+    received_.init(plan.split_k == 1 ? call_.geometry.consumer_warps * warp_lanes : 1);
+    if (plan.split_k > 1) received_.arrive_expecting(plan.split_k * plan.k_warps * own_tiles_ * pairs_ * pair_bytes);
     ptx::publish_barriers();
   }
 
   __device__ void push(const WarpWork& part, const float (&totals)[strip_tiles][XTiles][4]) const {
-    const DecodeGeometry& geometry = call_.geometry;
-    const int split = call_.plan.split;
+    const GemvGeometry& geometry = call_.geometry;
+    const int split_k = call_.plan.split_k;
     const ptx::SharedAddress source = sums_ + (lane_ & 3) * pair_bytes + (lane_ >> 2) * 16 +
-                                      (work_.rank * call_.plan.phases + part.phase) * geometry.source_bytes;
+                                      (work_.rank * call_.plan.k_warps + part.k_warp) * geometry.source_bytes;
     const auto for_each_quad = [&](const auto& put) {
 #pragma unroll
       for (int t = 0; t < strip_tiles; ++t) {
         const int tile = part.strip * strip_tiles + t;
-        const ptx::SharedAddress to = source + (tile >> geometry.split_bits) * geometry.tile_sums_bytes;
+        const ptx::SharedAddress to = source + (tile >> geometry.split_k_bits) * geometry.tile_sums_bytes;
 #pragma unroll
         for (int i = 0; i < XTiles; ++i) {
           if (part.strip < work_.strips && pair_of(i) < pairs_) {
-            put(tile & (split - 1), to + i * x_tile_bytes, totals[t][i]);
+            put(tile & (split_k - 1), to + i * x_tile_bytes, totals[t][i]);
           }
         }
       }
     };
-    if (split == 1) {
+    if (split_k == 1) {
       for_each_quad([](int, ptx::SharedAddress to, const float(&sums)[4]) { ptx::store_floats(to, sums); });
       received_.arrive();
     } else {
@@ -60,10 +60,10 @@ class Reducer {
     }
   }
 
-  // For every thread, each of which finishes four sums. The copiers are the first in line and idle by now, so they
+  // For every thread, each of which finishes four sums. The producers are the first in line and idle by now, so they
   // stand ready when the sums come.
   __device__ void write_outputs(int thread, float unit) const {
-    const DecodeGeometry& geometry = call_.geometry;
+    const GemvGeometry& geometry = call_.geometry;
     const bool f32_x = call_.x.dtype == DType::f32;
 #pragma unroll 1
     for (unsigned place = thread; place < own_tiles_ * quads << geometry.pair_bits; place += blockDim.x) {
@@ -71,15 +71,15 @@ class Reducer {
       const int pair = place / quads & ((1 << geometry.pair_bits) - 1);
       const int own_tile = place / quads >> geometry.pair_bits;
       const int output =
-          work_.first_strip * strip_rows + ((own_tile << geometry.split_bits) + work_.rank) * tile_rows + quad * 2;
+          work_.first_strip * strip_rows + ((own_tile << geometry.split_k_bits) + work_.rank) * tile_rows + quad * 2;
       // A pair of x rows is two tokens, or the two parts of one f32 token.
       const ResultQuad results(call_.epilogue, work_.expert, work_.first_token + (f32_x ? pair : 2 * pair), output,
                                !f32_x && 2 * pair + 1 < work_.tokens, output + 1 < call_.w.layout.rows);
       ptx::SharedAddress from = sums_ + own_tile * geometry.tile_sums_bytes + pair * pair_bytes + quad * 16;
-      int sources = call_.plan.split * call_.plan.phases;
+      int sources = call_.plan.split_k * call_.plan.k_warps;
       const bool exists = pair < pairs_ && output < call_.w.layout.rows;
       if (!exists) sources = 0;
-      if (call_.plan.split == 1) {
+      if (call_.plan.split_k == 1) {
         received_.wait(0);
       } else {
         received_.wait_for_cluster(0);
@@ -109,13 +109,13 @@ class Reducer {
 
  private:
   static constexpr int quads = tile_rows / 2;
-  static constexpr int pair_bytes = DecodeGeometry::pair_sums_bytes;
+  static constexpr int pair_bytes = GemvGeometry::pair_sums_bytes;
   static constexpr int x_tile_bytes = operand_rows / 2 * pair_bytes;
 
   __device__ int pair_of(int x_tile) const { return x_tile * operand_rows / 2 + (lane_ & 3); }
 
-  const DecodeCall& call_;
-  const BlockWork work_;
+  const GemvCall& call_;
+  const CtaWork work_;
   ptx::Barrier received_;
   int lane_;
   int pairs_;

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstring>
 
-#include "core/riffle.hpp"
+#include "core/transpose.hpp"
 #include "cuda/layout/tail.hpp"
 
 namespace nybble::impl::cuda {

@@ -1,7 +1,7 @@
 // The packed layout of every CUDA kernel.
 //
-// A tile is 16 rows and a strip is two tiles. A chunk is 128 columns of a strip, with all that is needed to decode
-// them. A strip's chunks follow each other, so any stretch of K is one contiguous copy. Rows past N and columns past K
+// A tile is 16 rows and a strip is two tiles. A chunk is 128 columns of a strip, with all that is needed to dequantize
+// them. A strip's chunks follow each other, so any K slice is one contiguous copy. Rows past N and columns past K
 // are padding.
 //
 //   chunk   codes        [tile][half][lane][step]   32-bit words; a step is 16 columns, and a half is four steps

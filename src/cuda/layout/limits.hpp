@@ -5,12 +5,12 @@
 
 namespace nybble::impl::cuda {
 
-inline constexpr int max_split = 8;  // the largest portable cluster
+inline constexpr int max_split_k = 8;  // the largest portable cluster
 inline constexpr int max_stages = 12;
 inline constexpr int barrier_bytes = 384;  // three a stage and one for the sums
 inline constexpr int notes_offset = 320;   // the rest keeps what epilogues need through the main loop
 
-// The hardware keeps this much shared memory for itself, with every block.
+// The hardware keeps this much shared memory for itself, with every CTA.
 inline constexpr int reserved_shared_bytes = 1024;
 
 // Of shared memory: see dequant/lookup.cuh.
@@ -20,15 +20,16 @@ constexpr int lookup_bytes(const Layout& layout) {
   return (layout.has_lookups() ? subscale_lookup_bytes : 0) + (layout.family == Family::table ? level_lookup_bytes : 0);
 }
 
-// A bulk copy of x is at most 256 elements wide, so its map takes several columns for one.
-inline constexpr int x_map_columns = 4;
-inline constexpr int max_box_bytes = 256 * x_map_columns * 2;
+// A TMA copy of x is at most 256 elements wide, so its map takes several columns for one.
+inline constexpr int tma_element_columns = 4;
+inline constexpr int max_box_bytes = 256 * tma_element_columns * 2;
 
-// Tensor cores take activations eight rows at a time. An f32 token takes two such rows: see common/gather.cuh.
+// Tensor cores take activations eight rows at a time, an x tile. An f32 token takes two such rows: see
+// common/gather.cuh.
 inline constexpr int operand_rows = 8;
 constexpr int x_rows_per_token(DType x_type) { return x_type == DType::f32 ? 2 : 1; }
 
-inline constexpr int max_x_rows = 2 * operand_rows;  // in one pass of the decode kernel
+inline constexpr int max_x_rows = 2 * operand_rows;  // in one pass of the GEMV
 
 // Of an x that has been gathered into scratch.
 constexpr int64_t prepared_columns(const Layout& layout) { return int64_t{layout.chunks} * chunk_columns; }

@@ -90,7 +90,7 @@ float scale_bound(const QuantizedMatrix& stored, const Layout& layout, float lev
 Lookups make_lookups(const Format& format, const Layout& layout) {
   Lookups lookups{.subscales = {}, .table = format.table, .levels = {}, .level_unit = 1};
   for (int byte = 0; byte < std::ssize(lookups.subscales); ++byte) {
-    lookups.subscales[byte] = decode(format.subscale, static_cast<uint8_t>(byte));
+    lookups.subscales[byte] = subscale_value(format.subscale, static_cast<uint8_t>(byte));
   }
   if (format.family == Family::table) lookups.level_unit = choose_level_unit(format.table, layout.rounds_table);
   std::ranges::transform(format.table, lookups.levels.begin(), [&](float entry) { return entry / lookups.level_unit; });

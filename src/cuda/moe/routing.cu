@@ -2,8 +2,8 @@
 //
 //   sort ─▶ place rows ─▶ product ─▶ [place rows] ─▶ product ─▶ combine
 //
-// Each may start before the last has ended. Placing rows admits its successor only once the sort is over, so all that
-// follows can read the tables, and fetch its experts' weights, without waiting.
+// With PDL, each may start before the last has ended. Placing rows triggers its successor only once the sort is over,
+// so all that follows can read the tables, and fetch its experts' weights, without waiting.
 //
 // A lone token needs neither of the first two. Its products read the ids themselves, and the first waits for them.
 #include <algorithm>
@@ -17,8 +17,8 @@
 namespace nybble::impl::cuda {
 namespace {
 
-// One such block fits beside two of the decode kernel.
-constexpr int block_threads = 128;
+// One such CTA fits beside two of the GEMV's.
+constexpr int cta_threads = 128;
 constexpr int max_sort_threads = max_experts;
 
 // The rows and each table's batches before an expert's are summed together, as fields of one word.
@@ -31,7 +31,7 @@ struct Sums {
   uint64_t total;
 };
 
-__device__ Sums sum_over_block(uint64_t own) {
+__device__ Sums sum_over_cta(uint64_t own) {
   __shared__ uint64_t warp_totals[max_sort_threads / warp_lanes];
   const unsigned lane = threadIdx.x % warp_lanes;
   uint64_t running = own;
@@ -51,17 +51,17 @@ __device__ Sums sum_over_block(uint64_t own) {
   return sums;
 }
 
-// A counting sort in one block, with a thread for each expert. The order within an expert is left to chance, because no
+// A counting sort in one CTA, with a thread for each expert. The order within an expert is left to chance, because no
 // row's bits depend on its place.
 __global__ void __launch_bounds__(max_sort_threads, 1)
     sort_kernel(const int* ids, unsigned sharing_x, Sorting sorting) {
   __shared__ int counters[max_sort_threads];
   const int thread = threadIdx.x;
   const auto exists = [&](int id) { return id >= 0 && id < sorting.experts; };
-  ptx::let_next_kernel_start();
+  ptx::pdl_trigger();
   counters[thread] = 0;
   __syncthreads();
-  ptx::wait_for_previous_kernel();
+  ptx::pdl_wait();
 #pragma unroll 4
   for (int pair = thread; pair < sorting.pairs; pair += blockDim.x) {
     if (const int id = ids[pair]; exists(id)) atomicAdd(&counters[id], 1);
@@ -71,10 +71,10 @@ __global__ void __launch_bounds__(max_sort_threads, 1)
   const int count = counters[thread];
   uint64_t own = count;
 #pragma unroll
-  for (int stage = 0; stage < Sorting::max_stages; ++stage) {
-    own |= uint64_t{ceil_div<unsigned>(count, sorting.batch_tokens[stage])} << (1 + stage) * field_bits;
+  for (int product = 0; product < Sorting::max_products; ++product) {
+    own |= uint64_t{ceil_div<unsigned>(count, sorting.batch_tokens[product])} << (1 + product) * field_bits;
   }
-  const Sums sums = sum_over_block(own);
+  const Sums sums = sum_over_cta(own);
   const int first_row = field(sums.before, 0);
   counters[thread] = first_row;
   __syncthreads();
@@ -88,15 +88,16 @@ __global__ void __launch_bounds__(max_sort_threads, 1)
     if (pair >= field(sums.total, 0)) sorting.rows[pair] = {0, -1};
   }
 #pragma unroll
-  for (int stage = 0; stage < Sorting::max_stages; ++stage) {
-    if (sorting.capacities[stage] == 0) break;
-    const int tokens = sorting.batch_tokens[stage];
-    Batch* batch = sorting.tables[stage] + field(sums.before, 1 + stage);
+  for (int product = 0; product < Sorting::max_products; ++product) {
+    if (sorting.capacities[product] == 0) break;
+    const int tokens = sorting.batch_tokens[product];
+    Batch* batch = sorting.tables[product] + field(sums.before, 1 + product);
 #pragma unroll 1
     for (int done = 0; done < count; done += tokens) *batch++ = {thread, first_row + done, min(tokens, count - done)};
 #pragma unroll 1
-    for (int index = field(sums.total, 1 + stage) + thread; index < sorting.capacities[stage]; index += blockDim.x) {
-      sorting.tables[stage][index] = {};
+    for (int index = field(sums.total, 1 + product) + thread; index < sorting.capacities[product];
+         index += blockDim.x) {
+      sorting.tables[product][index] = {};
     }
   }
 }
@@ -105,15 +106,15 @@ __global__ void __launch_bounds__(max_sort_threads, 1)
 constexpr int loads = 4;
 
 template <class Element>
-__global__ void __launch_bounds__(block_threads)
+__global__ void __launch_bounds__(cta_threads)
     place_rows_kernel(View x, bool is_sorted, int whole, Weights w, const SortedRow* rows, View placed) {
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  ptx::pdl_wait();
+  ptx::pdl_trigger();
   const int place = blockIdx.y;
   const SortedRow row = rows[place];
   if (row.expert < 0) return;
   const int source = is_sorted ? place : row.source;
-  const auto column_of = [](int i) -> int { return ((blockIdx.x * loads + i) * block_threads + threadIdx.x) * 4; };
+  const auto column_of = [](int i) -> int { return ((blockIdx.x * loads + i) * cta_threads + threadIdx.x) * 4; };
   FourColumns<Element> columns[loads];
 #pragma unroll
   for (int i = 0; i < loads; ++i) {
@@ -134,11 +135,11 @@ __global__ void __launch_bounds__(block_threads)
 
 // A thread takes four columns of a row of y. A batch of its pairs' loads is in flight at once.
 template <class Element>
-__global__ void __launch_bounds__(block_threads) combine_kernel(View results, const int* places, LoneToken lone,
-                                                                const float* weights, int summed, Epilogue epilogue) {
+__global__ void __launch_bounds__(cta_threads) combine_kernel(View results, const int* places, LoneToken lone,
+                                                              const float* weights, int summed, Epilogue epilogue) {
   constexpr int batch = 4;
-  ptx::let_next_kernel_start();
-  const int column = (blockIdx.x * block_threads + threadIdx.x) * 4;
+  ptx::pdl_trigger();
+  const int column = (blockIdx.x * cta_threads + threadIdx.x) * 4;
   const int row = blockIdx.y;
   const int end = (row + 1) * summed;
   const auto place_of = [&](int pair) {
@@ -148,7 +149,7 @@ __global__ void __launch_bounds__(block_threads) combine_kernel(View results, co
   int next_places[batch];
 #pragma unroll
   for (int i = 0; i < batch; ++i) next_places[i] = place_of(row * summed + i);
-  ptx::wait_for_previous_kernel();
+  ptx::pdl_wait();
 
   float sums[4] = {};
 #pragma unroll 1
@@ -187,35 +188,35 @@ void load_routing_kernels() {
   keep_shared_memory_large(combine_kernel<float>);
 }
 
-void launch_sort(const RoutedCall& call, const Sorting& sorting, bool overlap, cudaStream_t stream) {
+void launch_sort(const RoutedCall& call, const Sorting& sorting, bool pdl, cudaStream_t stream) {
   const int threads = round_up(std::clamp(sorting.pairs, sorting.experts, max_sort_threads), warp_lanes);
-  launch(sort_kernel, {.grid = dim3(1), .threads = threads, .overlap = overlap, .stream = stream},
+  launch(sort_kernel, {.grid = dim3(1), .threads = threads, .pdl = pdl, .stream = stream},
          reinterpret_cast<const int*>(call.routes.ids.data), static_cast<unsigned>(call.sharing_x()), sorting);
 }
 
 View launch_place_rows(const View& x, bool is_sorted, const Weights& w, const Sorting& sorting, std::byte* scratch,
-                       bool overlap, cudaStream_t stream) {
+                       bool pdl, cudaStream_t stream) {
   const int64_t columns = prepared_columns(w.layout);
   const View placed{scratch, x.dtype, sorting.pairs, columns, columns};
   const bool has_vectors =
       w.column_map == nullptr && x.position() % (4 * size_of(x.dtype)) == 0 && (x.rows == 1 || x.row_stride % 4 == 0);
   launch(x.dtype == DType::f32 ? place_rows_kernel<float> : place_rows_kernel<uint16_t>,
-         {.grid = dim3(ceil_div<int64_t>(columns, block_threads * loads * 4), sorting.pairs),
-          .threads = block_threads,
-          .overlap = overlap,
+         {.grid = dim3(ceil_div<int64_t>(columns, cta_threads * loads * 4), sorting.pairs),
+          .threads = cta_threads,
+          .pdl = pdl,
           .stream = stream},
          x, is_sorted, has_vectors ? w.layout.columns / 4 * 4 : 0, w, static_cast<const SortedRow*>(sorting.rows),
          placed);
   return placed;
 }
 
-void launch_combine(const RoutedCall& call, const Sorting& sorting, const LoneToken& lone, bool overlap,
+void launch_combine(const RoutedCall& call, const Sorting& sorting, const LoneToken& lone, bool pdl,
                     cudaStream_t stream) {
-  const View& results = call.stages.back().epilogue.y;
+  const View& results = call.products.back().epilogue.y;
   launch(results.dtype == DType::f32 ? combine_kernel<float> : combine_kernel<uint16_t>,
-         {.grid = dim3(ceil_div<int64_t>(results.columns, block_threads * 4), call.epilogue.y.rows),
-          .threads = block_threads,
-          .overlap = overlap,
+         {.grid = dim3(ceil_div<int64_t>(results.columns, cta_threads * 4), call.epilogue.y.rows),
+          .threads = cta_threads,
+          .pdl = pdl,
           .stream = stream},
          results, static_cast<const int*>(sorting.places), lone,
          reinterpret_cast<const float*>(call.routes.weights.data), static_cast<int>(call.routes.summed()),

@@ -4,7 +4,7 @@
 
 namespace nybble::impl::cuda {
 
-// How long the GEMM kernel takes with a plan. Good for ranking the plans of one problem.
+// How long the GEMM takes with a plan. Good for ranking the plans of one problem.
 float estimate_clocks(const GemmPlan& plan, const Problem& problem, const Gpu& gpu);
 
 }  // namespace nybble::impl::cuda

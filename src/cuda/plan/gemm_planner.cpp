@@ -9,8 +9,8 @@
 namespace nybble::impl::cuda {
 namespace {
 
-constexpr int max_residents = 3;
-constexpr int multiprocessor_registers = 65536;
+constexpr int max_ctas_per_sm = 3;
+constexpr int sm_registers = 65536;
 
 bool allows(int fixed, int value) { return fixed == 0 || fixed == value; }
 
@@ -34,52 +34,54 @@ class Search {
 
   void try_shapes() {
     for (plan_.shape = 0; plan_.shape < std::ssize(gemm_shapes); ++plan_.shape) {
-      plan_.slab_rows = shape().slab_rows;
+      plan_.block_m = shape().block_m;
       plan_.warp_tiles = shape().warp_tiles;
-      if (shape().wgmma != (gpu_.best_kernel == Kernel::hopper) || shape().f32_x != (problem_.x_type == DType::f32) ||
-          !allows(fixed_.slab_rows, plan_.slab_rows) || !allows(fixed_.warp_tiles, plan_.warp_tiles)) {
+      if (shape().wgmma != (gpu_.arch == Arch::hopper) || shape().f32_x != (problem_.x_type == DType::f32) ||
+          !allows(fixed_.block_m, plan_.block_m) || !allows(fixed_.warp_tiles, plan_.warp_tiles)) {
         continue;
       }
-      // No block of a cluster is left without a chunk, even where a larger split is forced.
-      const int wanted_split = fixed_.split != 0 ? fixed_.split : has_clusters(gpu_.best_kernel) ? max_split : 1;
-      const int most_split = std::min(wanted_split, problem_.layout.chunks);
-      for (plan_.split = fixed_.split != 0 ? most_split : 1; plan_.split <= most_split; ++plan_.split) try_blocks();
+      // No CTA of a cluster is left without a chunk, even where a larger split is forced.
+      const int wanted_split_k = fixed_.split_k != 0 ? fixed_.split_k : has_clusters(gpu_.arch) ? max_split_k : 1;
+      const int most_split_k = std::min(wanted_split_k, problem_.layout.chunks);
+      for (plan_.split_k = fixed_.split_k != 0 ? most_split_k : 1; plan_.split_k <= most_split_k; ++plan_.split_k)
+        try_ctas();
     }
   }
 
-  void try_blocks() {
+  void try_ctas() {
     for (plan_.warpgroups = 1; plan_.warpgroups <= shape().max_warpgroups; ++plan_.warpgroups) {
-      const int block_registers = (1 + plan_.warpgroups) * warpgroup_threads * shape().registers;
-      const int most = std::min(max_residents, multiprocessor_registers / block_registers);
-      for (plan_.residents = 1; plan_.residents <= most; ++plan_.residents) {
-        if (allows(fixed_.warpgroups, plan_.warpgroups) && allows(fixed_.residents, plan_.residents)) try_bands();
+      const int cta_registers = (1 + plan_.warpgroups) * warpgroup_threads * shape().registers;
+      const int most = std::min(max_ctas_per_sm, sm_registers / cta_registers);
+      for (plan_.ctas_per_sm = 1; plan_.ctas_per_sm <= most; ++plan_.ctas_per_sm) {
+        if (allows(fixed_.warpgroups, plan_.warpgroups) && allows(fixed_.ctas_per_sm, plan_.ctas_per_sm))
+          try_n_blocks();
       }
     }
   }
 
-  // The fewest bands that the warpgroups allow, and the most that take no more waves.
-  void try_bands() {
-    const int panels = ceil_div(problem_.layout.strips, shape().panel_strips());
-    const int fewest = ceil_div(panels, plan_.warpgroups);
-    const auto slabs = ceil_div<int64_t>(modelled_tokens(plan_, problem_), shape().slab_tokens());
-    const auto filling = [&](int residents) {
-      const int64_t clusters = clusters_at_once(gpu_, plan_.split, residents);
-      return static_cast<int>(std::min<int64_t>(panels, round_up(fewest * slabs, clusters) / slabs));
+  // The fewest N blocks that the warpgroups allow, and the most that take no more waves.
+  void try_n_blocks() {
+    const int warpgroup_tiles = ceil_div(problem_.layout.strips, shape().warpgroup_strips());
+    const int fewest = ceil_div(warpgroup_tiles, plan_.warpgroups);
+    const auto m_blocks = ceil_div<int64_t>(modelled_tokens(plan_, problem_), shape().block_tokens());
+    const auto filling = [&](int ctas_per_sm) {
+      const int64_t clusters = clusters_at_once(gpu_, plan_.split_k, ctas_per_sm);
+      return static_cast<int>(std::min<int64_t>(warpgroup_tiles, round_up(fewest * m_blocks, clusters) / m_blocks));
     };
     int previous = 0;
-    for (const int bands : {fewest, filling(1), filling(plan_.residents)}) {
-      plan_.bands = fixed_.bands != 0 ? std::min(fixed_.bands, panels) : bands;
-      const int used_warpgroups = ceil_div(panels, plan_.bands);
+    for (const int n_blocks : {fewest, filling(1), filling(plan_.ctas_per_sm)}) {
+      plan_.n_blocks = fixed_.n_blocks != 0 ? std::min(fixed_.n_blocks, warpgroup_tiles) : n_blocks;
+      const int used_warpgroups = ceil_div(warpgroup_tiles, plan_.n_blocks);
       const bool fits =
           fixed_.warpgroups != 0 ? used_warpgroups <= plan_.warpgroups : used_warpgroups == plan_.warpgroups;
-      if (std::exchange(previous, plan_.bands) != plan_.bands && fits) try_ring();
+      if (std::exchange(previous, plan_.n_blocks) != plan_.n_blocks && fits) try_stages();
     }
   }
 
-  void try_ring() {
+  void try_stages() {
     const auto geometry = [&] { return GemmGeometry(problem_.layout, 1, plan_); };
-    // A block of the kernel that prepares x needs its reserve beside these.
-    const int room = (gpu_.shared_bytes - plan_.prepare_x * reserved_shared_bytes) / plan_.residents / 128 * 128 -
+    // A CTA of the kernel that prepares x needs its reserve beside these.
+    const int room = (gpu_.shared_bytes - plan_.prepare_x * reserved_shared_bytes) / plan_.ctas_per_sm / 128 * 128 -
                      reserved_shared_bytes;
     plan_.stages =
         fixed_.stages != 0
@@ -100,17 +102,17 @@ class Search {
 
 // Rows that must keep their bits all take one split: that which loses least over small, middling and large batches,
 // whatever this call's M, view and scratch.
-int invariant_split(Problem problem, const Gpu& gpu) {
+int invariant_split_k(Problem problem, const Gpu& gpu) {
   GemmPlan fixed;
   problem.x_access = XAccess::copied;
-  std::array<float, max_split> losses{};
+  std::array<float, max_split_k> losses{};
   for (const int64_t m : {16, 128, 2048}) {
     problem.m = m;
-    std::array<float, max_split> clocks{};
-    for (fixed.split = 1; fixed.split <= max_split; ++fixed.split) {
-      clocks[fixed.split - 1] = Search(fixed, problem, gpu).best().clocks;
+    std::array<float, max_split_k> clocks{};
+    for (fixed.split_k = 1; fixed.split_k <= max_split_k; ++fixed.split_k) {
+      clocks[fixed.split_k - 1] = Search(fixed, problem, gpu).best().clocks;
     }
-    for (int i = 0; i < max_split; ++i) losses[i] += clocks[i] / std::ranges::min(clocks);
+    for (int i = 0; i < max_split_k; ++i) losses[i] += clocks[i] / std::ranges::min(clocks);
   }
   return static_cast<int>(std::ranges::min_element(losses) - losses.begin()) + 1;
 }
@@ -118,23 +120,23 @@ int invariant_split(Problem problem, const Gpu& gpu) {
 }  // namespace
 
 int64_t launch_tokens(const GemmPlan& plan, const Problem& problem) {
-  // Patches and rows are counted in 32 bits.
-  const int64_t slabs = std::min(1 << 16, (1 << 30) / problem.layout.strips);
-  const int64_t most = slabs * gemm_shapes[plan.shape].slab_tokens();
+  // CTA tiles and rows are counted in 32 bits.
+  const int64_t m_blocks = std::min(1 << 16, (1 << 30) / problem.layout.strips);
+  const int64_t most = m_blocks * gemm_shapes[plan.shape].block_tokens();
   return plan.prepare_x != 0 ? std::min<int64_t>(most, problem.scratch_tokens) : most;
 }
 
 int64_t modelled_tokens(const GemmPlan& plan, const Problem& problem) {
-  const int slab_tokens = gemm_shapes[plan.shape].slab_tokens();
-  const int64_t tokens = problem.experts != 0 ? problem.passes(slab_tokens) * slab_tokens : problem.m;
+  const int block_tokens = gemm_shapes[plan.shape].block_tokens();
+  const int64_t tokens = problem.experts != 0 ? problem.passes(block_tokens) * block_tokens : problem.m;
   return std::min(tokens, launch_tokens(plan, problem));
 }
 
 std::optional<GemmPlan> plan_gemm(GemmPlan fixed, const Problem& problem, const Gpu& gpu) {
-  // Clusters take one patch each, and a routed product does not know how many it has.
-  if (problem.experts != 0) fixed.split = 1;
-  if (problem.batch_invariant && fixed.split == 0 && has_clusters(gpu.best_kernel)) {
-    fixed.split = invariant_split(problem, gpu);
+  // Clusters take one CTA tile each, and a routed product does not know how many it has.
+  if (problem.experts != 0) fixed.split_k = 1;
+  if (problem.batch_invariant && fixed.split_k == 0 && has_clusters(gpu.arch)) {
+    fixed.split_k = invariant_split_k(problem, gpu);
   }
   return Search(fixed, problem, gpu).best().plan;
 }

@@ -13,8 +13,8 @@ std::optional<GemmPlan> plan_gemm(GemmPlan fixed, const Problem& problem, const 
 // The most rows of x for one launch.
 int64_t launch_tokens(const GemmPlan& plan, const Problem& problem);
 
-// The rows of x in one launch. A routed product pays for whole slabs. One that passes the limit above can be described,
-// but its weights and scratch would take hundreds of gigabytes.
+// The rows of x in one launch. A routed product pays for whole M blocks. One that passes the limit above can be
+// described, but its weights and scratch would take hundreds of gigabytes.
 int64_t modelled_tokens(const GemmPlan& plan, const Problem& problem);
 
 }  // namespace nybble::impl::cuda

@@ -4,7 +4,7 @@
 
 namespace nybble::impl::cuda {
 
-// How long the decode kernel takes with a plan. Good for ranking the plans of one problem.
-float estimate_clocks(const DecodePlan& plan, const Problem& problem, const Gpu& gpu);
+// How long the GEMV takes with a plan. Good for ranking the plans of one problem.
+float estimate_clocks(const GemvPlan& plan, const Problem& problem, const Gpu& gpu);
 
 }  // namespace nybble::impl::cuda

@@ -1,13 +1,13 @@
-// How the decode kernel divides a product, and its shared memory. The planner and the kernel both work from this.
+// How the GEMV divides a product, and its shared memory. The planner and the kernel both work from this.
 //
-// N is cut into bands of strips. The blocks of a cluster share a band, and cut its K into `split` stretches. Within a
-// block each multiplying warp takes one strip, and one of every `phases` chunks:
+// N is cut into N blocks of `cta_strips` strips. The CTAs of a cluster share an N block, and cut its K into `split_k`
+// slices. Within a CTA each consumer warp takes one strip, and one of every `k_warps` chunks:
 //
 //             chunk 0   chunk 1   chunk 2   chunk 3  |  chunk 4 ...
-//   strip 0   warp 0    warp 1    warp 0    warp 1   |  the cluster's          phases = 2
-//   strip 1   warp 2    warp 3    warp 2    warp 3   |  next block
+//   strip 0   warp 0    warp 1    warp 0    warp 1   |  the cluster's      cta_strips = 2
+//   strip 1   warp 2    warp 3    warp 2    warp 3   |  next CTA           k_warps = 2
 //
-// `split` and `phases` fix the order of every sum. The other settings change the speed, but no bit of the result.
+// `split_k` and `k_warps` fix the order of every sum. The other settings change the speed, but no bit of the result.
 #pragma once
 
 #include <bit>
@@ -17,8 +17,8 @@
 
 namespace nybble::impl::cuda {
 
-inline constexpr int max_multiply_warps = 8;
-inline constexpr int max_block_warps = 10;  // which leaves two blocks 96 registers a thread
+inline constexpr int max_consumer_warps = 8;
+inline constexpr int max_cta_warps = 10;  // which leaves two CTAs 96 registers a thread
 
 // The steps after which the kernel scales its sums.
 constexpr int sum_steps(const Layout& layout) {
@@ -27,63 +27,63 @@ constexpr int sum_steps(const Layout& layout) {
   return layout.groups.drifts() ? 1 : std::min(steps, chunk_steps);
 }
 
-struct DecodePlan {
-  int tokens = 0;  // in one pass over the weights; a larger M takes more passes
-  int split = 0;   // a power of two, and at most the chunks in K
-  int band_strips = 0;
-  int phases = 0;        // a power of two
-  int stage_chunks = 0;  // a multiple of `phases`
+struct GemvPlan {
+  int tokens = 0;   // in one pass over the weights; a larger M takes more passes
+  int split_k = 0;  // a power of two, and at most the chunks in K
+  int cta_strips = 0;
+  int k_warps = 0;       // a power of two
+  int stage_chunks = 0;  // a multiple of `k_warps`
   int stages = 0;
   int window = 0;  // the most stages of weights in flight
   int x_warps = 0;
-  int prepare_x = 0;               // 1: an x that cannot be copied is first gathered into scratch
-  bool gather_x = false;           // or else in every block
-  bool bulk_x = false;             // a stage's x is one tensor copy
-  bool admits_next_early = false;  // at its own start, and not near its end
-  int shared_bytes = 0;            // may be more than is used, to hold the number of blocks on a multiprocessor
+  int prepare_x = 0;                // 1: an x that cannot be copied is first gathered into scratch
+  bool gather_x = false;            // or else in every CTA
+  bool tma_x = false;               // a stage's x is one TMA copy
+  bool triggers_pdl_early = false;  // at its own start, and not near its end
+  int shared_bytes = 0;             // may be more than is used, to hold the number of CTAs on an SM
 };
 
-// Shared memory holds the barriers, the warps' sums, any lookups and then a ring of stages. A stage is a stretch of K:
+// Shared memory holds the barriers, the warps' sums, any lookups and then the stages, each `stage_chunks` of K:
 //
-//   weights   [strip of the band][chunk]
+//   weights   [strip of the N block][chunk]
 //   x         [row][column]               rows 16 bytes longer than their data, so that ldmatrix meets no bank twice
-struct DecodeGeometry {
+struct GemvGeometry {
   static constexpr int x_chunk_bytes = chunk_columns * 2;
   static constexpr int pair_sums_bytes = tile_rows * 2 * sizeof(float);
 
-  constexpr DecodeGeometry(const Layout& layout, DType x_type, const DecodePlan& plan)
+  constexpr GemvGeometry(const Layout& layout, DType x_type, const GemvPlan& plan)
       : strip_bytes(layout.strip_bytes()),
-        bands(ceil_div(layout.strips, plan.band_strips)),
-        stretch_chunks(ceil_div(layout.chunks, plan.split)),
-        split_bits(std::countr_zero(static_cast<unsigned>(plan.split))),
-        phase_bits(std::countr_zero(static_cast<unsigned>(plan.phases))),
-        multiply_warps(plan.band_strips * plan.phases),
-        warps(1 + plan.x_warps + multiply_warps),
+        n_blocks(ceil_div(layout.strips, plan.cta_strips)),
+        slice_chunks(ceil_div(layout.chunks, plan.split_k)),
+        split_k_bits(std::countr_zero(static_cast<unsigned>(plan.split_k))),
+        k_warp_bits(std::countr_zero(static_cast<unsigned>(plan.k_warps))),
+        consumer_warps(plan.cta_strips * plan.k_warps),
+        warps(1 + plan.x_warps + consumer_warps),
         x_rows(plan.tokens * x_rows_per_token(x_type)),
         pair_bits(static_cast<int>(std::bit_width(static_cast<unsigned>(x_rows - 1) / 2))),
         tile_sums_bytes(ceil_div(x_rows, 2) * pair_sums_bytes),
-        source_bytes(ceil_div(plan.band_strips * strip_tiles, plan.split) * tile_sums_bytes),
-        lookups_offset(barrier_bytes + plan.split * plan.phases * source_bytes),
-        ring_offset(lookups_offset + lookup_bytes(layout)),
+        source_bytes(ceil_div(plan.cta_strips * strip_tiles, plan.split_k) * tile_sums_bytes),
+        lookups_offset(barrier_bytes + plan.split_k * plan.k_warps * source_bytes),
+        stages_offset(lookups_offset + lookup_bytes(layout)),
         strip_pitch(plan.stage_chunks * layout.chunk_bytes),
-        x_offset(round_up(plan.band_strips * strip_pitch, 128)),
+        x_offset(round_up(plan.cta_strips * strip_pitch, 128)),
         x_pitch(plan.stage_chunks * x_chunk_bytes + 16),
         stage_bytes(round_up(x_offset + (x_rows > operand_rows ? max_x_rows : x_rows) * x_pitch, 128)),
-        used_bytes(ring_offset + plan.stages * stage_bytes) {}
+        used_bytes(stages_offset + plan.stages * stage_bytes) {}
 
   int64_t strip_bytes;
-  int bands;
-  int stretch_chunks;  // in the longest
-  int split_bits;
-  int phase_bits;
-  int multiply_warps;
+  int n_blocks;
+  int slice_chunks;  // in the longest
+  int split_k_bits;
+  int k_warp_bits;
+  int consumer_warps;
   int warps;
   int x_rows;
   int pair_bits;  // these three are for gemv/split_k.cuh
   int tile_sums_bytes;
   int source_bytes;
   int lookups_offset;
-  int ring_offset;
+  int stages_offset;
   int strip_pitch;
   int x_offset;
   int x_pitch;

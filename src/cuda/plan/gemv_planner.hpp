@@ -8,6 +8,6 @@ namespace nybble::impl::cuda {
 
 // The fastest plan, by gemv_model.hpp, of those that have the settings in `fixed` that are not 0. Only such settings
 // can leave none.
-std::optional<DecodePlan> plan_decode(DecodePlan fixed, const Problem& problem, const Gpu& gpu);
+std::optional<GemvPlan> plan_gemv(GemvPlan fixed, const Problem& problem, const Gpu& gpu);
 
 }  // namespace nybble::impl::cuda

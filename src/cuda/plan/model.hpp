@@ -43,13 +43,13 @@ float real(Number value) {
   return static_cast<float>(value);
 }
 
-// A cluster lies within one group of multiprocessors. The groups have about 16, with a smaller one left over, and some
-// multiprocessors can form only pairs.
-inline int clusters_at_once(const Gpu& gpu, int split, int residents = 1) {
+// A cluster lies within one group of SMs. The groups have about 16, with a smaller one left over, and some
+// SMs can form only pairs.
+inline int clusters_at_once(const Gpu& gpu, int split_k, int ctas_per_sm = 1) {
   constexpr int group = 16;
-  if (split <= 2) return std::max(1, gpu.multiprocessors * residents / split);
-  const int grouped = gpu.multiprocessors * 10 / 11;
-  return std::max(1, grouped / group * (group * residents / split) + grouped % group * residents / split);
+  if (split_k <= 2) return std::max(1, gpu.sms * ctas_per_sm / split_k);
+  const int grouped = gpu.sms * 10 / 11;
+  return std::max(1, grouped / group * (group * ctas_per_sm / split_k) + grouped % group * ctas_per_sm / split_k);
 }
 
 }  // namespace nybble::impl::cuda

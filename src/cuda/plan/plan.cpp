@@ -19,14 +19,14 @@ namespace {
 // The limit of a grid's second dimension.
 constexpr int64_t max_passes = 65535;
 
-// Enough to fill a GPU, and twice as many for 16-bit x. More rows are prepared in turns, so that the scratch stays
-// small.
+// Enough to fill a GPU, and twice as many for 16-bit x. More rows are prepared in micro-batches, so that the scratch
+// stays small.
 constexpr int64_t max_prepared_f32_tokens = 512;
 
 // Tensor cores truncate as they add. Over a K beyond this, one running sum would drift by as much as f16 rounds.
 constexpr int max_gemm_columns = 1 << 17;
 
-// Bulk copies take rows that are aligned, in order and apart.
+// TMA copies take rows that are aligned, in order and apart.
 bool can_copy(const View& x) {
   constexpr int64_t max_stride = int64_t{1} << 38;
   return reinterpret_cast<intptr_t>(x.data) % copy_bytes == 0 &&
@@ -48,12 +48,12 @@ bool suits_tensor_cores(const Problem& problem) {
 }
 
 // The method that the promises call for, if they leave no choice. The GEMM rounds weights, which is allowed only beyond
-// one pass of the decode kernel.
+// one pass of the GEMV.
 Method promised_method(const Problem& problem) {
-  if (problem.layout.columns > max_gemm_columns) return Method::decode;
+  if (problem.layout.columns > max_gemm_columns) return Method::gemv;
   if (problem.batch_invariant) return Method::gemm;
   return (problem.experts != 0 ? problem.tokens : problem.m) * x_rows_per_token(problem.x_type) <= max_x_rows
-             ? Method::decode
+             ? Method::gemv
              : Method::none;
 }
 
@@ -91,8 +91,8 @@ int64_t Problem::passes(int rows) const {
 }
 
 int Plan::batch_tokens() const {
-  if (method == Method::none) return plain_pass_tokens;
-  return method == Method::decode ? decode.tokens : gemm_shapes[gemm.shape].slab_tokens();
+  if (method == Method::none) return fallback_pass_tokens;
+  return method == Method::gemv ? gemv.tokens : gemm_shapes[gemm.shape].block_tokens();
 }
 
 size_t scratch_bytes(const Layout& layout, int64_t max_m) {
@@ -109,40 +109,40 @@ Problem make_problem(const View& x, const Weights& w, const Epilogue& epilogue, 
   return {w.layout, x.rows, x.dtype, access, options.batch_invariant, static_cast<int>(tokens), is_exact(epilogue)};
 }
 
-Problem make_routed_problem(const Stage& stage, int64_t tokens, int64_t choices, DType x_type,
+Problem make_routed_problem(const RoutedProduct& product, int64_t tokens, int64_t choices, DType x_type,
                             const MatmulOptions& options) {
-  return {.layout = Layout(stage.w->descriptor.stored),
+  return {.layout = Layout(product.w->descriptor.stored),
           .m = tokens * choices,
           .x_type = x_type,
           .x_access = XAccess::copied,
           .batch_invariant = options.batch_invariant,
           .scratch_tokens = 0,
-          .exact_y = is_exact(stage.epilogue),
-          .experts = static_cast<int>(stage.w->descriptor.experts),
+          .exact_y = is_exact(product.epilogue),
+          .experts = static_cast<int>(product.w->descriptor.experts),
           .tokens = static_cast<int>(tokens)};
 }
 
 bool is_copyable(const View& x, const Weights& w) { return can_copy(x) && !must_gather(x, w); }
 
 Plan make_plan(const Problem& problem, Gpu gpu, const Plan& fixed) {
-  if (fixed.kernel == Kernel::plain || !suits_tensor_cores(problem))
-    return {Kernel::plain, max_passes * plain_pass_tokens};
-  gpu.best_kernel = fixed.kernel;
+  if (fixed.arch == Arch::fallback || !suits_tensor_cores(problem))
+    return {Arch::fallback, max_passes * fallback_pass_tokens};
+  gpu.arch = fixed.arch;
   const Method method = fixed.method != Method::none ? fixed.method : promised_method(problem);
-  const auto decode = method != Method::gemm ? plan_decode(fixed.decode, problem, gpu) : std::nullopt;
-  const auto gemm = method != Method::decode ? plan_gemm(fixed.gemm, problem, gpu) : std::nullopt;
-  if (gemm && (!decode || expected_clocks(*gemm, problem, gpu) < expected_clocks(*decode, problem, gpu))) {
-    return {fixed.kernel, launch_tokens(*gemm, problem), Method::gemm, {}, *gemm};
+  const auto gemv = method != Method::gemm ? plan_gemv(fixed.gemv, problem, gpu) : std::nullopt;
+  const auto gemm = method != Method::gemv ? plan_gemm(fixed.gemm, problem, gpu) : std::nullopt;
+  if (gemm && (!gemv || expected_clocks(*gemm, problem, gpu) < expected_clocks(*gemv, problem, gpu))) {
+    return {fixed.arch, launch_tokens(*gemm, problem), Method::gemm, {}, *gemm};
   }
-  if (!decode) {
+  if (!gemv) {
     fail(NYBBLE_INVALID_ARGUMENT,
-         "the plan's settings contradict each other, or need more warps or shared memory than a block has");
+         "the plan's settings contradict each other, or need more warps or shared memory than a CTA has");
   }
-  const int64_t tokens = decode->prepare_x != 0 ? problem.scratch_tokens : max_passes * decode->tokens;
-  return {fixed.kernel, tokens, Method::decode, *decode};
+  const int64_t tokens = gemv->prepare_x != 0 ? problem.scratch_tokens : max_passes * gemv->tokens;
+  return {fixed.arch, tokens, Method::gemv, *gemv};
 }
 
-Plan make_plan(const Problem& problem, const Gpu& gpu) { return make_plan(problem, gpu, {gpu.best_kernel, 0}); }
+Plan make_plan(const Problem& problem, const Gpu& gpu) { return make_plan(problem, gpu, {gpu.arch, 0}); }
 
 Plan recall_plan(const Problem& problem, const Gpu& gpu) {
   struct Entry {

@@ -12,21 +12,23 @@
 namespace nybble::impl::cuda {
 
 // What the kernels may use. A GPU runs its own and all that follow it.
-enum class Kernel {
+enum class Arch {
   hopper,     // wgmma, and all of the next
-  blackwell,  // bulk copies, clusters and overlap of launches
+  blackwell,  // TMA, clusters and PDL
   ampere,     // mma.sync and cp.async
-  plain
+  fallback    // no tensor cores
 };
-inline constexpr std::array<const char*, 4> kernel_names{"hopper", "blackwell", "ampere", "plain"};
+inline constexpr std::array<const char*, 4> arch_names{"hopper", "blackwell", "ampere", "fallback"};
 
-constexpr bool has_clusters(Kernel kernel) { return kernel <= Kernel::blackwell; }
+constexpr bool has_tma(Arch arch) { return arch <= Arch::blackwell; }
+constexpr bool has_pdl(Arch arch) { return arch <= Arch::blackwell; }
+constexpr bool has_clusters(Arch arch) { return arch <= Arch::blackwell; }
 
 struct Gpu {
-  Kernel best_kernel;
-  int multiprocessors;
-  int shared_bytes;            // of one multiprocessor
-  int memory_bytes_per_clock;  // the peak of the whole device, by the multiprocessors' clock
+  Arch arch;
+  int sms;
+  int shared_bytes;            // of one SM
+  int memory_bytes_per_clock;  // the peak of the whole device, by the SMs' clock
 
   bool operator==(const Gpu&) const = default;
 };
@@ -62,27 +64,27 @@ struct Problem {
   bool operator==(const Problem&) const = default;
 };
 
-// Which of the two tensor-core kernels. `plain` has none.
-enum class Method { none, decode, gemm };
+// Which of the two tensor-core kernels. The fallback has none.
+enum class Method { none, gemv, gemm };
 
 struct Plan {
-  Kernel kernel;
+  Arch arch;
   int64_t launch_tokens;  // a larger M takes several launches
   Method method = Method::none;
-  DecodePlan decode = {};
+  GemvPlan gemv = {};
   GemmPlan gemm = {};
 
   int batch_tokens() const;
-  bool prepares_x() const { return (method == Method::gemm ? gemm.prepare_x : decode.prepare_x) != 0; }
+  bool prepares_x() const { return (method == Method::gemm ? gemm.prepare_x : gemv.prepare_x) != 0; }
 };
 
-inline constexpr int plain_pass_tokens = 8;
+inline constexpr int fallback_pass_tokens = 8;
 
 // Enough to prepare x of any type.
 size_t scratch_bytes(const Layout& layout, int64_t max_m);
 
 Problem make_problem(const View& x, const Weights& w, const Epilogue& epilogue, const MatmulOptions& options);
-Problem make_routed_problem(const Stage& stage, int64_t tokens, int64_t choices, DType x_type,
+Problem make_routed_problem(const RoutedProduct& product, int64_t tokens, int64_t choices, DType x_type,
                             const MatmulOptions& options);
 
 // Whether the tensor-core kernels can copy x as it lies.
@@ -90,7 +92,7 @@ bool is_copyable(const View& x, const Weights& w);
 
 Plan make_plan(const Problem& problem, const Gpu& gpu);
 
-// Keeps the kernel of `fixed`, its method if it has one, and its settings that are not 0.
+// Keeps the architecture of `fixed`, its method if it has one, and its settings that are not 0.
 Plan make_plan(const Problem& problem, Gpu gpu, const Plan& fixed);
 
 // The same as make_plan, which takes longer than a launch, but from the plans that this thread has made lately.

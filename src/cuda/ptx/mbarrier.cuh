@@ -15,13 +15,13 @@ struct Barrier {
   }
   __device__ void arrive() const { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory"); }
 
-  // Arrives once this thread's earlier calls of copy_async have landed.
-  __device__ void arrive_after_copies() const {
+  // Arrives once this thread's earlier calls of cp_async are complete.
+  __device__ void arrive_after_cp_async() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
   }
   // sm_90
   __device__ void arrive_expecting(int bytes) const {
-    NYBBLE_HOPPER_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+    NYBBLE_SM90_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
 
   // Whether the latest phase with this parity has ended.
@@ -35,22 +35,22 @@ struct Barrier {
   }
   // The same, but on sm_90 the hardware waits a while for it.
   __device__ bool ends_soon(int parity) const {
-    if constexpr (!has_hopper_features) return has_ended(parity);
+    if constexpr (!is_sm90_or_later) return has_ended(parity);
     uint32_t ended = 0;
-    NYBBLE_HOPPER_ASM("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                      : "=r"(ended)
-                      : "r"(address), "r"(parity)
-                      : "memory");
+    NYBBLE_SM90_ASM("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                    : "=r"(ended)
+                    : "r"(address), "r"(parity)
+                    : "memory");
     return ended != 0;
   }
   __device__ void wait(int parity) const {
     while (!ends_soon(parity)) {
-      if constexpr (!has_hopper_features) __nanosleep(20);
+      if constexpr (!is_sm90_or_later) __nanosleep(20);
     }
   }
-  // sm_90: the same, where other blocks of the cluster have written what is waited for.
+  // sm_90: the same, where other CTAs of the cluster have written what is waited for.
   __device__ void wait_for_cluster(int parity) const {
-    NYBBLE_HOPPER_ASM(
+    NYBBLE_SM90_ASM(
         "{ .reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%0], %1; @!p bra again; }"
         :
         : "r"(address), "r"(parity)
@@ -59,6 +59,6 @@ struct Barrier {
 };
 
 // sm_90: makes initialized barriers visible to the copy engine and the cluster.
-__device__ inline void publish_barriers() { NYBBLE_HOPPER_ASM("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+__device__ inline void publish_barriers() { NYBBLE_SM90_ASM("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 }  // namespace nybble::impl::cuda::ptx

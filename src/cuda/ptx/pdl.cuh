@@ -5,10 +5,10 @@
 
 namespace nybble::impl::cuda::ptx {
 
-// sm_90: the next kernel on the stream may start once every block has said so, or ended.
-__device__ inline void let_next_kernel_start() { NYBBLE_HOPPER_ASM("griddepcontrol.launch_dependents;"); }
+// sm_90: the next kernel on the stream may start once every CTA has said so, or ended.
+__device__ inline void pdl_trigger() { NYBBLE_SM90_ASM("griddepcontrol.launch_dependents;"); }
 
-// sm_90: returns when the previous kernel has ended and its writes are visible; at once if launches do not overlap.
-__device__ inline void wait_for_previous_kernel() { NYBBLE_HOPPER_ASM("griddepcontrol.wait;" ::: "memory"); }
+// sm_90: returns when the previous kernel has ended and its writes are visible; at once without PDL.
+__device__ inline void pdl_wait() { NYBBLE_SM90_ASM("griddepcontrol.wait;" ::: "memory"); }
 
 }  // namespace nybble::impl::cuda::ptx

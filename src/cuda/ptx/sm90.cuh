@@ -3,14 +3,17 @@
 
 namespace nybble::impl::cuda::ptx {
 
-// Bulk copies, clusters and overlap of launches need sm_90. For older GPUs, functions marked sm_90 compile to nothing:
-// no plan for them has bulk copies or a cluster, and their launches wait for each other anyway.
+// TMA, clusters and PDL need sm_90. For older GPUs, functions marked sm_90 compile to nothing:
+// no plan for them has TMA or a cluster, and their launches wait for each other anyway.
 #if __CUDA_ARCH__ >= 900
-inline constexpr bool has_hopper_features = true;
-#define NYBBLE_HOPPER_ASM(...) asm volatile(__VA_ARGS__)
+inline constexpr bool is_sm90_or_later = true;
+#define NYBBLE_SM90_ASM(...) asm volatile(__VA_ARGS__)
 #else
-inline constexpr bool has_hopper_features = false;
-#define NYBBLE_HOPPER_ASM(...)
+inline constexpr bool is_sm90_or_later = false;
+#define NYBBLE_SM90_ASM(...)
 #endif
+
+inline constexpr bool has_tma = is_sm90_or_later;
+inline constexpr bool has_clusters = is_sm90_or_later;
 
 }  // namespace nybble::impl::cuda::ptx

@@ -5,7 +5,7 @@
 
 namespace nybble::impl::cuda::ptx {
 
-// The newer name for the block's own shared memory spares sm_120 a call into the driver for every bulk copy.
+// The newer name for the CTA's own shared memory spares sm_120 a call into the driver for every copy.
 #if __CUDA_ARCH__ >= 1000
 #define NYBBLE_OWN_SHARED "shared::cta"
 #else
@@ -14,8 +14,8 @@ namespace nybble::impl::cuda::ptx {
 
 // sm_90: one thread copies any multiple of 16 bytes, which count towards the barrier's expected bytes. They are marked
 // as read once, so that they do not push activations out of L2.
-__device__ inline void copy_bulk(SharedAddress to, const void* from, int bytes, Barrier done) {
-  NYBBLE_HOPPER_ASM(
+__device__ inline void tma_load(SharedAddress to, const void* from, int bytes, Barrier done) {
+  NYBBLE_SM90_ASM(
       "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
       "  cp.async.bulk." NYBBLE_OWN_SHARED
       ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
@@ -26,8 +26,8 @@ __device__ inline void copy_bulk(SharedAddress to, const void* from, int bytes, 
 }
 
 // sm_90: the same, but only as far as L2.
-__device__ inline void prefetch_bulk(const void* from, int bytes) {
-  NYBBLE_HOPPER_ASM(
+__device__ inline void tma_prefetch(const void* from, int bytes) {
+  NYBBLE_SM90_ASM(
       "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
       "  cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, policy; }"
       :
@@ -36,17 +36,17 @@ __device__ inline void prefetch_bulk(const void* from, int bytes) {
 }
 
 // sm_90: one thread copies a box of a matrix, from the given column and row, in the same way.
-__device__ inline void copy_tensor(SharedAddress to, const void* tensor_map, int column, int row, Barrier done) {
-  NYBBLE_HOPPER_ASM("cp.async.bulk.tensor.2d." NYBBLE_OWN_SHARED
-                    ".global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-                    :
-                    : "r"(to), "l"(tensor_map), "r"(column), "r"(row), "r"(done.address)
-                    : "memory");
+__device__ inline void tma_load_2d(SharedAddress to, const void* tensor_map, int column, int row, Barrier done) {
+  NYBBLE_SM90_ASM("cp.async.bulk.tensor.2d." NYBBLE_OWN_SHARED
+                  ".global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                  :
+                  : "r"(to), "l"(tensor_map), "r"(column), "r"(row), "r"(done.address)
+                  : "memory");
 }
 
 // sm_90
 __device__ inline void prefetch_tensor_map(const void* tensor_map) {
-  NYBBLE_HOPPER_ASM("prefetch.tensormap [%0];" ::"l"(tensor_map));
+  NYBBLE_SM90_ASM("prefetch.tensormap [%0];" ::"l"(tensor_map));
 }
 
 #undef NYBBLE_OWN_SHARED

@@ -27,11 +27,11 @@ __device__ inline uint32_t from_quad_or(bool shuffle, uint32_t word, int lane, u
 // sm_90: true in one lane. Unlike a test of the lane's number, it tells the compiler so.
 __device__ inline bool elect_one() {
   uint32_t elected = 0;
-  NYBBLE_HOPPER_ASM("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  NYBBLE_SM90_ASM("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected != 0;
 }
 
-// __syncthreads for some whole warps of a block.
+// __syncthreads for some whole warps of a CTA.
 __device__ inline void sync_threads(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
 
 }  // namespace nybble::impl::cuda::ptx

@@ -19,7 +19,7 @@ __device__ void hold_in_registers(Element (&values)[Count]) {
 }
 
 // sm_90: makes this thread's stores to shared memory visible to wgmma.
-__device__ inline void publish_stores() { NYBBLE_HOPPER_ASM("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void publish_stores() { NYBBLE_SM90_ASM("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A batch of wgmma stands between these two.
 __device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -50,20 +50,20 @@ __device__ inline uint64_t swizzled_operand(SharedAddress base, int offset) {
 #define NYBBLE_TO_60 NYBBLE_TO_30 NYBBLE_TEN(3) NYBBLE_TEN(4) NYBBLE_TEN(5)
 #define NYBBLE_TO_120 NYBBLE_TO_60 NYBBLE_TEN(6) NYBBLE_TEN(7) NYBBLE_TEN(8) NYBBLE_TEN(9) NYBBLE_TEN(10) NYBBLE_TEN(11)
 
-#define NYBBLE_WGMMA_OF_TYPE(type, pieces, columns, operands)                                                  \
+#define NYBBLE_WGMMA_OF_TYPE(type, x_tiles, columns, operands)                                                 \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " " operands ", 1, 1, 0;" \
-               : NYBBLE_SUMS_##pieces(0)                                                                       \
+               : NYBBLE_SUMS_##x_tiles(0)                                                                      \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(Add ? 1 : 0))
 
 // sums (64 x columns) = a (64 x 16) * b (16 x columns), plus the sums so far with Add.
-#define NYBBLE_WGMMA(pieces, columns, operands)                                       \
-  template <bool F16, bool Add>                                                       \
-  __device__ void wgmma(float(&sums)[pieces][4], const uint32_t(&a)[4], uint64_t b) { \
-    if constexpr (F16) {                                                              \
-      NYBBLE_WGMMA_OF_TYPE("f16", pieces, columns, operands);                         \
-    } else {                                                                          \
-      NYBBLE_WGMMA_OF_TYPE("bf16", pieces, columns, operands);                        \
-    }                                                                                 \
+#define NYBBLE_WGMMA(x_tiles, columns, operands)                                       \
+  template <bool F16, bool Add>                                                        \
+  __device__ void wgmma(float(&sums)[x_tiles][4], const uint32_t(&a)[4], uint64_t b) { \
+    if constexpr (F16) {                                                               \
+      NYBBLE_WGMMA_OF_TYPE("f16", x_tiles, columns, operands);                         \
+    } else {                                                                           \
+      NYBBLE_WGMMA_OF_TYPE("bf16", x_tiles, columns, operands);                        \
+    }                                                                                  \
   }
 
 NYBBLE_WGMMA(4, 32, "{" NYBBLE_TEN() "%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20, %21")
@@ -74,7 +74,7 @@ NYBBLE_WGMMA(24, 192,
                  NYBBLE_TEN(8) "%90,%91,%92,%93,%94,%95}, {%96,%97,%98,%99}, %100, %101")
 NYBBLE_WGMMA(32, 256, "{" NYBBLE_TO_120 "%120,%121,%122,%123,%124,%125,%126,%127}, {%128,%129,%130,%131}, %132, %133")
 
-// A warpgroup gives up registers, or takes those that others of its block gave up.
+// A warpgroup gives up registers, or takes those that others of its CTA gave up.
 template <int Registers>
 __device__ void lower_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));

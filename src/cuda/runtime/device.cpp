@@ -28,12 +28,12 @@ Weights weights_of(const PackedMatrix& w, const MatmulOptions& options = {}) {
           .wanted_stamp = w.stamp};
 }
 
-// Whether it is a lone token, whose rows the decode kernel can copy as they lie.
+// Whether it is a lone token, whose rows the GEMV can copy as they lie.
 bool needs_no_sort(const RoutedCall& call, std::span<const Plan> plans) {
   if (call.routes.ids.rows != 1) return false;
-  for (size_t i = 0; i < call.stages.size(); ++i) {
-    const View& x = i == 0 ? call.x : call.stages[i - 1].epilogue.y;
-    if (plans[i].method != Method::decode || !is_copyable(x, weights_of(*call.stages[i].w))) return false;
+  for (size_t i = 0; i < call.products.size(); ++i) {
+    const View& x = i == 0 ? call.x : call.products[i - 1].epilogue.y;
+    if (plans[i].method != Method::gemv || !is_copyable(x, weights_of(*call.products[i].w))) return false;
   }
   return true;
 }
@@ -43,16 +43,16 @@ class CudaDevice final : public Device {
   explicit CudaDevice(const DeviceInfo& info) : Device(info), index_(info.index) {
     const CurrentDevice current(index_);
     // What counts is the code that runs: a build for sm_80 alone has no Hopper instructions, even on a Hopper.
-    gpu_ = {.best_kernel = load_plain_kernels(),
-            .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+    gpu_ = {.arch = load_fallback_kernels(),
+            .sms = attribute(cudaDevAttrMultiProcessorCount),
             .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
             .memory_bytes_per_clock = memory_bytes_per_clock()};
     load_routing_kernels();
-    if (gpu_.best_kernel == Kernel::plain) return;
+    if (gpu_.arch == Arch::fallback) return;
     load_prepare_kernels();
     const int max_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-    load_decode_kernels(max_shared_bytes);
-    load_gemm_kernels(max_shared_bytes, gpu_.best_kernel == Kernel::hopper);
+    load_gemv_kernels(max_shared_bytes);
+    load_gemm_kernels(max_shared_bytes, gpu_.arch == Arch::hopper);
   }
 
   void* allocate(size_t bytes) const override {
@@ -106,20 +106,20 @@ class CudaDevice final : public Device {
     const Plan plan = plan_for(problem, w);
     if (plan.prepares_x()) require_on_device("the scratch", options.scratch.data(), options.stream);
     auto* stream = static_cast<cudaStream_t>(options.stream);
-    const bool overlap = options.overlap_launches && has_clusters(plan.kernel);
+    const bool pdl = options.overlap_launches && has_pdl(plan.arch);
     for (int64_t first = 0; first < x.rows; first += plan.launch_tokens) {
       const int64_t count = std::min(plan.launch_tokens, x.rows - first);
       View rows = x.slice_rows(first, count);
       const Epilogue ending = epilogue.slice_rows(first, count);
       if (plan.prepares_x()) {
-        rows = launch_prepare(rows, weights, options.scratch.data(), gpu_.multiprocessors, overlap, stream);
+        rows = launch_prepare(rows, weights, options.scratch.data(), gpu_.sms, pdl, stream);
       }
-      launch_product(rows, weights, ending, {}, plan, overlap, stream);
+      launch_product(rows, weights, ending, {}, plan, pdl, stream);
     }
   }
 
   size_t scratch_bytes(const PackedMatrix& w, int64_t max_m, const MatmulOptions& /*options*/) const override {
-    return gpu_.best_kernel == Kernel::plain ? 0 : cuda::scratch_bytes(Layout(w.descriptor.stored), max_m);
+    return gpu_.arch == Arch::fallback ? 0 : cuda::scratch_bytes(Layout(w.descriptor.stored), max_m);
   }
 
   void check_routed(const RoutedCall& call, const MatmulOptions& options) const override {
@@ -130,25 +130,26 @@ class CudaDevice final : public Device {
     require_on_device("the array of ids", call.routes.ids.data, options.stream);
     require_on_device("the array of weights", call.routes.weights.data, options.stream);
     require_on_device("the scratch", options.scratch.data(), options.stream);
-    for (const Stage& stage : call.stages) {
-      if (!stage.w->owned_blob) require_on_device("the blob", stage.w->blob.data(), options.stream);
-      require_on_device("the bias", stage.epilogue.bias.data, options.stream);
+    for (const RoutedProduct& product : call.products) {
+      if (!product.w->owned_blob) require_on_device("the blob", product.w->blob.data(), options.stream);
+      require_on_device("the bias", product.epilogue.bias.data, options.stream);
     }
   }
 
   void multiply_routed(const RoutedCall& call, const MatmulOptions& options) const override {
     const CurrentDevice current(index_);
     const auto pairs = static_cast<int>(call.routes.pairs());
-    Sorting sorting(options.scratch.data(), pairs, static_cast<int>(call.stages[0].w->descriptor.experts));
-    std::array<Plan, Sorting::max_stages> plans{};
-    std::array<Batches, Sorting::max_stages> batches;
-    bool overlap = options.overlap_launches;
-    for (int i = 0; i < std::ssize(call.stages); ++i) {
-      const Stage& stage = call.stages[i];
-      plans[i] = plan_for(
-          make_routed_problem(stage, call.routes.ids.rows, call.routes.ids.columns, call.x.dtype, options), *stage.w);
+    Sorting sorting(options.scratch.data(), pairs, static_cast<int>(call.products[0].w->descriptor.experts));
+    std::array<Plan, Sorting::max_products> plans{};
+    std::array<Batches, Sorting::max_products> batches;
+    bool pdl = options.overlap_launches;
+    for (int i = 0; i < std::ssize(call.products); ++i) {
+      const RoutedProduct& product = call.products[i];
+      plans[i] =
+          plan_for(make_routed_problem(product, call.routes.ids.rows, call.routes.ids.columns, call.x.dtype, options),
+                   *product.w);
       batches[i] = sorting.make_table(i, plans[i].batch_tokens());
-      overlap = overlap && has_clusters(plans[i].kernel);
+      pdl = pdl && has_pdl(plans[i].arch);
     }
 
     auto* stream = static_cast<cudaStream_t>(options.stream);
@@ -156,41 +157,41 @@ class CudaDevice final : public Device {
     if (needs_no_sort(call, plans)) {
       lone = {reinterpret_cast<const int*>(call.routes.ids.data), sorting.experts};
     } else {
-      launch_sort(call, sorting, overlap, stream);
+      launch_sort(call, sorting, pdl, stream);
     }
     View x = call.x;
-    for (int i = 0; i < std::ssize(call.stages); ++i) {
-      const Weights weights = weights_of(*call.stages[i].w, options);
+    for (int i = 0; i < std::ssize(call.products); ++i) {
+      const Weights weights = weights_of(*call.products[i].w, options);
       if (lone.ids != nullptr) {
         batches[i] = {.capacity = pairs, .lone = lone, .follows_router = i == 0};
       } else if (plans[i].method == Method::none) {
         batches[i].rows = i == 0 ? sorting.rows : nullptr;
       } else if (i == 0 || !is_copyable(x, weights)) {
-        x = launch_place_rows(x, i > 0, weights, sorting, options.scratch.data() + Sorting::bytes(pairs), overlap,
-                              stream);
+        x = launch_place_rows(x, i > 0, weights, sorting, options.scratch.data() + Sorting::bytes(pairs), pdl, stream);
       }
-      launch_product(x, weights, call.stages[i].epilogue, batches[i], plans[i], overlap, stream);
-      x = call.stages[i].epilogue.y;
+      launch_product(x, weights, call.products[i].epilogue, batches[i], plans[i], pdl, stream);
+      x = call.products[i].epilogue.y;
     }
-    launch_combine(call, sorting, lone, overlap, stream);
+    launch_combine(call, sorting, lone, pdl, stream);
   }
 
-  size_t routing_bytes(std::span<const Stage> stages, int64_t pairs, DType x_type) const override {
+  size_t routing_bytes(std::span<const RoutedProduct> products, int64_t pairs, DType x_type) const override {
     int64_t columns = 0;
-    for (const Stage& stage : stages) columns = std::max(columns, prepared_columns(Layout(stage.w->descriptor.stored)));
+    for (const RoutedProduct& product : products)
+      columns = std::max(columns, prepared_columns(Layout(product.w->descriptor.stored)));
     return Sorting::bytes(pairs) + pairs * columns * size_of(x_type);
   }
 
   std::span<const char* const> kernel_names() const override {
-    return std::span(cuda::kernel_names).subspan(static_cast<size_t>(gpu_.best_kernel));
+    return std::span(cuda::arch_names).subspan(static_cast<size_t>(gpu_.arch));
   }
   std::string describe_plan(const View& x, const PackedMatrix& w, const MatmulOptions& options) const override {
     return describe(plan_for(make_problem(x, weights_of(w), {.y = x, .gate = w.descriptor.gate}, options), w));
   }
   std::string describe_routed_plan(const View& x, int64_t choices, const PackedMatrix& w,
                                    const MatmulOptions& options) const override {
-    const Stage stage{&w, {.y = x, .gate = w.descriptor.gate}};
-    return describe(plan_for(make_routed_problem(stage, x.rows, choices, x.dtype, options), w));
+    const RoutedProduct product{&w, {.y = x, .gate = w.descriptor.gate}};
+    return describe(plan_for(make_routed_problem(product, x.rows, choices, x.dtype, options), w));
   }
 
  private:
@@ -231,11 +232,11 @@ class CudaDevice final : public Device {
   }
 
   void launch_product(const View& x, Weights w, const Epilogue& epilogue, const Batches& batches, const Plan& plan,
-                      bool overlap, cudaStream_t stream) const {
-    if (plan.method == Method::none) return launch_plain(x, w, epilogue, batches, stream);
+                      bool pdl, cudaStream_t stream) const {
+    if (plan.method == Method::none) return launch_fallback(x, w, epilogue, batches, stream);
     const auto launch_with = [&](const Epilogue& ending) {
-      if (plan.method == Method::decode) return launch_decode(x, w, ending, batches, plan, overlap, stream);
-      launch_gemm(x, w, ending, batches, plan, gpu_.multiprocessors, overlap, stream);
+      if (plan.method == Method::gemv) return launch_gemv(x, w, ending, batches, plan, pdl, stream);
+      launch_gemm(x, w, ending, batches, plan, gpu_.sms, pdl, stream);
     };
     launch_with(epilogue);
     w.remainders = needs_remainders(w.layout, x.dtype);
@@ -254,7 +255,7 @@ class CudaDevice final : public Device {
 bool kernels_load(int index) {
   try {
     const CurrentDevice current(index);
-    load_plain_kernels();
+    load_fallback_kernels();
     return true;
   } catch (const Error&) {
     return false;
@@ -269,7 +270,7 @@ DeviceInfo describe_device(int index) {
     return info;
   }
   const int architecture = properties.major * 10 + properties.minor;
-  info.description = fmt::format("{}, sm_{}, {} multiprocessors, {} GiB", properties.name, architecture,
+  info.description = fmt::format("{}, sm_{}, {} SMs, {} GiB", properties.name, architecture,
                                  properties.multiProcessorCount, properties.totalGlobalMem >> 30);
   if (!is_compiled_for(architecture) && !kernels_load(index)) {
     info.problem = fmt::format("this build has no code for sm_{0}; add {0} to CMAKE_CUDA_ARCHITECTURES (75 or later)",

@@ -12,7 +12,7 @@ namespace nybble::impl::opencl {
 enum { TYPE_F32 = 1, TYPE_F16 = 2, TYPE_BF16 = 3 };
 enum { SUBSCALE_INT8 = 1, SUBSCALE_E4M3 = 2, SUBSCALE_E8M0 = 3 };
 
-// The floats that codes are put into: see decode.cl.
+// The floats that codes are put into: see dequantizer.cl.
 #define LOW_BASE 0x1p-1F   // for a code in bits 12 to 15
 #define HIGH_BASE 0x1p-5F  // for one in bits 16 to 19
 

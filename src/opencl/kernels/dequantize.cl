@@ -13,7 +13,7 @@ WORK_GROUP kernel void dequantize(KERNEL_ARGUMENTS) {
 #pragma unroll 1
     for (int column = first_column; column < min(first_column + 8, w.columns); ++column) {
       const int input = w.column_map != 0 ? ((global const int*)(blob + w.column_map))[column] : column;
-      const float4 level = DECODER == TABLE_DECODER
+      const float4 level = DEQUANTIZER == TABLE_DEQUANTIZER
                                ? look_up(levels, words, column % 8)
                                : convert_float4(as_int4((words >> column % 8 * 4 & 15) - affine.zero));
       float4 weights = affine.scale * level + affine.offset;

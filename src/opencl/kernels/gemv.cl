@@ -1,6 +1,7 @@
 // The kernel for a few tokens, where the time is that of reading the weights once.
 //
-// A work-group takes a band of QUADS quads and all of K. Its lanes form slices, which take WORDS words each in turn:
+// A work-group takes an N block of QUADS quads and all of K. Its lanes form slices, which take WORDS words each in
+// turn:
 //
 //            columns 0-31   32-63     ...   992-1023   1024-1055
 //   quad 0   lane 0         lane 8          lane 248   lane 0          QUADS = 8, WORDS = 4, THREADS = 256
@@ -21,7 +22,7 @@
 #define SHARED_TOKENS(tokens) (BROADCASTS ? 1 : tokens)
 #define SHARED_VECTORS(tokens) (SHARED_TOKENS(tokens) * QUADS * PITCH)
 
-// A narrow band has many slices, which sub-groups add up first.
+// A narrow N block has many slices, which sub-groups add up first.
 #define REDUCES (SUB_GROUP && QUADS == 2)
 #define SOURCES (THREADS / (REDUCES ? SUB_GROUP : QUADS))
 
@@ -29,15 +30,15 @@
 typedef struct {
   uint4 words[WORDS];
   Group group;
-} Stretch;
+} Fragment;
 
 // Past K it repeats the start of the row, where x is 0.
-INLINE Stretch fetch_stretch(CODES codes, Matrix w, Origin origin, int column) {
+INLINE Fragment fetch_fragment(CODES codes, Matrix w, Origin origin, int column) {
   const uint within = column < w.columns ? column : 0;
-  Stretch stretch;
-  UNROLL for (int word = 0; word < WORDS; ++word) stretch.words[word] = load_words(codes, origin, within, word);
-  stretch.group = load_group(w, origin, within);
-  return stretch;
+  Fragment fragment;
+  UNROLL for (int word = 0; word < WORDS; ++word) fragment.words[word] = load_words(codes, origin, within, word);
+  fragment.group = load_group(w, origin, within);
+  return fragment;
 }
 
 #if SUB_GROUP
@@ -57,12 +58,12 @@ INLINE uint lane_index() { return get_local_id(0); }
 #endif
 
 // `own` is this lane's piece of each token, and `shared` its slice's first.
-INLINE void multiply(int tokens, const Stretch* stretch, Decoder decoder, local const float* levels, const float4* own,
-                     local const float4* shared, float4* sums) {
+INLINE void multiply(int tokens, const Fragment* fragment, Dequantizer dequantizer, local const float* levels,
+                     const float4* own, local const float4* shared, float4* sums) {
   UNROLL for (int piece = 0; piece < PIECES; ++piece) {
     float4 weights[4];
     UNROLL for (int i = 0; i < 4; ++i) weights[i] =
-        decode(decoder, levels, stretch->words[piece / 2], piece % 2 * 4 + i);
+        dequantize_column(dequantizer, levels, fragment->words[piece / 2], piece % 2 * 4 + i);
     UNROLL for (int token = 0; token < tokens; ++token) {
 #if BROADCASTS
       const float4 x = broadcast(own[token], piece);
@@ -102,7 +103,7 @@ INLINE void gemv(int tokens, local float4* shared, local float* levels, KERNEL_A
       activations_of(x, blob, w, call, routed ? (int)first_token / call.routing.sharing : first_token, 1);
 
   int column = slice * SLICE_COLUMNS;
-  Stretch next = fetch_stretch(codes, w, origin, column);
+  Fragment next = fetch_fragment(codes, w, origin, column);
   uint4 next_x[MAX_TOKENS];
   float4 sums[MAX_TOKENS];
   UNROLL for (int token = 0; token < tokens; ++token) {
@@ -114,7 +115,7 @@ INLINE void gemv(int tokens, local float4* shared, local float* levels, KERNEL_A
   if (BROADCASTS) barrier(CLK_LOCAL_MEM_FENCE);
 
   for (int left = w.columns; left > 0; left -= SLICES * SLICE_COLUMNS) {
-    const Stretch stretch = next;
+    const Fragment fragment = next;
     float4 own[MAX_TOKENS];
     receive_x(activations, tokens, column + 4 * piece, next_x);
     UNROLL for (int token = 0; token < tokens; ++token) {
@@ -124,12 +125,12 @@ INLINE void gemv(int tokens, local float4* shared, local float* levels, KERNEL_A
     const bool within_k = column < w.columns;
     column += SLICES * SLICE_COLUMNS;
     // Without the test, compilers merge these loads with the first, and move them to where they are needed.
-    if (left > SLICES * SLICE_COLUMNS) next = fetch_stretch(codes, w, origin, column);
+    if (left > SLICES * SLICE_COLUMNS) next = fetch_fragment(codes, w, origin, column);
     fetch_x(activations, tokens, column + 4 * piece, next_x);
     if (!BROADCASTS) barrier(CLK_LOCAL_MEM_FENCE);
     // Some compilers need every lane of a work-group to reach a broadcast.
     if (BROADCASTS || within_k) {
-      multiply(tokens, &stretch, decoder_of(w, origin, stretch.group), levels, own, shared + slice, sums);
+      multiply(tokens, &fragment, dequantizer_of(w, origin, fragment.group), levels, own, shared + slice, sums);
     }
     if (!BROADCASTS) barrier(CLK_LOCAL_MEM_FENCE);
   }
@@ -140,15 +141,15 @@ INLINE void gemv(int tokens, local float4* shared, local float* levels, KERNEL_A
     barrier(CLK_LOCAL_MEM_FENCE);
     for (uint at = lane; at < round_tokens * 4 * QUADS; at += THREADS) {
       const uint in_round = at / (4 * QUADS);
-      const uint in_band = at % (4 * QUADS);
+      const uint in_n_block = at % (4 * QUADS);
       local const float* terms = (local const float*)(shared + in_round * THREADS);
       float2 sum = 0;
       UNROLL for (int source = 0; source < SOURCES; ++source) sum +=
-          ((local const float2*)terms)[source * 2 * QUADS + in_band / 2];
+          ((local const float2*)terms)[source * 2 * QUADS + in_n_block / 2];
       const long token = first_token + first + in_round;
-      const int output = get_group_id(0) * 4 * QUADS + in_band;
+      const int output = get_group_id(0) * 4 * QUADS + in_n_block;
       if (token < call.tokens && output < w.rows)
-        finish(y, c, bias, call, token, output, if_stamped(blob, w, in_band % 2 ? sum.y : sum.x), sum.y);
+        finish(y, c, bias, call, token, output, if_stamped(blob, w, in_n_block % 2 ? sum.y : sum.x), sum.y);
     }
     barrier(CLK_LOCAL_MEM_FENCE);  // PoCL needs the last one too, or all lanes take the first one's branch above
   }

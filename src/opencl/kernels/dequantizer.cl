@@ -1,9 +1,10 @@
 // From the layout of core/tiles.hpp to f32 weights. Every vector here is a quad: four neighbouring rows.
 //
-// The decoder is a choice of the build. Types, zero points and subscales are read once for a group, so they are not.
-#define FUSED_DECODER 1   // integer zero points with 16-bit scales: two operations for a weight
-#define AFFINE_DECODER 2  // any zero points or offsets: three
-#define TABLE_DECODER 3
+// The dequantizer is a choice of the build. Types, zero points and subscales are read once for a group, so they are
+// not.
+#define FUSED_DEQUANTIZER 1   // integer zero points with 16-bit scales: two operations for a weight
+#define AFFINE_DEQUANTIZER 2  // any zero points or offsets: three
+#define TABLE_DEQUANTIZER 3
 
 #if IMAGE
 #define CODES read_only image1d_buffer_t
@@ -60,19 +61,19 @@ typedef struct {
 
 INLINE uint divide(uint dividend, Divisor by) { return (ulong)dividend * by.reciprocal >> by.shift; }
 
-// That the fused decoder's scales are short is worth telling the compiler.
+// That the fused dequantizer's scales are short is worth telling the compiler.
 INLINE int scale_type_of(Matrix w) {
-  return DECODER != FUSED_DECODER ? w.scale_type : w.scale_type == TYPE_F16 ? TYPE_F16 : TYPE_BF16;
+  return DEQUANTIZER != FUSED_DEQUANTIZER ? w.scale_type : w.scale_type == TYPE_F16 ? TYPE_F16 : TYPE_BF16;
 }
-INLINE bool has_offsets(Matrix w) { return DECODER == AFFINE_DECODER && w.has_offsets; }
-INLINE bool has_subscales(Matrix w) { return DECODER != FUSED_DECODER && w.subscale_type != 0; }
+INLINE bool has_offsets(Matrix w) { return DEQUANTIZER == AFFINE_DEQUANTIZER && w.has_offsets; }
+INLINE bool has_subscales(Matrix w) { return DEQUANTIZER != FUSED_DEQUANTIZER && w.subscale_type != 0; }
 
 INLINE Group load_group(Matrix w, Origin origin, uint column) {
   const uint own = divide(column / 16, w.group_steps);
   const uint fine = own * TILE_QUADS + origin.in_tile;
   const uint coarse = has_subscales(w) ? divide(column / 16, w.span_steps) * TILE_QUADS + origin.in_tile : fine;
   Group group = {load_bits(origin.groups, scale_type_of(w), coarse), (uint4)0, has_offsets(w) ? 0 : 0x88888888, 0, 0};
-  if (DECODER != TABLE_DECODER && w.has_zeros) {
+  if (DEQUANTIZER != TABLE_DEQUANTIZER && w.has_zeros) {
     group.zeros = ((global const uint*)(origin.groups + w.zeros))[own * 4 + origin.in_tile % 4];
   }
   if (has_offsets(w)) group.offsets = load_bits(origin.groups + w.offsets, w.scale_type, coarse);
@@ -127,22 +128,22 @@ typedef struct {
   float4 high_addend;
   uint low_base;
   uint high_base;
-} Decoder;
+} Dequantizer;
 
-INLINE Decoder decoder_of(Matrix w, Origin origin, Group group) {
+INLINE Dequantizer dequantizer_of(Matrix w, Origin origin, Group group) {
   const Affine affine = affine_of(w, origin, group);
   const float4 low = -as_float4(affine.zero << 12 | as_uint(w.low_base));
   const float4 high = low + (LOW_BASE - HIGH_BASE);
-  const float4 factor = DECODER == FUSED_DECODER ? affine.scale : (float4)1;
-  const Decoder decoder = {affine.scale,        affine.offset * (1 / SUM_UNIT),
-                           low * factor,        high * factor,
-                           as_uint(w.low_base), as_uint(w.high_base)};
-  return decoder;
+  const float4 factor = DEQUANTIZER == FUSED_DEQUANTIZER ? affine.scale : (float4)1;
+  const Dequantizer dequantizer = {affine.scale,        affine.offset * (1 / SUM_UNIT),
+                                   low * factor,        high * factor,
+                                   as_uint(w.low_base), as_uint(w.high_base)};
+  return dequantizer;
 }
 
 // Each entry has a bank of its own, so no lookup waits for another. A barrier must follow.
 INLINE void share_levels(local float* levels, float16 table) {
-  if (DECODER == TABLE_DECODER && get_local_id(0) == 0) vstore16(table, 0, levels);
+  if (DEQUANTIZER == TABLE_DEQUANTIZER && get_local_id(0) == 0) vstore16(table, 0, levels);
 }
 
 INLINE float4 look_up(local const float* levels, uint4 words, int nibble) {
@@ -151,14 +152,15 @@ INLINE float4 look_up(local const float* levels, uint4 words, int nibble) {
 }
 
 // The weights of one column, over SUM_UNIT. A table's `levels` must be over that already.
-INLINE float4 decode(Decoder decoder, local const float* levels, uint4 words, int nibble) {
-  if (DECODER == TABLE_DECODER) return decoder.scale * look_up(levels, words, nibble);
+INLINE float4 dequantize_column(Dequantizer dequantizer, local const float* levels, uint4 words, int nibble) {
+  if (DEQUANTIZER == TABLE_DEQUANTIZER) return dequantizer.scale * look_up(levels, words, nibble);
   const bool high = (nibble & 1) == 0;
   const uint4 rotated = rotate(words, (uint4)(4 * (3 + high - nibble) & 31));
-  const float4 biased = as_float4(high ? rotated & 0xf0000 | decoder.high_base : rotated & 0xf000 | decoder.low_base);
-  const float4 addend = high ? decoder.high_addend : decoder.low_addend;
-  if (DECODER == FUSED_DECODER) return multiply_add(biased, decoder.scale, addend);
-  return multiply_add(biased + addend, decoder.scale, decoder.offset);
+  const float4 biased =
+      as_float4(high ? rotated & 0xf0000 | dequantizer.high_base : rotated & 0xf000 | dequantizer.low_base);
+  const float4 addend = high ? dequantizer.high_addend : dequantizer.low_addend;
+  if (DEQUANTIZER == FUSED_DEQUANTIZER) return multiply_add(biased, dequantizer.scale, addend);
+  return multiply_add(biased + addend, dequantizer.scale, dequantizer.offset);
 }
 
 // A quad's sums, plus its weights of four columns times one token's x.

@@ -27,8 +27,8 @@ struct Lanes {
   Vector values;
 };
 
-// Transposes a matrix of `rows` rows that fills these vectors. Riffling its two halves together rotates the bits of
-// every index by one place, so one riffle for each bit of a row's number exchanges row and column.
+// Transposes a matrix of `rows` rows that fills these vectors. Interleaving its two halves rotates the bits of
+// every index by one place, so one interleaving for each bit of a row's number exchanges row and column.
 template <size_t rows, class Value, size_t vectors>
 [[gnu::always_inline]] inline void transpose(std::array<Lanes<Value>, vectors>& matrix) {
   static_assert(std::has_single_bit(rows) && std::has_single_bit(vectors) && vectors > 1);
