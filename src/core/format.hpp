@@ -48,6 +48,20 @@ struct Affine {
   float offset = -0.0F;  // the one number whose addition changes no bit
 };
 
+// What scales and subscales mean, for the host and for a GPU. `format` has the flags below, and the two functions give
+// a group's value of a plane as a float.
+template <class Flags, class Coarse, class Fine>
+constexpr Affine affine_of(const Flags& format, bool has_subscales, const Coarse& coarse, const Fine& fine) {
+  const auto combine = [&](Plane of_span, Plane of_group) -> float {
+    if (!has_subscales) return coarse(of_span);
+    return format.scales_divide ? fine(of_group) / coarse(of_span) : fine(of_group) * coarse(of_span);
+  };
+  const float scale = combine(scale_plane, subscale_plane);
+  if (format.family != Family::offset) return {scale};
+  const float offset = combine(offset_plane, suboffset_plane);
+  return {scale, format.float_zeros ? -scale * offset : offset};
+}
+
 struct Format {
   int64_t n = 0;
   int64_t k = 0;
@@ -92,16 +106,10 @@ struct Format {
   // In any layout: `locate(plane, index)` gives the address of a value of the row.
   template <class Locate>
   Affine affine(int64_t group, const Locate& locate) const {
-    const auto combine = [&](Plane coarse, Plane fine) {
-      if (!has_subscales()) return load(scale_type, locate(coarse, group), 0);
-      const float shared = load(scale_type, locate(coarse, group / scale_span), 0);
-      const float own = subscale_value(subscale, *locate(fine, group));
-      return scales_divide ? own / shared : own * shared;
-    };
-    const float scale = combine(scale_plane, subscale_plane);
-    if (family != Family::offset) return {scale};
-    const float offset = combine(offset_plane, suboffset_plane);
-    return {scale, float_zeros ? -scale * offset : offset};
+    return affine_of(
+        *this, has_subscales(),
+        [&](Plane plane) { return load(scale_type, locate(plane, has_subscales() ? group / scale_span : group), 0); },
+        [&](Plane plane) { return subscale_value(subscale, *locate(plane, group)); });
   }
 
   bool operator==(const Format&) const = default;

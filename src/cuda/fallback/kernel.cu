@@ -7,7 +7,8 @@
 #include "cuda/common/blob_guard.cuh"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/gather.cuh"
-#include "cuda/dequant/lookup.cuh"
+#include "cuda/dequant/offset.cuh"
+#include "cuda/dequant/table.cuh"
 #include "cuda/fallback/launch.hpp"
 
 namespace nybble::impl::cuda {
@@ -21,48 +22,27 @@ __device__ int input_of(const Weights& w, int column) {
   return w.column_map != nullptr ? w.column_map[column] : column;
 }
 
-// Format::affine, on this layout. `row` counts from the first of the matrix.
-__device__ Affine affine_of(const Weights& w, const std::byte* bytes, int chunk, int step, int row) {
-  const Layout& layout = w.layout;
-  const auto index_in = [&](const Runs& runs) { return Layout::group_index(runs.slot(chunk, step), row % strip_rows); };
-  const auto combine = [&](Plane coarse, Plane fine) {
-    const float shared =
-        layout.has_row_scales
-            ? load_element(layout.scale_type, w.blob + layout.row_scales_offset(), row)
-            : load_element(layout.scale_type, bytes + layout.plane_offsets[coarse], index_in(layout.spans));
-    if (!layout.has_subscales) return shared;
-    const auto byte = static_cast<uint8_t>(bytes[layout.plane_offsets[fine] + index_in(layout.groups)]);
-    const float own = lookups_of(w).subscales[byte];
-    return layout.scales_divide ? own / shared : own * shared;
-  };
-  const float scale = combine(scale_plane, subscale_plane);
-  if (layout.family != Family::offset) return {scale};
-  const float offset = combine(offset_plane, suboffset_plane);
-  return {scale, layout.float_zeros ? __fmul_rn(-scale, offset) : offset};
-}
-
 // Calls visit(step, weights) along one tile of a chunk, with this lane's eight weights in the order of their nibbles.
-template <class Visit>
+template <int Bits, class Visit>
 __device__ void for_each_step(const Weights& w, int tile, int chunk, int lane, const Visit& visit) {
+  using Codes = cuda::Codes<Bits>;
   const Layout& layout = w.layout;
   const std::byte* bytes = w.blob + layout.chunk_offset(tile / strip_tiles, chunk);
-  const auto* zero_nibbles = reinterpret_cast<const uint8_t*>(bytes + layout.zeros_offset);
-  const auto* words = reinterpret_cast<const uint32_t*>(bytes);
 
   Affine affines[2];
   int zeros[2];
   int previous_slot = -1;
 #pragma unroll 1
   for (int step = 0; step < chunk_steps; ++step) {
-    const uint32_t word = words[Layout::word_index(tile % strip_tiles, step, lane)];
+    const auto word =
+        *reinterpret_cast<const typename Codes::Word*>(bytes + Codes::word_offset(tile % strip_tiles, step, lane));
     if (const int slot = layout.groups.slot(chunk, step); slot != previous_slot) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = tile * tile_rows + Layout::nibble_row(lane, half);
-        affines[half] = affine_of(w, bytes, chunk, step, row);
-        zeros[half] = layout.has_zeros ? get_nibble(zero_nibbles, Layout::group_index(slot, row % strip_rows))
-                      : layout.family == Family::offset ? 0
-                                                        : 8;
+        affines[half] = load_affine(w, bytes, chunk, step, row);
+        const int index = Layout::group_index(slot, row % strip_rows);
+        zeros[half] = layout.has_zeros ? Codes::zero(bytes + layout.zeros_offset, index) : Codes::middle;
       }
       previous_slot = slot;
     }
@@ -70,9 +50,10 @@ __device__ void for_each_step(const Weights& w, int tile, int chunk, int lane, c
     float weights[8];
 #pragma unroll
     for (int nibble = 0; nibble < 8; ++nibble) {
-      const float level = layout.family == Family::table
-                              ? lookups_of(w).table[word >> 4 * Layout::table_nibble(nibble) & 15]
-                              : static_cast<float>(static_cast<int>(word >> 4 * nibble & 15) - zeros[nibble % 2]);
+      const float level = layout.family == Family::table ? TableCodec<Bits>::level(word, nibble, lookups_of(w).table)
+                          : layout.family == Family::offset
+                              ? OffsetCodec<Bits>::level(word, nibble)
+                              : ZeroPointCodec<Bits>::level(word, nibble, zeros[nibble % 2]);
       weights[nibble] = __fadd_rn(__fmul_rn(affines[nibble % 2].scale, level), affines[nibble % 2].offset);
     }
     visit(step, weights);
@@ -105,7 +86,7 @@ __global__ void __launch_bounds__(cta_threads, 2)
       }
     }
     __syncwarp();
-    for_each_step(w, tile, chunk, lane, [&](int step, const float(&weights)[8]) {
+    for_each_step<code_bits>(w, tile, chunk, lane, [&](int step, const float(&weights)[8]) {
 #pragma unroll
       for (int token = 0; token < fallback_pass_tokens; ++token) {
         if (token == tokens) break;
@@ -149,7 +130,7 @@ __global__ void __launch_bounds__(cta_threads, 2) dequantize_kernel(Weights w, G
   const int lane = threadIdx.x % warp_lanes;
   const int tile = blockIdx.x;
   for (int chunk = threadIdx.x / warp_lanes; chunk < w.layout.chunks; chunk += cta_warps) {
-    for_each_step(w, tile, chunk, lane, [&](int step, const float(&weights)[8]) {
+    for_each_step<code_bits>(w, tile, chunk, lane, [&](int step, const float(&weights)[8]) {
 #pragma unroll
       for (int nibble = 0; nibble < 8; ++nibble) {
         const int row = tile * tile_rows + Layout::nibble_row(lane, nibble);

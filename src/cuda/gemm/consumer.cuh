@@ -23,7 +23,7 @@ class GemmConsumer {
       : call_(call),
         chunk_offset_(ptx::pinned(call.geometry.weights_offset +
                                   place.warp() * Form::tiles / strip_tiles * call.w.layout.chunk_bytes)),
-        words_offset_(4 * Layout::word_index(place.warp() * Form::tiles % strip_tiles, 0, place.lane())),
+        words_offset_(Codes::word_offset(place.warp() * Form::tiles % strip_tiles, 0, place.lane())),
         lane_(place.lane()),
         lookups_(shared + call.geometry.lookups_offset, lane_),
         dequantizers_(make_dequantizers(cta_tile, place, factors, std::make_index_sequence<Form::tiles>())) {}
@@ -41,7 +41,7 @@ class GemmConsumer {
     for (int chunk = 0; chunk < chunks; ++chunk, pipeline.advance()) {
       pipeline.wait_until_full();
       const ptx::SharedAddress weights = pipeline.stage() + chunk_offset_;
-      uint32_t words[Form::tiles][4];
+      typename Codes::Word words[Form::tiles][Codes::loaded_steps];
 #pragma unroll
       for (int step = 0; step < chunk_steps; step += batch_steps) {
         if (checks_halfway && step == 4 && chunk == half_chunk) break;
@@ -49,10 +49,10 @@ class GemmConsumer {
 #pragma unroll
         for (int t = 0; t < Form::tiles; ++t) {
           const auto fetch = [&](int of_step) {
-            if (of_step % 4 == 0)
-              ptx::load_words(words[t], weights + words_offset_ + 4 * Layout::word_index(t, of_step, 0));
+            if (of_step % Codes::loaded_steps == 0)
+              Codes::load(words[t], weights + words_offset_ + Codes::word_offset(t, of_step, 0));
             if (of_step == 0) dequantizers_[t].begin_chunk(weights, first_chunk_of_cta(call_) + chunk, lookups_);
-            dequantizers_[t].fetch(of_step, words[t][of_step % 4], lookups_);
+            dequantizers_[t].fetch(of_step, words[t][of_step % Codes::loaded_steps], lookups_);
           };
 #pragma unroll
           for (int i = step; i < step + batch_steps; ++i) {
@@ -87,6 +87,7 @@ class GemmConsumer {
   }
 
  private:
+  using Codes = typename Form::Codes;
   using Operand = typename Form::Operand;
   using Dequantizers = std::array<GemmDequantizer<Form>, Form::tiles>;
 

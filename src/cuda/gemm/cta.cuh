@@ -7,12 +7,14 @@
 
 namespace nybble::impl::cuda {
 
-// GroupType is one of groups.cuh. With OneGroup, no group ends inside a chunk.
+// GroupType is one of a codec's: see dequant/codec.cuh. With OneGroup, no group ends inside a chunk.
 template <int Shape, class GroupType, bool OneGroup>
 struct GemmForm {
   using Group = GroupType;
+  using Codec = typename Group::Codec;
+  using Codes = typename Codec::Codes;
   using Operand = typename Group::Operand;
-  static constexpr Family family = Group::family;
+  static constexpr Family family = Codec::family;
   static constexpr bool one_group = OneGroup;
   static constexpr bool wgmma = gemm_shapes[Shape].wgmma;
   static constexpr bool f32_x = gemm_shapes[Shape].f32_x;

@@ -1,8 +1,8 @@
 // A lane's two rows of one tile, chunk after chunk, as operands of the GEMM.
 #pragma once
 
+#include "cuda/dequant/codec.cuh"
 #include "cuda/gemm/cta.cuh"
-#include "cuda/gemm/groups.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/shared_memory.cuh"
 #include "cuda/ptx/warp.cuh"
@@ -71,6 +71,7 @@ template <class Form>
 class GemmDequantizer {
  public:
   using Group = typename Form::Group;
+  using Codes = typename Form::Codes;
 
   __device__ GemmDequantizer(const GemmCall& call, int expert, unsigned row, RowFactors<Form> factors, unsigned lane)
       : layout_(call.w.layout), reader_(call.w, expert, row, lane), factors_(factors) {
@@ -89,9 +90,9 @@ class GemmDequantizer {
   }
 
   // The part of dequantizing a step that waits for shared memory.
-  __device__ void fetch(int step, uint32_t word, const SharedLookups& lookups) {
+  __device__ void fetch(int step, typename Codes::Word word, const SharedLookups& lookups) {
     if constexpr (Form::family == Family::table) {
-      lookups.levels(word, fetched_);
+      Form::Codec::levels(word, lookups, fetched_);
     } else {
       fetched_ = word;
     }
@@ -123,8 +124,8 @@ class GemmDequantizer {
     for (int i = 0; i < Steps; ++i) {
       factors_.apply(affines[i].scales);
       if constexpr (Form::family == Family::offset) factors_.apply(affines[i].offsets);
-      const ptx::SharedAddress zeros = chunk + layout_.zeros_offset + reader_.group_index(i) / 2;
-      own_[i] = Group::make(affines[i], ptx::load_byte_or(Group::takes_zeros && layout_.has_zeros, zeros, 0x88));
+      const ptx::SharedAddress zeros = chunk + layout_.zeros_offset + Codes::zeros_offset(reader_.group_index(i));
+      own_[i] = Group::make(affines[i], Codes::load_tile_zeros(Group::takes_zeros && layout_.has_zeros, zeros));
     }
   }
 
@@ -133,7 +134,7 @@ class GemmDequantizer {
   RowFactors<Form> factors_;
   Group own_[2] = {};
   Group group_;
-  std::conditional_t<Form::family == Family::table, uint32_t[4], uint32_t> fetched_;
+  std::conditional_t<Form::family == Family::table, uint32_t[4], typename Codes::Word> fetched_;
 };
 
 }  // namespace nybble::impl::cuda

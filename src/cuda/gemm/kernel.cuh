@@ -10,6 +10,9 @@
 #pragma once
 
 #include "cuda/common/blob_guard.cuh"
+#include "cuda/dequant/offset.cuh"
+#include "cuda/dequant/table.cuh"
+#include "cuda/dequant/zero_point.cuh"
 #include "cuda/gemm/consumer.cuh"
 #include "cuda/gemm/epilogue.cuh"
 #include "cuda/gemm/producer.cuh"
@@ -133,22 +136,25 @@ __global__ void __maxnreg__(Form::registers) gemm_kernel(const __grid_constant__
 
 template <int Shape>
 GemmKernels instantiate_gemm() {
+  using ZeroPoints = ZeroPointCodec<code_bits>;
+  using Offsets = OffsetCodec<code_bits>;
+  using Tables = TableCodec<code_bits>;
   const auto any_groups = []<class Group>(Group) { return gemm_kernel<GemmForm<Shape, Group, false>>; };
   const auto by_size = [=]<class Group>(Group group) {
     return GemmKernels::BySize{gemm_kernel<GemmForm<Shape, Group, true>>, any_groups(group)};
   };
   if constexpr (gemm_shapes[Shape].f32_x) {
-    return {.zero_point = {by_size(ExactLevels<BF16>{})},
-            .offset = {any_groups(ExactOffsets<BF16>{})},
-            .table = {any_groups(ExactTable<BF16>{})}};
+    return {.zero_point = {by_size(ZeroPoints::Exact<BF16>{})},
+            .offset = {any_groups(Offsets::Exact<BF16>{})},
+            .table = {any_groups(Tables::Exact<BF16>{})}};
   } else {
-    GemmKernels kernels{.zero_point = {by_size(ScaledLevels<BF16>{}), by_size(ScaledLevels<F16>{})},
-                        .fused_scales = {by_size(ScaledCodes<BF16>{})},
-                        .offset = {any_groups(ScaledOffsets<BF16>{}), any_groups(ScaledOffsets<F16>{})},
-                        .table = {any_groups(ScaledTable<BF16>{}), any_groups(ScaledTable<F16>{})}};
+    GemmKernels kernels{.zero_point = {by_size(ZeroPoints::Rounded<BF16>{}), by_size(ZeroPoints::Rounded<F16>{})},
+                        .fused_scales = {by_size(ZeroPoints::Fused<BF16>{})},
+                        .offset = {any_groups(Offsets::Rounded<BF16>{}), any_groups(Offsets::Rounded<F16>{})},
+                        .table = {any_groups(Tables::Rounded<BF16>{}), any_groups(Tables::Rounded<F16>{})}};
     // The bits are the same either way, so f16 has it only where dequantizing is a large share of the time.
     if constexpr (gemm_shapes[Shape].wgmma && gemm_shapes[Shape].block_m <= 128) {
-      kernels.fused_scales[1] = by_size(ScaledCodes<F16>{});
+      kernels.fused_scales[1] = by_size(ZeroPoints::Fused<F16>{});
     }
     return kernels;
   }

@@ -55,25 +55,27 @@ class GemvConsumer {
   }
 
  private:
+  using Codec = typename Dequantizer::Codec;
+  using Codes = typename Codec::Codes;
   using Operand = typename Dequantizer::Operand;
   static constexpr int sum_steps = Dequantizer::sum_steps;
-  static constexpr bool has_offsets = Dequantizer::family == Family::offset;
+  static constexpr bool has_offsets = Codec::family == Family::offset;
 
   // Groups are independent, and ptxas overlaps as many as it can see until it runs out of registers. A test, at this
   // interval, of whether the sum began past K limits its view.
   static constexpr int checked_steps = [] {
-    if (Dequantizer::family != Family::zero_point && XTiles == 1) return 4 * sum_steps;
+    if (Codec::family != Family::zero_point && XTiles == 1) return 4 * sum_steps;
     if (has_offsets) return is_sm_90 ? sum_steps : sum_steps == chunk_steps ? 6 : std::min(sum_steps, 2);
-    if (Dequantizer::family == Family::table || (!is_sm_90 && XTiles > 1 && sum_steps == 2)) return 2;
+    if (Codec::family == Family::table || (!is_sm_90 && XTiles > 1 && sum_steps == 2)) return 2;
     return sum_steps == 1 ? 2 : XTiles > 1 && sum_steps < chunk_steps ? 4 : chunk_steps;
   }();
 
   __device__ void multiply_chunk(int index, ptx::SharedAddress chunk, ptx::SharedAddress x_row, Sums& totals) {
     const Layout& layout = call_.w.layout;
-    uint32_t words[strip_tiles][4];  // four steps
-    uint32_t x[XTiles][4];           // two steps
+    typename Codes::Word words[strip_tiles][Codes::loaded_steps];
+    uint32_t x[XTiles][4];  // two steps
     Sums sums;
-    OffsetTerms<Operand, XTiles, sum_steps == 1 ? 2 : 1> offsets(lane_);
+    OffsetTerms<Codec, Operand, XTiles, sum_steps == 1 ? 2 : 1> offsets(lane_);
     dequantizer_.begin_chunk(chunk, index);
 
 #pragma unroll
@@ -81,9 +83,9 @@ class GemvConsumer {
       const int sum_column = index * chunk_columns + step / sum_steps * sum_steps * step_columns;
       if (step > 0 && step % checked_steps == 0 && sum_column >= layout.columns) break;
       const bool ends_sum = (step + 1) % sum_steps == 0;
-      if (step % 4 == 0) {
+      if (step % Codes::loaded_steps == 0) {
 #pragma unroll
-        for (int t = 0; t < strip_tiles; ++t) ptx::load_words(words[t], chunk + 4 * Layout::word_index(t, step, lane_));
+        for (int t = 0; t < strip_tiles; ++t) Codes::load(words[t], chunk + Codes::word_offset(t, step, lane_));
       }
       if (step % sum_steps == 0) {
         dequantizer_.begin_sum(step);
@@ -101,7 +103,7 @@ class GemvConsumer {
 #pragma unroll
       for (int t = 0; t < strip_tiles; ++t) {
         uint32_t levels[4];
-        dequantizer_.dequantize(t, words[t][step % 4], levels);
+        dequantizer_.dequantize(t, words[t][step % Codes::loaded_steps], levels);
 #pragma unroll
         for (int i = 0; i < XTiles; ++i) {
           Operand::mma(sums[t][i], levels, x[i][step % 2 * 2], x[i][step % 2 * 2 + 1]);

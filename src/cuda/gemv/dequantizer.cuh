@@ -1,19 +1,21 @@
-// How the GEMV turns words into levels, and a sum of levels times x into its share of y. A dequantizer serves a
-// lane's four rows, two in each tile of a strip. Sums are SumSteps long; with 1, groups may have any size.
+// How the GEMV walks through a chunk's groups: when it loads their zero points and scales, and which lane does. A
+// dequantizer serves a lane's four rows, two in each tile of a strip. Sums are SumSteps long; with 1, groups may have
+// any size.
 #pragma once
 
-#include "cuda/dequant/affine_reader.cuh"
-#include "cuda/dequant/integer_levels.cuh"
-#include "cuda/ptx/shared_memory.cuh"
+#include "cuda/dequant/offset.cuh"
+#include "cuda/dequant/table.cuh"
+#include "cuda/dequant/zero_point.cuh"
 
 namespace nybble::impl::cuda {
 
 // For integer zero points. Each lane loads its own, which costs least where groups are long.
-template <class OperandType, int SumSteps>
+template <class OfCodec, class OperandType, int SumSteps>
 class IntegerDequantizer {
  public:
+  using Codec = OfCodec;
+  using Codes = typename Codec::Codes;
   using Operand = OperandType;
-  static constexpr Family family = Family::zero_point;
   static constexpr int sum_steps = SumSteps;
 
   __device__ IntegerDequantizer(const Weights& w, int /*expert*/, int /*strip*/, int lane,
@@ -25,7 +27,8 @@ class IntegerDequantizer {
         slot_scale_bytes_(strip_rows * size_of(w.layout.scale_type)),
         scales_offset_(chunk_code_bytes +
                        Layout::group_index(0, Layout::nibble_row(lane, 0)) * size_of(w.layout.scale_type)),
-        zeros_offset_(w.layout.zeros_offset + Layout::group_index(0, Layout::nibble_row(lane, 0)) / 2) {}
+        zeros_offset_(w.layout.zeros_offset +
+                      Codes::zeros_offset(Layout::group_index(0, Layout::nibble_row(lane, 0)))) {}
 
   __device__ void begin_chunk(ptx::SharedAddress chunk, int index) {
     chunk_ = chunk;
@@ -35,15 +38,13 @@ class IntegerDequantizer {
   // A group's zeros are needed from its first step, and its scales only after its last.
   __device__ void begin_sum(int step) {
     slot_ = SumSteps == 1 ? groups_.slot(index_, step) : step / SumSteps;
-    const uint32_t zeros = ptx::load_half_word_or(has_zeros_, chunk_ + zeros_offset_ + slot_ * strip_rows / 2, 0x8888);
-    const uint32_t byte_per_tile = __byte_perm(zeros, 0, 0x4140);
-    minus_zeros_[0] = negated_levels<Operand>(byte_per_tile, 0);
-    minus_zeros_[1] = negated_levels<Operand>(byte_per_tile, 1);
+    const ptx::SharedAddress zeros = chunk_ + zeros_offset_ + Codes::zeros_offset(slot_ * strip_rows);
+    Codes::template load_strip_zeros<Operand>(has_zeros_, zeros, minus_zeros_);
   }
 
-  __device__ void dequantize(int tile, uint32_t word, uint32_t (&levels)[4]) const {
+  __device__ void dequantize(int tile, typename Codes::Word word, uint32_t (&levels)[4]) const {
     const auto of_tile = [tile](Pair both) { return tile == 0 ? both.x : both.y; };
-    dequantize_levels<Operand>(word, of_tile(minus_zeros_[0]), of_tile(minus_zeros_[1]), levels);
+    Codec::template levels<Operand>(word, of_tile(minus_zeros_[0]), of_tile(minus_zeros_[1]), levels);
   }
 
   __device__ void end_sum(int /*step*/, float (&scales)[4]) const {
@@ -68,11 +69,12 @@ class IntegerDequantizer {
 };
 
 // For offsets and for tables. Each lane of a quad reads the groups of two steps.
-template <class OperandType, int SumSteps, Family OfFamily>
+template <class OfCodec, class OperandType, int SumSteps>
 class AffineDequantizer {
  public:
+  using Codec = OfCodec;
+  using Codes = typename Codec::Codes;
   using Operand = OperandType;
-  static constexpr Family family = OfFamily;
   static constexpr int sum_steps = SumSteps;
 
   __device__ AffineDequantizer(const Weights& w, int expert, int strip, int lane, ptx::SharedAddress lookups)
@@ -89,11 +91,11 @@ class AffineDequantizer {
 
   __device__ void begin_sum(int /*step*/) const {}
 
-  __device__ void dequantize(int /*tile*/, uint32_t word, uint32_t (&levels)[4]) const {
-    if constexpr (family == Family::table) {
-      lookups_.levels(word, levels);
+  __device__ void dequantize(int /*tile*/, typename Codes::Word word, uint32_t (&levels)[4]) const {
+    if constexpr (Codec::family == Family::table) {
+      Codec::levels(word, lookups_, levels);
     } else {
-      dequantize_centred_levels<Operand>(word, levels);
+      Codec::template levels<Operand>(word, levels);
     }
   }
 
@@ -112,15 +114,14 @@ class AffineDequantizer {
   static constexpr int own_groups = SumSteps == 1 ? 2 : 1;
 
   const Layout& layout_;
-  AffineReader<family, 4> reader_;
+  AffineReader<Codec::family, 4> reader_;
   SharedLookups lookups_;
   Affines<4> own_[own_groups];
 };
 
-template <class Operand, int SumSteps>
-using OffsetDequantizer = AffineDequantizer<Operand, SumSteps, Family::offset>;
-
-template <class Operand, int SumSteps>
-using TableDequantizer = AffineDequantizer<Operand, SumSteps, Family::table>;
+template <class Codec, class Operand, int SumSteps>
+using GemvDequantizer =
+    std::conditional_t<Codec::family == Family::zero_point, IntegerDequantizer<Codec, Operand, SumSteps>,
+                       AffineDequantizer<Codec, Operand, SumSteps>>;
 
 }  // namespace nybble::impl::cuda

@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(max_cta_threads, 2) gemv_kernel(const __grid_c
     const ptx::SharedAddress lookups = shared + call.geometry.lookups_offset;
     const WarpWork part(call, warp);
     const Dequantizer dequantizer(call.w, work.expert, work.first_strip + part.strip, ptx::pinned_lane(), lookups);
-    SharedLookups::fill<Operand, Dequantizer::family>(
+    SharedLookups::fill<Operand, Dequantizer::Codec::family>(
         call.w, lookups, threadIdx.x - (1 + call.plan.x_warps) * warp_lanes, call.geometry.consumer_warps * warp_lanes);
     if (call.plan.triggers_pdl_early) trigger_next_kernel();
     float totals[strip_tiles][XTiles][4] = {};
@@ -95,16 +95,19 @@ __global__ void __launch_bounds__(max_cta_threads, 2) gemv_kernel(const __grid_c
 using GemvKernel = void (*)(GemvCall);
 
 // By the operand's type and the tiles of x.
-template <template <class, int> class Dequantizer, int SumSteps>
+template <class Codec, int SumSteps>
 constexpr std::array<GemvKernel, 4> kernels_with{
-    gemv_kernel<Dequantizer<F16, SumSteps>, 1>, gemv_kernel<Dequantizer<F16, SumSteps>, 2>,
-    gemv_kernel<Dequantizer<BF16, SumSteps>, 1>, gemv_kernel<Dequantizer<BF16, SumSteps>, 2>};
+    gemv_kernel<GemvDequantizer<Codec, F16, SumSteps>, 1>, gemv_kernel<GemvDequantizer<Codec, F16, SumSteps>, 2>,
+    gemv_kernel<GemvDequantizer<Codec, BF16, SumSteps>, 1>, gemv_kernel<GemvDequantizer<Codec, BF16, SumSteps>, 2>};
 
-constexpr std::array kernels{kernels_with<IntegerDequantizer, 1>, kernels_with<IntegerDequantizer, 2>,
-                             kernels_with<IntegerDequantizer, 4>, kernels_with<IntegerDequantizer, 8>,
-                             kernels_with<OffsetDequantizer, 1>,  kernels_with<OffsetDequantizer, 2>,
-                             kernels_with<OffsetDequantizer, 4>,  kernels_with<OffsetDequantizer, 8>,
-                             kernels_with<TableDequantizer, 1>,   kernels_with<TableDequantizer, 2>};
+using ZeroPoints = ZeroPointCodec<code_bits>;
+using Offsets = OffsetCodec<code_bits>;
+using Tables = TableCodec<code_bits>;
+
+constexpr std::array kernels{kernels_with<ZeroPoints, 1>, kernels_with<ZeroPoints, 2>, kernels_with<ZeroPoints, 4>,
+                             kernels_with<ZeroPoints, 8>, kernels_with<Offsets, 1>,    kernels_with<Offsets, 2>,
+                             kernels_with<Offsets, 4>,    kernels_with<Offsets, 8>,    kernels_with<Tables, 1>,
+                             kernels_with<Tables, 2>};
 
 GemvKernel choose_kernel(const GemvCall& call) {
   const Family family = call.w.layout.family;

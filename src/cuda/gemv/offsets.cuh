@@ -7,12 +7,12 @@
 //   offsets     for the quad's rows, as AffineReader leaves them
 #pragma once
 
-#include "cuda/dequant/affine_reader.cuh"
+#include "cuda/dequant/scales.cuh"
 
 namespace nybble::impl::cuda {
 
 // Groups is how many of them the two steps may lie in.
-template <class Operand, int XTiles, int Groups>
+template <class Codec, class Operand, int XTiles, int Groups>
 class OffsetTerms {
  public:
   __device__ explicit OffsetTerms(int lane) : quad_(lane / 4) {}
@@ -33,7 +33,7 @@ class OffsetTerms {
       uint32_t offsets[strip_tiles][4];
 #pragma unroll
       for (int row = 0; row < 4; ++row) {
-        const float centre = groups[g].centre(row);
+        const float centre = Codec::centre(groups[g], row);
         const uint32_t leading = pair(0, centre);
         offsets[row / 2][row % 2] = pair(centre - __uint_as_float(leading), centre);
         offsets[row / 2][row % 2 + 2] = leading;

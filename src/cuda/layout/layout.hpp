@@ -46,7 +46,8 @@ inline constexpr int strip_rows = strip_tiles * tile_rows;
 inline constexpr int step_columns = 16;
 inline constexpr int chunk_steps = 8;
 inline constexpr int chunk_columns = chunk_steps * step_columns;
-inline constexpr int chunk_code_bytes = strip_rows * chunk_columns / 2;
+inline constexpr int code_bits = 4;
+inline constexpr int chunk_code_bytes = strip_rows * chunk_columns * code_bits / 8;
 inline constexpr int max_chunk_bytes = chunk_code_bytes + chunk_steps * strip_rows * 2 * (4 + 1);
 
 // The unit of asynchronous copies, and so the alignment of every chunk.

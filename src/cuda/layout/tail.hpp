@@ -13,7 +13,7 @@ namespace nybble::impl::cuda {
 void write_tail(const QuantizedMatrix& stored, const Layout& layout, BlobWriter& blob, const Threads& threads);
 
 // Whether the scales are f16, with no zero points, and no row's largest is over 32 times another that is not 0.
-// ScaledCodes then has the range to dequantize it to f16.
+// ZeroPointCodec::Fused then has the range to dequantize it to f16.
 bool has_close_scales(const QuantizedMatrix& matrix);
 
 }  // namespace nybble::impl::cuda

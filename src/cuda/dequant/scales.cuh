@@ -1,7 +1,4 @@
-// Format::affine for the tensor-core kernels: the scales and offsets of a lane's rows, from a chunk in shared memory.
-//
-// The types and the subscales are run-time choices. That is cheap because the four lanes that share rows each read the
-// groups of other steps, once a chunk, and hand them round.
+// The scales and offsets of a chunk, of any type and with any subscales. `affine_of` in core/format.hpp defines them.
 #pragma once
 
 #include "cuda/common/elements.cuh"
@@ -11,19 +8,33 @@
 
 namespace nybble::impl::cuda {
 
+// To the bit, from global memory. `row` counts from the first of the matrix.
+__device__ inline Affine load_affine(const Weights& w, const std::byte* bytes, int chunk, int step, int row) {
+  const Layout& layout = w.layout;
+  const auto index_in = [&](const Runs& runs) { return Layout::group_index(runs.slot(chunk, step), row % strip_rows); };
+  const auto coarse = [&](Plane plane) {
+    return layout.has_row_scales
+               ? load_element(layout.scale_type, w.blob + layout.row_scales_offset(), row)
+               : load_element(layout.scale_type, bytes + layout.plane_offsets[plane], index_in(layout.spans));
+  };
+  const auto fine = [&](Plane plane) {
+    return lookups_of(w).subscales[static_cast<uint8_t>(bytes[layout.plane_offsets[plane] + index_in(layout.groups)])];
+  };
+  return affine_of(layout, layout.has_subscales, coarse, fine);
+}
+
 // For a table, the scales are those of Lookups::levels.
 template <int Rows>
 struct Affines {
   __device__ auto& plane(int which) { return which == scale_plane ? scales : offsets; }
 
-  // Offsets are dequantized as scale * (code - 8) + centre. Uncentred, both terms are larger than the weight, and so
-  // are their errors.
-  __device__ float centre(int row) const { return __fmaf_rn(8, scales[row], offsets[row]); }
-
   float scales[Rows];
   float offsets[Rows];
 };
 
+// The same for the tensor-core kernels, from shared memory. The types and the subscales are run-time choices. That is
+// cheap because the four lanes that share rows each read the groups of other steps, once a chunk, and hand them round.
+//
 // Rows is 2 for a lane's share of a tile, and 4 for that of a strip. Lane i of a quad reads for steps 2i and 2i + 1.
 template <Family family, int Rows>
 class AffineReader {
