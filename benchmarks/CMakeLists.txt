@@ -3,6 +3,10 @@ find_package(Threads REQUIRED)
 add_executable(load_checkpoint load_checkpoint.cpp)
 target_link_libraries(load_checkpoint PRIVATE nybble_test_support fmt::fmt Threads::Threads)
 
+add_executable(fit_plans fit_plans.cpp)
+target_include_directories(fit_plans PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(fit_plans PRIVATE nybble_internal)
+
 if(NYBBLE_CUDA)
   add_executable(sweep_plans sweep_plans.cpp)
   target_link_libraries(sweep_plans PRIVATE nybble::nybble nybble_harness fmt::fmt CUDA::cudart_static)

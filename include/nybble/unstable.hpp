@@ -18,6 +18,10 @@ inline std::vector<std::string> kernels(const Device& device) {
   return names;
 }
 
+inline std::string facts(const Device& device) {
+  return detail::receive<const char*>(nullptr, nybble_unstable_device_facts, device.handle());
+}
+
 inline PackedMatrix force(const PackedMatrix& w, const std::string& plan) {
   return PackedMatrix(detail::make(nybble_packed_free, nybble_unstable_force, w.handle(), plan.c_str()));
 }

@@ -78,6 +78,14 @@ nybble_status nybble_unstable_kernel_name(const nybble_device* device, size_t po
   });
 }
 
+nybble_status nybble_unstable_device_facts(const nybble_device* device, const char** facts) {
+  return guarded([&] {
+    thread_local std::string text;
+    text = device_of(device)->describe_facts();
+    *not_null("facts", facts) = text.c_str();
+  });
+}
+
 nybble_status nybble_unstable_force(const nybble_packed* w, const char* plan, nybble_packed** forced) {
   return create(forced, [&] { return force(matrix_of(w), not_null("the plan", plan)); });
 }
@@ -88,7 +96,7 @@ nybble_status nybble_unstable_plan(const nybble_view* x, const nybble_packed* w,
     thread_local std::string text;
     const PackedMatrix& matrix = lone_matrix_of(w);
     const Call call = read_call(x, matrix, y, options);
-    text = call.x.empty() ? "none" : matrix.device->describe_plan(call.x, matrix, call.options);
+    text = call.x.empty() ? "none" : matrix.device->describe_plan(call.x, matrix, call.epilogue, call.options);
     *not_null("plan", plan) = text.c_str();
   });
 }

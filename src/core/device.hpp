@@ -70,10 +70,12 @@ class Device {
 
   // For tests and benchmarks. The usual kernel comes first.
   virtual std::span<const char* const> kernel_names() const = 0;
-  virtual std::string describe_plan(const View& x, const PackedMatrix& w, const MatmulOptions& options) const = 0;
+  virtual std::string describe_facts() const { return ""; }
+  virtual std::string describe_plan(const View& x, const PackedMatrix& w, const Epilogue& epilogue,
+                                    const MatmulOptions& options) const = 0;
   virtual std::string describe_routed_plan(const View& x, int64_t /*choices*/, const PackedMatrix& w,
                                            const MatmulOptions& options) const {
-    return describe_plan(x.slice_rows(0, 1), w, options);
+    return describe_plan(x.slice_rows(0, 1), w, {}, options);
   }
 
  private:

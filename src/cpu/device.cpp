@@ -77,7 +77,8 @@ class CpuDevice final : public Device {
   }
 
   std::span<const char* const> kernel_names() const override { return kernel_names_; }
-  std::string describe_plan(const View& /*x*/, const PackedMatrix& w, const MatmulOptions& options) const override {
+  std::string describe_plan(const View& /*x*/, const PackedMatrix& w, const Epilogue& /*epilogue*/,
+                            const MatmulOptions& options) const override {
     constexpr std::array names{"int16", "int8", "f32"};
     const Kernel& kernel = kernel_of(w);
     const Activations activations = activations_for(kernel, w.descriptor.stored, options.activations);

@@ -7,6 +7,7 @@ target_sources(nybble_internal PRIVATE
   plan/gemv_model.cpp
   plan/gemv_planner.cpp
   plan/plan.cpp
+  plan/rates.cpp
   plan/text.cpp)
 
 if(NOT NYBBLE_CUDA)
@@ -24,7 +25,8 @@ target_sources(nybble_internal PRIVATE
   gemm/launch.cpp
   gemv/kernel.cu
   moe/routing.cu
-  runtime/device.cpp)
+  runtime/device.cpp
+  runtime/gpu.cu)
 target_link_libraries(nybble_internal PRIVATE CUDA::cudart_static)
 
 # A file for each entry of gemm_shapes, so that they compile side by side; or two files, which read the headers less.

@@ -163,7 +163,8 @@ class OpenClDevice final : public Device {
   }
 
   std::span<const char* const> kernel_names() const override { return kernel_names_; }
-  std::string describe_plan(const View& x, const PackedMatrix& w, const MatmulOptions& options) const override {
+  std::string describe_plan(const View& x, const PackedMatrix& w, const Epilogue& /*epilogue*/,
+                            const MatmulOptions& options) const override {
     return describe(prepared(w).usual.plan(), method_for(x, w, options));
   }
 

@@ -214,6 +214,17 @@ TEST_P(CudaLargePlans, OfTheGemmTakeTileAfterTile) {
   }
 }
 
+// With f32 x, a table that bf16 cannot hold takes two launches, and only an f32 y can lie between them.
+TEST_P(CudaPlans, AreShownForTheTypeOfY) {
+  const PackedMatrix w = target().pack(random_matrix({.n = 64, .k = 256, .levels = Levels::f32_table}, 1));
+  const DeviceArray x(device(), DType::f32, 1, w.k());
+  const auto plan_for = [&](DType y_type) {
+    return unstable::plan(x.view(), w, DeviceArray(device(), y_type, 1, w.n()).view());
+  };
+  EXPECT_TRUE(plan_for(DType::f32).starts_with(target().kernel));
+  EXPECT_EQ(plan_for(DType::bf16), "fallback");
+}
+
 // Scratch of any size and alignment is used as far as it goes, and no further.
 TEST_P(CudaPlans, PrepareXInWhateverScratchThereIs) {
   const QuantizedMatrix matrix = random_matrix({.n = 64, .k = 8200, .act_order = true}, 6);

@@ -10,22 +10,10 @@
 #include "cuda/plan/gemm_planner.hpp"
 #include "cuda/plan/gemv_model.hpp"
 #include "cuda/plan/text.hpp"
+#include "gpus.hpp"
 
 namespace nybble::impl::cuda {
 namespace {
-
-constexpr Gpu t4{Arch::fallback, 40, 64 * 1024, 201};
-constexpr Gpu a100{Arch::ampere, 108, 164 * 1024, 1446};
-constexpr Gpu rtx_4090{Arch::ampere, 128, 100 * 1024, 400};
-constexpr Gpu h100{Arch::hopper, 132, 228 * 1024, 1693};
-constexpr Gpu b200{Arch::blackwell, 148, 228 * 1024, 4070};
-constexpr Gpu rtx_5090{Arch::blackwell, 170, 100 * 1024, 744};
-constexpr Gpu tiny{Arch::ampere, 2, 100 * 1024, 64};
-constexpr auto tensor_core_gpus = {a100, rtx_4090, h100, b200, rtx_5090, tiny};
-
-Problem problem_of(int64_t n, int64_t k, int64_t m) {
-  return {Layout({n, k, 128, count_groups(k, 128), DType::f16}), m, DType::bf16, XAccess::copied, false, 0};
-}
 
 // Any size from 1 to the limits, and the formats and types that take the most shared memory.
 Problem random_problem(std::mt19937_64& random) {
@@ -99,7 +87,8 @@ TEST(CudaPlan, FitsEveryGpu) {
       const Plan plan = make_plan(problem, gpu);
       SCOPED_TRACE(describe(plan));
       EXPECT_EQ(plan.arch, gpu.arch);
-      EXPECT_LE(split_k_of(plan), has_clusters(gpu.arch) ? std::min(max_split_k, problem.layout.chunks) : 1);
+      EXPECT_TRUE(gpu.can_split(split_k_of(plan)));
+      EXPECT_LE(split_k_of(plan), problem.layout.chunks);
       EXPECT_TRUE(plan.launch_tokens > 0 && (!plan.prepares_x() || plan.launch_tokens <= problem.scratch_tokens));
       if (plan.method == Method::gemm) {
         expect_fits(plan.gemm, plan.launch_tokens, problem, gpu);
@@ -161,8 +150,8 @@ TEST(CudaPlan, ExpectsNoBatchToBeMuchSlowerThanALargerOne) {
       for (int64_t m = 3000; m > 16; m = m * 15 / 16) {
         const Problem problem = problem_of(n, k, m);
         const Plan plan = make_plan(problem, gpu);
-        const float clocks = plan.method == Method::gemm ? estimate_clocks(plan.gemm, problem, gpu)
-                                                         : estimate_clocks(plan.gemv, problem, gpu);
+        const float clocks = plan.method == Method::gemm ? estimate_clocks(plan.gemm, problem, gpu, rates_of(gpu.arch))
+                                                         : estimate_clocks(plan.gemv, problem, gpu, rates_of(gpu.arch));
         EXPECT_LE(clocks, 1.05F * least_of_larger) << n << " x " << k << ", M = " << m << ": " << describe(plan);
         least_of_larger = std::min(least_of_larger, clocks);
       }
@@ -180,6 +169,18 @@ TEST(CudaPlan, SplitsANarrowMatrixToFillTheGpu) {
   const Problem narrow = problem_of(1024, 8192, 1);
   const GemvPlan plan = make_plan(narrow, h100).gemv;
   EXPECT_GE(GemvGeometry(narrow.layout, narrow.x_type, plan).n_blocks * plan.split_k, h100.sms / 2);
+}
+
+TEST(CudaPlan, TakesNoClusterThatTheGpuCannotHold) {
+  const Problem narrow = problem_of(32, 16384, 1);
+  EXPECT_EQ(make_plan(narrow, h100).gemv.split_k, 8);
+  EXPECT_EQ(make_plan(narrow, small_gpcs).gemv.split_k, 4);
+  EXPECT_THROW(make_plan(narrow, small_gpcs, read_forced({"hopper", {{"split_k", 8}}})), Error);
+}
+
+TEST(CudaPlan, AGpuIsReadAsItIsDescribed) {
+  for (const Gpu& gpu : tensor_core_gpus) EXPECT_EQ(read_gpu(describe(gpu)), gpu);
+  EXPECT_THROW(read_gpu("hopper sms=132"), Error);
 }
 
 TEST(CudaPlan, SharesXAmongMoreRowsAsItGrows) {

@@ -1,8 +1,5 @@
 // Kernels without tensor cores or asynchronous copies: the product on Turing or of a matrix that the others leave, and
 // dequantizing on every GPU.
-#include <algorithm>
-#include <array>
-
 #include "core/column_map.hpp"
 #include "cuda/common/blob_guard.cuh"
 #include "cuda/common/epilogue.cuh"
@@ -144,29 +141,12 @@ __global__ void __launch_bounds__(cta_threads, 2) dequantize_kernel(Weights w, G
   }
 }
 
-// The runtime reports code for sm_90 and for sm_90a alike, so this tells them apart by its bounds. It is never run.
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-__global__ void __launch_bounds__(2 * warp_lanes) wgmma_witness() {}
-#else
-__global__ void __launch_bounds__(warp_lanes) wgmma_witness() {}
-#endif
-
 }  // namespace
 
-bool is_compiled_for(int architecture) {
-  return std::ranges::any_of(std::array{__CUDA_ARCH_LIST__}, [=](int compiled) {
-    return compiled / 100 == architecture / 10 && compiled / 10 <= architecture;
-  });
-}
-
-Arch load_fallback_kernels() {
+void load_fallback_kernels() {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, dequantize_kernel), "loading nybble's kernels");
   check(cudaFuncGetAttributes(&attributes, fallback_kernel), "loading nybble's kernels");
-  const int architecture = attributes.ptxVersion;
-  if (architecture < 90) return architecture < 80 ? Arch::fallback : Arch::ampere;
-  check(cudaFuncGetAttributes(&attributes, wgmma_witness), "loading nybble's kernels");
-  return attributes.maxThreadsPerBlock == 2 * warp_lanes ? Arch::hopper : Arch::blackwell;
 }
 
 void launch_fallback(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches,

@@ -6,11 +6,7 @@
 
 namespace nybble::impl::cuda {
 
-// Whether this build has code of the same generation as an architecture, such as 86 for sm_86, and not newer.
-bool is_compiled_for(int architecture);
-
-// Returns the best that the device's code was compiled for.
-Arch load_fallback_kernels();
+void load_fallback_kernels();
 
 void launch_fallback(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches,
                      cudaStream_t stream);

@@ -9,7 +9,6 @@
 namespace nybble::impl::cuda {
 namespace {
 
-constexpr int max_ctas_per_sm = 3;
 constexpr int sm_registers = 65536;
 
 bool allows(int fixed, int value) { return fixed == 0 || fixed == value; }
@@ -41,10 +40,11 @@ class Search {
         continue;
       }
       // No CTA of a cluster is left without a chunk, even where a larger split is forced.
-      const int wanted_split_k = fixed_.split_k != 0 ? fixed_.split_k : has_clusters(gpu_.arch) ? max_split_k : 1;
+      const int wanted_split_k = fixed_.split_k != 0 ? fixed_.split_k : max_split_k;
       const int most_split_k = std::min(wanted_split_k, problem_.layout.chunks);
-      for (plan_.split_k = fixed_.split_k != 0 ? most_split_k : 1; plan_.split_k <= most_split_k; ++plan_.split_k)
-        try_ctas();
+      for (plan_.split_k = fixed_.split_k != 0 ? most_split_k : 1; plan_.split_k <= most_split_k; ++plan_.split_k) {
+        if (gpu_.can_split(plan_.split_k)) try_ctas();
+      }
     }
   }
 
@@ -65,7 +65,7 @@ class Search {
     const int fewest = ceil_div(warpgroup_tiles, plan_.warpgroups);
     const auto m_blocks = ceil_div<int64_t>(modelled_tokens(plan_, problem_), shape().block_tokens());
     const auto filling = [&](int ctas_per_sm) {
-      const int64_t clusters = clusters_at_once(gpu_, plan_.split_k, ctas_per_sm);
+      const int64_t clusters = gpu_.clusters_at_once(plan_.split_k, ctas_per_sm);
       return static_cast<int>(std::min<int64_t>(warpgroup_tiles, round_up(fewest * m_blocks, clusters) / m_blocks));
     };
     int previous = 0;

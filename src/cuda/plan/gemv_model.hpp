@@ -1,10 +1,11 @@
 #pragma once
 
 #include "cuda/plan/plan.hpp"
+#include "cuda/plan/rates.hpp"
 
 namespace nybble::impl::cuda {
 
 // How long the GEMV takes with a plan. Good for ranking the plans of one problem.
-float estimate_clocks(const GemvPlan& plan, const Problem& problem, const Gpu& gpu);
+float estimate_clocks(const GemvPlan& plan, const Problem& problem, const Gpu& gpu, const Rates& all_rates);
 
 }  // namespace nybble::impl::cuda

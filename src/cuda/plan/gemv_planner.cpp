@@ -57,13 +57,13 @@ void choose_pacing(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
   const int64_t experts = std::llround(problem.matrices_read());
   const int ctas_at_once =
       static_cast<int>(std::min<int64_t>(experts * geometry.n_blocks * plan.split_k, int64_t{2} * gpu.sms));
-  const auto read_clocks = static_cast<int64_t>(experts * problem.layout.bytes() / gpu.memory_bytes_per_clock);
+  const float read_clocks = real(experts * problem.layout.bytes() / gpu.memory_bytes_per_clock);
+  const GemvRates& rates = rates_of(gpu.arch).gemv;
 
   // Requests in flight must cover the memory's latency under load, and at best the gap between two kernels. Those
   // beyond only queue, and hold up the end of the previous kernel, which is most of a small matrix's time.
-  constexpr int64_t latency_clocks = 1900;
-  constexpr int64_t gap_clocks = 4400;
-  const auto clocks_in_flight = static_cast<int>(std::clamp(read_clocks / 4, latency_clocks, gap_clocks));
+  const auto clocks_in_flight =
+      static_cast<int>(std::clamp(read_clocks / 4, gpu.clocks(rates.latency_ns), gpu.clocks(rates.gap_ns)));
   const int bytes_in_flight = clocks_in_flight * gpu.memory_bytes_per_clock / ctas_at_once;
   const int stage_weight_bytes = geometry.x_offset;
   const int window = (bytes_in_flight + stage_weight_bytes / 2) / stage_weight_bytes;
@@ -72,9 +72,8 @@ void choose_pacing(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
   // Over a long kernel, lone CTAs drift so far apart that the first leave before the last trigger the next kernel.
   // Its CTAs then land two to an SM, which costs more than the gap that starting them early leaves.
   // And a kernel with a table needs the time to fill it.
-  constexpr int64_t long_kernel_clocks = 30000;
-  plan.triggers_pdl_early =
-      (ctas_at_once <= gpu.sms && read_clocks > long_kernel_clocks) || problem.layout.family == Family::table;
+  plan.triggers_pdl_early = (ctas_at_once <= gpu.sms && read_clocks > gpu.clocks(rates.long_kernel_ns)) ||
+                            problem.layout.family == Family::table;
 }
 
 // Given how the work is divided, fills in whichever of the other settings are still 0.
@@ -116,10 +115,11 @@ template <class Visit>
 void for_each_order(const GemvPlan& fixed, const Problem& problem, const Gpu& gpu, const Visit& visit) {
   if (fixed.split_k != 0 && !std::has_single_bit<unsigned>(fixed.split_k)) return;
   // No CTA of a cluster is left without a chunk, even where a larger split is forced.
-  const int wanted_split_k = or_else(fixed.split_k, has_clusters(gpu.arch) ? max_split_k : 1);
+  const int wanted_split_k = or_else(fixed.split_k, max_split_k);
   const auto most_split_k = static_cast<int>(std::bit_floor<unsigned>(std::min(wanted_split_k, problem.layout.chunks)));
   GemvPlan plan = fixed;
-  for (plan.split_k = fixed.split_k != 0 ? most_split_k : 1; plan.split_k <= most_split_k; plan.split_k *= 2) {
+  for (plan.split_k = fixed.split_k != 0 ? most_split_k : 1;
+       plan.split_k <= most_split_k && gpu.can_split(plan.split_k); plan.split_k *= 2) {
     for (plan.k_warps = 1; plan.k_warps <= max_consumer_warps; plan.k_warps *= 2) {
       if (or_else(fixed.k_warps, plan.k_warps) == plan.k_warps && fixed.stage_chunks % plan.k_warps == 0) visit(plan);
     }

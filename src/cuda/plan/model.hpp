@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "cuda/plan/plan.hpp"
+#include "cuda/plan/rates.hpp"
 
 namespace nybble::impl::cuda {
 
@@ -23,13 +24,11 @@ struct Fastest {
 // A routed product is planned before its routing is known, so it must suit both kinds.
 template <class KernelPlan>
 float expected_clocks(const KernelPlan& plan, Problem problem, const Gpu& gpu) {
-  const float uniform = estimate_clocks(plan, problem, gpu);
+  const float uniform = estimate_clocks(plan, problem, gpu, rates_of(gpu.arch));
   if (problem.experts == 0) return uniform;
   problem.skewed = true;
-  return (uniform + estimate_clocks(plan, problem, gpu)) / 2;
+  return (uniform + estimate_clocks(plan, problem, gpu, rates_of(gpu.arch))) / 2;
 }
-
-inline constexpr float preparing_clocks = 3000;  // one more kernel in the chain
 
 // Activities that overlap take about as long as the slowest, and somewhat longer where two are close.
 template <class... Clocks>
@@ -41,15 +40,6 @@ float overlapped(Clocks... clocks) {
 template <class Number>
 float real(Number value) {
   return static_cast<float>(value);
-}
-
-// A cluster lies within one group of SMs. The groups have about 16, with a smaller one left over, and some
-// SMs can form only pairs.
-inline int clusters_at_once(const Gpu& gpu, int split_k, int ctas_per_sm = 1) {
-  constexpr int group = 16;
-  if (split_k <= 2) return std::max(1, gpu.sms * ctas_per_sm / split_k);
-  const int grouped = gpu.sms * 10 / 11;
-  return std::max(1, grouped / group * (group * ctas_per_sm / split_k) + grouped % group * ctas_per_sm / split_k);
 }
 
 }  // namespace nybble::impl::cuda

@@ -136,7 +136,7 @@ Plan make_plan(const Problem& problem, Gpu gpu, const Plan& fixed) {
   }
   if (!gemv) {
     fail(NYBBLE_INVALID_ARGUMENT,
-         "the plan's settings contradict each other, or need more warps or shared memory than a CTA has");
+         "the plan's settings contradict each other, or need more warps, shared memory or SMs than there are");
   }
   const int64_t tokens = gemv->prepare_x != 0 ? problem.scratch_tokens : max_passes * gemv->tokens;
   return {fixed.arch, tokens, Method::gemv, *gemv};

@@ -8,30 +8,9 @@
 #include "cuda/layout/layout.hpp"
 #include "cuda/plan/gemm_plan.hpp"
 #include "cuda/plan/gemv_plan.hpp"
+#include "cuda/plan/gpu.hpp"
 
 namespace nybble::impl::cuda {
-
-// What the kernels may use. A GPU runs its own and all that follow it.
-enum class Arch {
-  hopper,     // wgmma, and all of the next
-  blackwell,  // TMA, clusters and PDL
-  ampere,     // mma.sync and cp.async
-  fallback    // no tensor cores
-};
-inline constexpr std::array<const char*, 4> arch_names{"hopper", "blackwell", "ampere", "fallback"};
-
-constexpr bool has_tma(Arch arch) { return arch <= Arch::blackwell; }
-constexpr bool has_pdl(Arch arch) { return arch <= Arch::blackwell; }
-constexpr bool has_clusters(Arch arch) { return arch <= Arch::blackwell; }
-
-struct Gpu {
-  Arch arch;
-  int sms;
-  int shared_bytes;            // of one SM
-  int memory_bytes_per_clock;  // the peak of the whole device, by the SMs' clock
-
-  bool operator==(const Gpu&) const = default;
-};
 
 // How x reaches shared memory.
 enum class XAccess {

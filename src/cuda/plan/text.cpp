@@ -1,4 +1,4 @@
-// Plans as tests and benchmarks see and force them.
+// Plans and GPUs as tests and benchmarks see them.
 #include "cuda/plan/text.hpp"
 
 #include <fmt/ranges.h>
@@ -26,7 +26,7 @@ constexpr std::array<Setting, 13> settings{{
     {"warpgroups", nullptr, &GemmPlan::warpgroups, 4},
     {"n_blocks", nullptr, &GemmPlan::n_blocks, 1 << 24},
     {"split_k", &GemvPlan::split_k, &GemmPlan::split_k, max_split_k},
-    {"ctas_per_sm", nullptr, &GemmPlan::ctas_per_sm, 3},
+    {"ctas_per_sm", nullptr, &GemmPlan::ctas_per_sm, max_ctas_per_sm},
     {"cta_strips", &GemvPlan::cta_strips, nullptr, max_consumer_warps},
     {"k_warps", &GemvPlan::k_warps, nullptr, max_consumer_warps},
     {"stage_chunks", &GemvPlan::stage_chunks, nullptr, 32},
@@ -42,10 +42,45 @@ std::vector<std::string_view> setting_names() {
   return names;
 }
 
+// Calls visit(name, value) for all but the architecture.
+template <class Visit>
+void for_each_fact(Gpu& gpu, const Visit& visit) {
+  visit("sms", gpu.sms);
+  visit("shared_bytes", gpu.shared_bytes);
+  visit("memory_bytes_per_clock", gpu.memory_bytes_per_clock);
+  visit("megahertz", gpu.megahertz);
+  for (int ctas = 1; ctas <= max_ctas_per_sm; ++ctas) {
+    for (int size = 2; size <= max_split_k; ++size) {
+      visit(fmt::format("clusters_of_{}_at_{}_per_sm", size, ctas), gpu.clusters[ctas - 1][size - 2]);
+    }
+  }
+}
+
+Arch arch_called(std::string_view name) {
+  return static_cast<Arch>(std::ranges::find(arch_names, name) - arch_names.begin());
+}
+
 }  // namespace
 
+std::string describe(Gpu gpu) {
+  std::string text = arch_names[static_cast<size_t>(gpu.arch)];
+  for_each_fact(gpu, [&](const std::string& name, int value) { text += fmt::format(" {}={}", name, value); });
+  return text;
+}
+
+Gpu read_gpu(const std::string& text) {
+  const ForcedPlan facts = parse_forced_plan(text, arch_names);
+  Gpu gpu{};
+  gpu.arch = arch_called(facts.kernel);
+  for_each_fact(gpu, [&](const std::string& name, int& value) {
+    require(facts.settings.contains(name), "the facts of the GPU lack {}", name);
+    value = facts.settings.at(name);
+  });
+  return gpu;
+}
+
 Plan read_forced(const ForcedPlan& forced) {
-  const auto arch = static_cast<Arch>(std::ranges::find(arch_names, forced.kernel) - arch_names.begin());
+  const auto arch = arch_called(forced.kernel);
   Plan fixed{arch, 0};
   for (const auto& [name, value] : forced.settings) {
     const auto* setting = std::ranges::find(settings, name, &Setting::name);

@@ -7,6 +7,9 @@
 
 namespace nybble::impl::cuda {
 
+std::string describe(Gpu gpu);
+Gpu read_gpu(const std::string& text);
+
 // In the form that can be forced.
 std::string describe(const Plan& plan);
 

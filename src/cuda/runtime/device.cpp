@@ -12,6 +12,7 @@
 #include "cuda/layout/tail.hpp"
 #include "cuda/moe/routing.hpp"
 #include "cuda/plan/text.hpp"
+#include "cuda/runtime/gpu.hpp"
 
 namespace nybble::impl::cuda {
 namespace {
@@ -42,11 +43,8 @@ class CudaDevice final : public Device {
  public:
   explicit CudaDevice(const DeviceInfo& info) : Device(info), index_(info.index) {
     const CurrentDevice current(index_);
-    // What counts is the code that runs: a build for sm_80 alone has no Hopper instructions, even on a Hopper.
-    gpu_ = {.arch = load_fallback_kernels(),
-            .sms = attribute(cudaDevAttrMultiProcessorCount),
-            .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-            .memory_bytes_per_clock = memory_bytes_per_clock()};
+    gpu_ = examine_gpu();
+    load_fallback_kernels();
     load_routing_kernels();
     if (gpu_.arch == Arch::fallback) return;
     load_prepare_kernels();
@@ -185,8 +183,10 @@ class CudaDevice final : public Device {
   std::span<const char* const> kernel_names() const override {
     return std::span(cuda::arch_names).subspan(static_cast<size_t>(gpu_.arch));
   }
-  std::string describe_plan(const View& x, const PackedMatrix& w, const MatmulOptions& options) const override {
-    return describe(plan_for(make_problem(x, weights_of(w), {.y = x, .gate = w.descriptor.gate}, options), w));
+  std::string describe_facts() const override { return describe(gpu_); }
+  std::string describe_plan(const View& x, const PackedMatrix& w, const Epilogue& epilogue,
+                            const MatmulOptions& options) const override {
+    return describe(plan_for(make_problem(x, weights_of(w), epilogue, options), w));
   }
   std::string describe_routed_plan(const View& x, int64_t choices, const PackedMatrix& w,
                                    const MatmulOptions& options) const override {
@@ -195,20 +195,6 @@ class CudaDevice final : public Device {
   }
 
  private:
-  int attribute(cudaDeviceAttr which) const {
-    int value = 0;
-    check(cudaDeviceGetAttribute(&value, which, index_), "asking for the device's properties");
-    return value;
-  }
-
-  // Memory moves data twice a clock. Some integrated GPUs report no clock for it.
-  int memory_bytes_per_clock() const {
-    const int64_t bytes_per_millisecond =
-        int64_t{attribute(cudaDevAttrMemoryClockRate)} * 2 * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
-    constexpr int64_t least = 64;
-    return static_cast<int>(std::max(least, bytes_per_millisecond / std::max(1, attribute(cudaDevAttrClockRate))));
-  }
-
   void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind direction, cudaStream_t stream) const {
     const CurrentDevice current(index_);
     require_on_device("the device memory", direction == cudaMemcpyHostToDevice ? to : from, stream);
@@ -255,7 +241,7 @@ class CudaDevice final : public Device {
 bool kernels_load(int index) {
   try {
     const CurrentDevice current(index);
-    load_fallback_kernels();
+    loaded_arch();
     return true;
   } catch (const Error&) {
     return false;

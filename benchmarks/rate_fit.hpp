@@ -1,0 +1,104 @@
+// Fits the CUDA planner's rates to timings of forced plans.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+#include <vector>
+
+#include "cuda/plan/gemm_model.hpp"
+#include "cuda/plan/gemv_model.hpp"
+
+namespace nybble::impl::cuda {
+
+struct TimedPlan {
+  Plan plan;
+  float clocks;
+};
+
+// The plans of one problem.
+struct Cell {
+  float best_clocks() const { return std::ranges::min(timings, {}, &TimedPlan::clocks).clocks; }
+
+  Problem problem;
+  std::vector<TimedPlan> timings;
+};
+
+inline float estimate(const Plan& plan, const Cell& cell, const Gpu& gpu, const Rates& rates) {
+  return plan.method == Method::gemm ? estimate_clocks(plan.gemm, cell.problem, gpu, rates)
+                                     : estimate_clocks(plan.gemv, cell.problem, gpu, rates);
+}
+
+// Both as shares.
+struct Verdict {
+  double error;   // of an estimate, as the root of the mean square
+  double regret;  // by which the plan with the least estimate is slower than the best
+};
+
+inline Verdict judge(std::span<const Cell> cells, const Gpu& gpu, const Rates& rates) {
+  double squares = 0;
+  double regrets = 0;
+  for (const Cell& cell : cells) {
+    std::pair chosen{HUGE_VALF, 0.0F};
+    for (const auto& [plan, clocks] : cell.timings) {
+      const float estimated = estimate(plan, cell, gpu, rates);
+      squares += std::pow(std::log(estimated / clocks), 2) / static_cast<double>(cell.timings.size());
+      chosen = std::min(chosen, {estimated, clocks});
+    }
+    regrets += chosen.second / cell.best_clocks() - 1;
+  }
+  const auto count = static_cast<double>(cells.size());
+  return {std::sqrt(squares / count), regrets / count};
+}
+
+// A planner must rank the plans of one problem, so an error that they all share counts little, and so does that of a
+// plan which is far from the best.
+inline double ranking_loss(std::span<const Cell> cells, const Gpu& gpu, const Rates& rates) {
+  constexpr double shared_error_weight = 0.1;
+  double loss = 0;
+  for (const Cell& cell : cells) {
+    const float best = cell.best_clocks();
+    double weights = 0;
+    double errors = 0;
+    double squares = 0;
+    for (const auto& [plan, clocks] : cell.timings) {
+      const double weight = std::pow(best / clocks, 4);
+      const double error = std::log(estimate(plan, cell, gpu, rates) / clocks);
+      weights += weight;
+      errors += weight * error;
+      squares += weight * error * error;
+    }
+    loss += squares / weights - (1 - shared_error_weight) * std::pow(errors / weights, 2);
+  }
+  return loss / static_cast<double>(cells.size());
+}
+
+// Coordinate descent by factors. Leaving the start has a price, so a rate that the timings say little about stays.
+inline Rates fit_rates(std::span<const Cell> cells, const Gpu& gpu, Rates start) {
+  constexpr double price_of_moving = 1e-4;
+  constexpr int sweeps_per_step = 3;
+  Rates rates = start;
+  double loss = ranking_loss(cells, gpu, rates);
+  for (const float step : {1.3F, 1.1F, 1.03F}) {
+    for (int sweep = 0; sweep < sweeps_per_step; ++sweep) {
+      for (const Rate& rate : rate_table()) {
+        const auto price = [&](Rates& of) {
+          return price_of_moving * std::pow(std::log(rate.in(of) / rate.in(start)), 2);
+        };
+        for (const float factor : {step, 1 / step}) {
+          Rates trial = rates;
+          rate.in(trial) *= factor;
+          const double trial_loss = ranking_loss(cells, gpu, trial);
+          if (rate.in(start) != 0 && trial_loss + price(trial) < loss + price(rates)) {
+            rates = trial;
+            loss = trial_loss;
+            break;
+          }
+        }
+      }
+    }
+  }
+  return rates;
+}
+
+}  // namespace nybble::impl::cuda
