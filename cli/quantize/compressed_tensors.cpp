@@ -1,6 +1,7 @@
 #include "quantize/compressed_tensors.hpp"
 
 #include <array>
+#include <regex>
 
 #include "json.hpp"
 #include "quantize/anatomy.hpp"
@@ -98,6 +99,9 @@ std::string config_text(std::string theirs, const Selection& selection) {
   // Only transformers reads this key. It fails on a file that is missing, and its message names the file.
   if (selection.misleads_transformers) {
     settings["transformers_weights"] = "these-4-bit-experts-need-nybble.from_pretrained.safetensors";
+    // AutoModelForCausalLM takes a multimodal model's settings from its text config alone.
+    theirs = std::regex_replace(theirs, std::regex(R"("text_config"\s*:\s*\{(?=\s*"))"),
+                                R"($&"transformers_weights": )" + settings["transformers_weights"].dump() + ",");
   }
   std::string ours = settings.dump(2) + "\n";
   if (theirs.find('"') == std::string::npos) return ours;

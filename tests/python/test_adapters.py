@@ -13,6 +13,7 @@ from model_files import (
     tiny_model,
     write_quantized,
 )
+from safetensors.torch import load_file, save_file
 from support import error
 from twins import TOKENS, count, logits
 
@@ -98,4 +99,37 @@ def test_an_adapter_for_experts_needs_ordinary_ones(tmp_path):
         nybble.from_pretrained(folder)
     model = nybble.from_pretrained(folder, ignore=["experts"])
     assert count(model, Experts) == 0
+    assert error(logits(model), wanted) < 3e-4
+
+
+@pytest.mark.parametrize(
+    ("settings", "fuse", "remedy"),
+    [
+        ({"bias": "all"}, True, "fuse=False"),
+        ({"modules_to_save": ["q_proj"]}, True, "fuse=False"),
+        ({"modules_to_save": ["up_proj"]}, True, "fuse=False"),
+        ({"target_parameters": ["down_proj.weight"]}, False, r'ignore=\["down_proj"\]'),
+    ],
+)
+def test_no_part_of_an_adapter_is_dropped(settings, fuse, remedy, tmp_path):
+    folder, dense = write_quantized(tiny_model("llama", attention_bias=True), awq, tmp_path)
+    save_adapter(dense, tmp_path / "adapter", target_modules=["o_proj"], **settings)
+    with pytest.raises((ValueError, NotImplementedError), match=remedy):
+        peft.PeftModel.from_pretrained(nybble.from_pretrained(folder, fuse=fuse), tmp_path / "adapter")
+
+
+def test_an_adapter_that_lacks_tensors_is_refused(tmp_path):
+    folder, dense = write_quantized(tiny_model("llama"), awq, tmp_path)
+    save_adapter(dense, tmp_path / "adapter", target_modules=["o_proj"])
+    file = tmp_path / "adapter/adapter_model.safetensors"
+    save_file({name: one for name, one in load_file(file).items() if ".1." not in name}, file)
+    with pytest.raises(ValueError, match=r"lacks .*layers\.1"):
+        nybble.from_pretrained(folder).load_adapter(tmp_path / "adapter")
+
+
+def test_an_adapter_may_lie_in_a_subfolder(tmp_path):
+    folder, dense = write_quantized(tiny_model("llama"), awq, tmp_path)
+    dense.name_or_path = str(folder)
+    wanted = save_adapter(dense, tmp_path / "adapters/one", target_modules=["o_proj"])
+    model = nybble.from_pretrained(tmp_path / "adapters", adapter_kwargs={"subfolder": "one"})
     assert error(logits(model), wanted) < 3e-4

@@ -145,3 +145,10 @@ def test_nybble_opens_the_experts_that_transformers_cannot(kind, options, tmp_pa
     assert error(logits(model), logits(with_dequantized_weights(tmp_path))) < 1e-3
     model.save_pretrained(tmp_path / "saved")
     assert torch.equal(logits(nybble.from_pretrained(tmp_path / "saved", device="cpu")), logits(model))
+
+
+def test_the_text_model_of_a_multimodal_one_fails_in_transformers_too(tmp_path):
+    tiny_architecture("gemma4", "AutoModelForImageTextToText").save_pretrained(tmp_path / "source")
+    assert quantize(tmp_path).returncode == 0
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "4bit")
+    assert config.text_config.transformers_weights == config.transformers_weights

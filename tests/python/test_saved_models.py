@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 import transformers
+from architectures import tiny_architecture
 from model_files import CONFIGS, GPT_OSS, MIXTRAL, awq, bitsandbytes, gptq, mxfp4, tiny_model, write_quantized
 from safetensors.torch import load_file, save_file
 from support import error, matrix_of
@@ -131,3 +132,80 @@ def test_a_part_of_a_model_and_a_copy_of_it_save_themselves(tmp_path):
     body = nybble.from_pretrained(tmp_path / "body", device="cpu")
     assert type(body) is transformers.LlamaModel
     assert torch.equal(body(TOKENS).last_hidden_state, 2 * model.model(TOKENS).last_hidden_state)
+
+
+def plain_logits(folder, **options):
+    return logits(transformers.AutoModelForCausalLM.from_pretrained(folder, **options))
+
+
+def test_the_text_model_of_a_multimodal_one_gets_the_copy_too(tmp_path):
+    tiny_architecture("qwen3_5_moe", "AutoModelForImageTextToText").save_pretrained(tmp_path / "16bit")
+    model = nybble.from_pretrained(tmp_path / "16bit", device="cpu", quantize={"zero_points": True})
+    model.save_pretrained(tmp_path / "saved")
+    assert error(plain_logits(tmp_path / "saved"), logits(model)) < 1e-3
+    text = nybble.from_pretrained(tmp_path / "saved", device="cpu", auto_class=transformers.AutoModelForCausalLM)
+    assert torch.equal(logits(text), logits(model))
+    model.save_pretrained(tmp_path / "saved", for_transformers=False)
+    with pytest.raises((OSError, ValueError), match="dequantized-for-transformers"):
+        plain_logits(tmp_path / "saved")
+
+
+def test_a_config_that_is_saved_alone_still_describes_the_files(tmp_path):
+    folder, _ = write_quantized(tiny_model("llama"), awq, tmp_path)
+    model = nybble.from_pretrained(folder, device="cpu")
+    model.config.save_pretrained(folder)
+    assert json.loads((folder / "config.json").read_text())["quantization_config"] == CONFIGS[awq]
+    assert torch.equal(plain_logits(folder, config=model.config), logits(model))
+    model.save_pretrained(tmp_path / "saved")
+    model.config.save_pretrained(tmp_path / "saved")
+    assert error(plain_logits(tmp_path / "saved"), logits(model)) < 2e-3
+
+
+def test_a_config_that_lost_its_copy_fails_in_transformers(tmp_path):
+    tiny_model("gpt2").save_pretrained(tmp_path / "16bit")
+    model = nybble.from_pretrained(tmp_path / "16bit", device="cpu")
+    model.save_pretrained(tmp_path / "saved")
+    model.config.save_pretrained(tmp_path / "saved")
+    with pytest.raises(ValueError, match="quant_method"):
+        plain_logits(tmp_path / "saved")
+    assert torch.equal(logits(nybble.from_pretrained(tmp_path / "saved", device="cpu")), logits(model))
+
+
+def test_other_models_of_the_folder_come_to_no_harm(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path / "16bit")
+    model, before = nybble.from_pretrained(tmp_path / "16bit", device="cpu"), contents(tmp_path / "16bit")
+    with pytest.raises(FileExistsError, match=r"also holds model\.safetensors"):
+        model.save_pretrained(tmp_path / "16bit", variant="q4")
+    assert contents(tmp_path / "16bit") == before
+    for variant in ("a", "b"):
+        model.save_pretrained(tmp_path / "saved", variant=variant)
+    assert torch.equal(logits(nybble.from_pretrained(tmp_path / "saved", device="cpu", variant="a")), logits(model))
+    (tmp_path / "saved/adapter_config.json").write_text("{}")
+    with pytest.raises(FileExistsError, match="holds an adapter"):
+        model.save_pretrained(tmp_path / "saved")
+
+
+def test_the_copy_is_of_the_state_dict_that_is_given(tmp_path):
+    dense = tiny_model("gpt2")
+    dense.save_pretrained(tmp_path / "one")
+    dense.transformer.h[0].mlp.c_fc.weight.data *= -1
+    dense.save_pretrained(tmp_path / "other")
+    one, other = (nybble.from_pretrained(tmp_path / name, device="cpu") for name in ("one", "other"))
+    one.save_pretrained(tmp_path / "saved", state_dict=other.state_dict())
+    assert error(plain_logits(tmp_path / "saved"), logits(other)) < 3e-4
+
+
+def test_a_model_with_no_packed_layer_is_saved_as_it_came(tmp_path):
+    tiny_model("llama").bfloat16().save_pretrained(tmp_path / "16bit")
+    nybble.from_pretrained(tmp_path / "16bit", device="cpu", quantize=False).save_pretrained(tmp_path / "saved")
+    assert contents(tmp_path / "saved") == contents(tmp_path / "16bit")
+
+
+def test_the_saved_files_load_as_a_state_dict_under_their_original_names(tmp_path):
+    """As Trainer resumes."""
+    tiny_model("gpt_neox").save_pretrained(tmp_path / "16bit")
+    trained, resumed = (nybble.from_pretrained(tmp_path / "16bit", device="cpu") for _ in range(2))
+    trained.get_output_embeddings().weight.data *= 2
+    trained.save_pretrained(tmp_path / "saved")
+    resumed.load_state_dict(load_file(tmp_path / "saved/model.safetensors"), False)
+    assert torch.equal(logits(resumed), logits(trained))

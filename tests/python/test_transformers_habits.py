@@ -20,8 +20,10 @@ from model_files import (
     gptq,
     mxfp4,
     tiny_model,
+    write_model,
     write_quantized,
 )
+from safetensors.torch import load_file, save_file
 from support import error
 from twins import TOKENS, count, dequantized, logits
 
@@ -41,6 +43,9 @@ def registered(monkeypatch):
     auto = transformers.quantizers.auto
     monkeypatch.setattr(auto, "AUTO_QUANTIZATION_CONFIG_MAPPING", dict(auto.AUTO_QUANTIZATION_CONFIG_MAPPING))
     monkeypatch.setattr(auto, "LOADING_ATTRIBUTES_CONFIG_TYPES", auto.LOADING_ATTRIBUTES_CONFIG_TYPES)
+    monkeypatch.setattr(
+        auto.AutoHfQuantizer, "merge_quantization_configs", auto.AutoHfQuantizer.merge_quantization_configs
+    )
     nybble.register()
     nybble.register()
 
@@ -63,6 +68,12 @@ def test_unchanged_code_runs_on_nybble_once_registered(writer, registered, devic
     assert not any(report.values())
     assert count(model) > 0
     assert error(logits(model), logits(dense)) < 3e-4
+
+
+def test_code_may_still_pass_the_other_quantizers_config(llama, registered):
+    assert count(Auto.from_pretrained(llama[0], quantization_config=transformers.AwqConfig(bits=4))) == 14
+    with pytest.warns(UserWarning, match="dequantized"):
+        assert count(Auto.from_pretrained(llama[0], quantization_config=transformers.Mxfp4Config(dequantize=True))) == 0
 
 
 def test_other_widths_stay_with_their_own_quantizers(registered):
@@ -203,3 +214,47 @@ def test_distributed_data_parallel_does_not_broadcast_the_blobs(llama, tmp_path)
     finally:
         torch.distributed.destroy_process_group()
     assert {one.dtype for one in (*parallel.modules_buffers, *parallel.parameters())} == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    "names", [["gptq_model-4bit-32g"], ["model.fp16"], ["model-00001-of-00002", "model-00002-of-00002"], ["a", "b"]]
+)
+def test_the_weights_may_have_other_names(names, llama):
+    folder, dense = llama
+    tensors = list(load_file(folder / "model.safetensors").items())
+    for index, name in enumerate(names):
+        save_file(dict(tensors[index :: len(names)]), folder / f"{name}.safetensors", {"format": "pt"})
+    (folder / "model.safetensors").unlink()
+    assert error(logits(nybble.from_pretrained(folder)), logits(dense)) < 3e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_quantized_weights_in_a_pickle_are_refused(dtype, tmp_path):
+    model = tiny_model("llama")
+    model.config.save_pretrained(tmp_path)
+    name = "model.layers.1.mlp.up_proj.weight"
+    torch.save(model.state_dict() | {name: model.state_dict()[name].to(dtype)}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(NotImplementedError, match=name):
+        nybble.from_pretrained(tmp_path, quantize=False)
+
+
+def test_a_misspelled_architecture_does_not_excuse_a_missing_head(tmp_path):
+    model = tiny_model("llama")
+    folder = write_model(
+        tmp_path / "m", model.config, model.model.state_dict(prefix="model."), architectures=["LLaMAForCausalLM"]
+    )
+    with pytest.raises(ValueError, match="lm_head"):
+        nybble.from_pretrained(folder)
+
+
+def test_a_new_vocabulary_must_be_asked_for(llama):
+    with pytest.raises((ValueError, RuntimeError), match="ignore_mismatched_sizes|has the shape"):
+        nybble.from_pretrained(llama[0], vocab_size=128)
+
+
+def test_a_packed_head_is_not_resized_in_part(llama):
+    model = nybble.from_pretrained(llama[0], device="cpu")
+    model.lm_head = Linear.from_linear(model.lm_head)
+    with pytest.raises(NotImplementedError, match="lm_head"):
+        model.resize_token_embeddings(128)
+    assert model.resize_token_embeddings().num_embeddings == 96

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME, is_peft_available
 
 from nybble._transformers.files import Files, Stored
@@ -60,7 +61,14 @@ def require_spare(model: Any, files: Files, unused: dict[str, str]) -> None:
 
 
 def is_in_head(model: Any, name: str) -> bool:
-    return "pooler" in name or (model.base_model is not model and not name.startswith(f"{model.base_model_prefix}."))
+    bodies = [child for child, module in model.named_children() if isinstance(module, PreTrainedModel)]
+    if model.base_model is not model:
+        bodies = [model.base_model_prefix]
+    return "pooler" in name or (bool(bodies) and name.partition(".")[0] not in bodies)
+
+
+def _task_of(architecture: str) -> str:
+    return (architecture.partition("For")[2] or architecture).lower()
 
 
 def require_complete(model: Any, files: Files, routes: Routes) -> None:
@@ -73,11 +81,12 @@ def require_complete(model: Any, files: Files, routes: Routes) -> None:
         for name in routes.wanted
         if id(routes.wanted[tied.get(name, name)]) not in present and not any(re.search(one, name) for one in optional)
     ]
-    is_other_task = type(model).__name__ not in (model.config.architectures or [type(model).__name__])
-    needed = [name for name in missing if not (is_other_task and is_in_head(model, name))]
     kind = type(model).__name__
+    is_other_task = _task_of(kind) not in map(_task_of, model.config.architectures or [kind])
+    needed = [name for name in missing if not (is_other_task and is_in_head(model, name))]
     if needed:
-        raise ValueError(f"{files.folder} lacks {len(needed)} of the weights of {kind}, such as {needed[0]!r}")
+        hint = "; for its text model, give auto_class" if hasattr(model.config, "vision_config") else ""
+        raise ValueError(f"{files.folder} lacks {len(needed)} of the weights of {kind}, such as {needed[0]!r}{hint}")
     if missing:
         warn(f"{len(missing)} weights of {kind}, such as {missing[0]!r}, are new and random; train them before use")
 

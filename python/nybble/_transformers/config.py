@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,9 +25,13 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
             the model has experts.
     """
 
-    # nybble.from_pretrained sets these two. A device needs no accelerate, as a device_map does.
+    # What config.json must say of the model's files, if they are quantized. Saving the config alone then does no harm.
+    of_files: Mapping[str, Any] | None = None
+
+    # nybble.from_pretrained sets these. A device needs no accelerate, as a device_map does.
     device: torch.device | None = None
     widened_from: torch.dtype | None = None  # the checkpoint's type, if it was loaded as float32 without being asked
+    reads_whole_folder = False  # since its weights have names that transformers does not know
 
     def __init__(
         self,
@@ -42,12 +47,20 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
         self.ignore = [ignore] if isinstance(ignore, str) else list(ignore)
         self.fuse = fuse
         inspect.signature(_matrix.quantize).bind(None, **self.options)
+        if self.options.get("group_size", 0) is None:
+            raise TypeError("group_size is None; leave it out for the default, or give 0 for whole rows")
 
     def get_loading_attributes(self) -> dict[str, Any]:
         """What transformers keeps of this config, if the checkpoint has its own."""
         return {name: getattr(self, name) for name in ("quantize", "options", "ignore", "fuse")}
 
+    def get(self, key: str, default: Any = None) -> Any:
+        """transformers takes it for a dict if a loaded model's config is given to `from_pretrained`."""
+        return self.to_dict().get(key, default)
+
     def to_dict(self) -> dict[str, Any]:
+        if self.of_files is not None:
+            return copy.deepcopy(dict(self.of_files))
         options = {name: one if isinstance(one, int) else str(one) for name, one in self.options.items()}
         return {"quant_method": METHOD, "quantize": self.quantize, "ignore": self.ignore, "fuse": self.fuse, **options}
 
@@ -55,5 +68,7 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
     def from_dict(cls, settings: Mapping[str, Any]) -> NybbleConfig:
         """A checkpoint's own settings are left to `Checkpoint`, which knows each writer's."""
         if settings.get("quant_method") != METHOD or "config_groups" in settings:
-            return cls(quantize=False)
+            config = cls(quantize=False)
+            config.of_files = settings
+            return config
         return cls(**{name: one for name, one in settings.items() if name != "quant_method"})

@@ -16,6 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.logging import tqdm
 
 from nybble._transformers.compressed import conversions_of, packed_modules
+from nybble.torch import _saving
 from nybble.torch._module import PackedModule
 
 DEQUANTIZED_INDEX = "dequantized-for-transformers.safetensors.index.json"
@@ -29,7 +30,7 @@ def write_dequantized(model: Any, tensors: dict[str, Tensor], dtype: torch.dtype
             "it with for_transformers=False"
         )
     packed = packed_modules(model)
-    layers: dict[str, dict[str, Tensor | PackedModule]] = defaultdict(dict)
+    layers: dict[str, dict[str, Tensor | str]] = defaultdict(dict)
     for key, tensor in tensors.items():
         stem, _, leaf = key.rpartition(".")
         layer = layers[found[0] if (found := re.match(r".*?\.\d+\.", key)) else ""]
@@ -38,7 +39,7 @@ def write_dequantized(model: Any, tensors: dict[str, Tensor], dtype: torch.dtype
         elif leaf == "bias":
             layer[f"{stem}_bias" if module._is_stack else key] = tensor
         else:
-            layer[stem if module._is_stack else f"{stem}.weight"] = module
+            layer[stem if module._is_stack else f"{stem}.weight"] = stem
 
     # A converter that looks at the shapes first takes a parameter as it is.
     needed = [one for one in conversions_of(model) if not any(vars(op).get("check_dims") for op in _operations(one))]
@@ -46,7 +47,10 @@ def write_dequantized(model: Any, tensors: dict[str, Tensor], dtype: torch.dtype
     weight_map: dict[str, str] = {}
     size = 0
     for number, layer in enumerate(tqdm(layers.values(), desc="Writing the dequantized copy"), 1):
-        shard = {key: one if isinstance(one, Tensor) else _weights(one, dtype) for key, one in layer.items()}
+        shard = {
+            key: _weights(packed[one], one, tensors, dtype) if isinstance(one, str) else one
+            for key, one in layer.items()
+        }
         shard = {key: one.contiguous() for key, one in revert_weight_conversion(saver, shard).items()}
         file = f"dequantized-{number:05}-of-{len(layers):05}.safetensors"
         save_file(shard, folder / file, {"format": "pt"})
@@ -60,9 +64,11 @@ def _operations(conversion: Any) -> Any:
     return getattr(conversion, "operations", ())
 
 
-def _weights(module: PackedModule, dtype: torch.dtype) -> Tensor:
+def _weights(module: PackedModule, stem: str, tensors: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
+    """From the tensors that are being saved, which need not be the module's own."""
+    saved = {name: tensors[key] for name in _saving.NAMES if (key := f"{stem}.{name}") in tensors}
     weights = torch.empty(module._shape, dtype=dtype, device="cpu")
-    for expert, one in enumerate(weights):
-        one.copy_(module.packed().expert(expert).dequantize(dtype))
+    for one, matrix in zip(weights, module._matrices_of(saved), strict=True):
+        one.copy_(matrix.dequantize(dtype))
     weights = weights if module._is_stack else weights[0]
     return weights.mT if module.replaces_transposed else weights

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import glob
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -36,16 +37,18 @@ class Stored:
 
 
 class Files:
-    def __init__(self, paths: Sequence[str], extra_names: Sequence[str]) -> None:
+    def __init__(self, paths: Sequence[str], extra_names: Sequence[str], whole_folder: bool) -> None:
         self.folder = os.path.dirname(paths[0])
         self.tensors: dict[str, Stored] = {}
         self.writer: str | None = None
         self._float_matrices: set[str] = set()
         if paths[0].endswith(".safetensors"):
-            self._open_checkpoint(paths[0])
+            self._open_checkpoint(self.folder if whole_folder else paths[0])
             paths = [path for path in paths if os.path.basename(path) in extra_names]
         for path in paths:
             for key, tensor in load_state_dict(path).items():
+                if key.endswith(("qweight", "weight_packed")) or (key.endswith("weight") and tensor.itemsize == 1):
+                    raise NotImplementedError(f"{key!r} of {path} is quantized; convert that file to safetensors")
                 self.tensors[key] = Stored(key, tuple(tensor.shape), tensor.detach)
         self.is_quantized = any(one.layer is not None for one in self.tensors.values())
 
@@ -98,6 +101,15 @@ def _dequantize(checkpoint: Checkpoint, layer: Entry) -> Tensor:
 
 def _bias(checkpoint: Checkpoint, layer: Entry) -> Tensor:
     return torch.as_tensor(checkpoint.bias(layer.name), device="cpu")
+
+
+def safetensors_in(folder: str) -> list[str]:
+    return sorted(glob.glob(os.path.join(glob.escape(folder), "*.safetensors")))
+
+
+def with_text_config(config: Any) -> list[Any]:
+    """`AutoModelForCausalLM` takes a multimodal model's settings from its text config alone."""
+    return [config, *filter(None, [getattr(config, "text_config", None)])]
 
 
 def forget_quantization(config: Any) -> None:

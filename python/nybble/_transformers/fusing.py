@@ -24,6 +24,17 @@ class Fused(torch.nn.Module):
     def extra_repr(self) -> str:
         return "load with fuse=False to adapt this layer"
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Fused:
+        if not memo:  # by itself, as for PEFT's modules_to_save
+            raise ValueError("a layer that was fused has no weights to copy; load the model with fuse=False")
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *reports: Any) -> None:
+        if keys := [key for key in state_dict if key.startswith(prefix)]:
+            raise ValueError(f"{keys[0]} belongs to a layer that was fused; load the model with fuse=False")
+
 
 class GatedMLP(torch.nn.Module):
     def __init__(self, gate_up_proj: Linear, down_proj: torch.nn.Module) -> None:

@@ -18,7 +18,7 @@ from nybble._transformers.files import Files, Stored
 from nybble._transformers.fusing import fuse_layers
 from nybble._transformers.plan import Plan
 from nybble._transformers.routes import Route
-from nybble._transformers.rows import follow
+from nybble._transformers.rows import dequantize_rows, parts_of, take_rows
 from nybble.torch import Experts, Linear
 from nybble.torch._module import PackedModule
 
@@ -104,10 +104,11 @@ class Loading:
         values: dict[str, Any] = {}
         for name, recipes in zip(route.targets, self.plan.by_rows[route], strict=True):
             shape = self.plan.shape(name)
-            values[name] = matrices = [follow(recipe, route, self._matrix, shape[-1]) for recipe in recipes]
-            if name not in self.plan.packed:
+            if name in self.plan.packed:
+                values[name] = [take_rows(one, parts_of(one, route, self._matrix, shape[-1])) for one in recipes]
+            else:
                 dtype = self.plan.dtype(name)
-                parts = [one.dequantize(torch.float32 if dtype == torch.float64 else dtype) for one in matrices]
+                parts = [dequantize_rows(one, parts_of(one, route, self._matrix, shape[-1]), dtype) for one in recipes]
                 weights = (parts[0] if len(parts) == 1 else torch.stack(parts)).view(shape)
                 values[name] = weights.mT if self.plan.is_transposed(name) else weights
         return values

@@ -1,18 +1,22 @@
 """Methods of transformers' models that go wrong with packed weights, and for which a quantizer has no hook.
 
-They are wrapped on the class, and do as before for a model without such weights. An attribute of the model would have
+They are wrapped on the class, and do as before for a model that is not ours. An attribute of the model would have
 to refer to it, and that cycle would keep its memory after `del model`.
 """
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from nybble._transformers.config import NybbleConfig
 from nybble._transformers.saving import save_pretrained
 from nybble.torch._module import PackedModule
 
@@ -33,20 +37,40 @@ def get_memory_footprint(theirs: Any, model: Any, return_buffers: bool = True) -
 def load_adapter(theirs: Any, model: Any, *arguments: Any, **options: Any) -> Any:
     before = set(getattr(model, "peft_config", ()))
     report = theirs(model, *arguments, **options)
-    if report is not None and report.unexpected_keys:
-        if added := [name for name in model.peft_config if name not in before]:
-            model.delete_adapter(added)
-        raise NotImplementedError(
-            f"the model has no place for the adapter's {min(report.unexpected_keys)!r}; if that is for packed experts, "
-            'load the model with ignore=["experts"]'
-        )
-    return report
+    if report is None or not (report.unexpected_keys or report.missing_keys):
+        return report
+    if added := [name for name in model.peft_config if name not in before]:
+        model.delete_adapter(added)
+    if not report.unexpected_keys:
+        raise ValueError(f"the adapter lacks {min(report.missing_keys)!r}")
+    raise NotImplementedError(
+        f"the model has no place for the adapter's {min(report.unexpected_keys)!r}; if that is for packed weights, "
+        'name their module in ignore, as in ignore=["experts"]'
+    )
+
+
+def load_state_dict(theirs: Any, model: Any, state_dict: Any, *arguments: Any, **options: Any) -> Any:
+    """Trainer resumes from the files of `save_pretrained`, in which a tensor may have its original name."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    renamings = [one for one in get_model_conversion_mapping(model) if isinstance(one, WeightRenaming)]
+    state = copy.copy(state_dict)
+    for key in (key for key in state_dict if key.rpartition(".")[0] not in modules):
+        if (own := rename_source_key(key, renamings, [])[0]).rpartition(".")[0] in modules:
+            state[own] = state.pop(key)
+    return theirs(model, state, *arguments, **options)
+
+
+def resize_token_embeddings(theirs: Any, model: Any, new_num_tokens: Any = None, *rest: Any, **options: Any) -> Any:
+    if isinstance(model.get_output_embeddings(), PackedModule) and (new_num_tokens or rest or options):
+        raise NotImplementedError('a packed head cannot be resized; load the model with ignore=["lm_head"]')
+    return theirs(model, new_num_tokens, *rest, **options)
 
 
 def _wrap(theirs: Any, ours: Callable[..., Any]) -> Any:
     @functools.wraps(theirs)
     def method(model: Any, *arguments: Any, **options: Any) -> Any:
-        if any(isinstance(module, PackedModule) for module in model.modules()):
+        is_ours = isinstance(getattr(getattr(model, "config", None), "quantization_config", None), NybbleConfig)
+        if is_ours or any(isinstance(module, PackedModule) for module in model.modules()):
             return ours(theirs, model, *arguments, **options)
         return theirs(model, *arguments, **options)
 
@@ -54,5 +78,6 @@ def _wrap(theirs: Any, ours: Callable[..., Any]) -> Any:
 
 
 def extend_models() -> None:
-    for ours in (save_pretrained, load_adapter, num_parameters, get_memory_footprint):
+    loading = (save_pretrained, load_adapter, load_state_dict)
+    for ours in (*loading, resize_token_embeddings, num_parameters, get_memory_footprint):
         setattr(PreTrainedModel, ours.__name__, _wrap(getattr(PreTrainedModel, ours.__name__), ours))

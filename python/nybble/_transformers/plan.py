@@ -52,6 +52,8 @@ class Plan:
             if self._can_pack(name, weights, config.options if is_quantizing else None)
         }
         self.packed = {weight for weights in self.modules.values() for weight in weights}
+        if self.packed and model.config.dtype == torch.float64:
+            raise NotImplementedError("the dtype is float64; nybble's layers take float32, float16 and bfloat16")
         rounded = [name for name in self.packed if routes.by_target[name] not in self.by_rows]
         has_experts = any(len(weights) > 1 for weights in self.modules.values())
         self.options = choosing.complete_options(config.options, [self.shape(one)[-1] for one in rounded], has_experts)
@@ -98,10 +100,12 @@ class Plan:
         return {route: one for route, one in traced.items() if one and self.owner(route.targets[0]) not in misfits}
 
     def _require_shapes(self) -> None:
-        """A head is left to transformers, which may have been told to ignore its size."""
+        """Heads and embeddings are left to transformers, which may have been told to ignore their sizes."""
         for route in self.routes.all:
             source, target = route.sources[0], route.targets[0]
-            is_theirs = route.is_known and checks.is_in_head(self._model, target)
+            is_theirs = route.is_known and (
+                checks.is_in_head(self._model, target) or isinstance(self.owner(target), torch.nn.Embedding)
+            )
             if route.converter is None and route not in self.by_rows and not is_theirs:
                 checks.require_shape(source.name, source.shape, self.routes.wanted[target].shape)
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 from transformers.utils import CONFIG_NAME, cached_file, find_adapter_config_file
 
 from nybble._transformers.config import NybbleConfig
-from nybble._transformers.files import SETTINGS_FILES, forget_quantization
+from nybble._transformers.files import SETTINGS_FILES, forget_quantization, safetensors_in, with_text_config
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
@@ -47,8 +48,11 @@ def from_pretrained(
     older_dtype = options.pop("torch_dtype", None)
 
     hub = {option: value for option in _HUB_OPTIONS if (value := options.pop(option, None)) is not None}
-    base, base_hub = _base_model(name, hub)
+    base, base_hub = _base_model(name, hub, options.get("adapter_kwargs") or {})
     config, options = _read_config(options.pop("config", None) or base, base_hub, options)
+    stored = next(filter(None, (getattr(one, "quantization_config", None) for one in with_text_config(config))), None)
+    if isinstance(stored, (dict, NybbleConfig)):
+        settings.of_files = NybbleConfig.from_dict(stored if isinstance(stored, dict) else stored.to_dict()).of_files
     forget_quantization(config)
     # transformers fetches only the config and the weights, but these may change what the weights mean.
     for file in SETTINGS_FILES:
@@ -64,9 +68,25 @@ def from_pretrained(
     if dtype is None and _is_on_cpu(settings.device or options["device_map"]):
         dtype, settings.widened_from = torch.float32, config.dtype
     model_class = auto_class or _class_of(config, options.get("trust_remote_code"))
-    return model_class.from_pretrained(
-        name, *model_arguments, config=config, dtype=dtype, quantization_config=settings, **hub, **options
-    )
+    options |= {"config": config, "dtype": dtype, "quantization_config": settings, **hub}
+    try:
+        return model_class.from_pretrained(name, *model_arguments, **options)
+    except OSError as error:
+        if "file named" not in str(error) or "variant" in options or not (files := _any_safetensors(base, base_hub)):
+            raise
+    settings.reads_whole_folder = True
+    for one in with_text_config(config):
+        one.transformers_weights = os.path.basename(files[0])
+    return model_class.from_pretrained(name, *model_arguments, **options)
+
+
+def _any_safetensors(name: str, hub: dict[str, Any]) -> list[str]:
+    """transformers knows only the usual names of files, and AutoGPTQ for one has its own."""
+    subfolder = hub.get("subfolder", "")
+    if not os.path.isdir(name):
+        settings = {option: value for option, value in hub.items() if option not in ("subfolder", "proxies")}
+        name = snapshot_download(name, allow_patterns=os.path.join(subfolder, "*.safetensors"), **settings)
+    return safetensors_in(os.path.join(name, subfolder))
 
 
 def _resolve(name_or_path: str | os.PathLike[str]) -> str:
@@ -89,13 +109,13 @@ def _settings(given: Any, quantize: bool | Mapping[str, Any] | None, ignore: Seq
     return copy.copy(given)
 
 
-def _base_model(name: str, hub: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def _base_model(name: str, hub: dict[str, Any], of_adapter: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """An adapter's folder may hold no model, but name one."""
-    if find_adapter_config_file(name, **hub) is None or os.path.exists(os.path.join(name, CONFIG_NAME)):
+    if find_adapter_config_file(name, **hub | of_adapter) is None or os.path.exists(os.path.join(name, CONFIG_NAME)):
         return name, hub
     import peft
 
-    base: Any = peft.PeftConfig.from_pretrained(name, **hub).base_model_name_or_path
+    base: Any = peft.PeftConfig.from_pretrained(name, **hub | of_adapter).base_model_name_or_path
     return base, {option: value for option, value in hub.items() if option != "revision"}
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from transformers.core_model_loading import PrefixChange
 from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, auto, register_quantizer
 
@@ -15,7 +18,7 @@ from nybble._packed import device_index, open_device
 from nybble._transformers import methods, saving
 from nybble._transformers.config import METHOD, NybbleConfig
 from nybble._transformers.dequantized import DEQUANTIZED_INDEX
-from nybble._transformers.files import Files
+from nybble._transformers.files import Files, safetensors_in, with_text_config
 from nybble._transformers.loading import Loading
 
 # The values of quant_method whose checkpoints nybble reads.
@@ -56,10 +59,10 @@ class NybbleQuantizer(HfQuantizer):  # type: ignore[misc]
         """The one hook that sees the config before transformers looks for the files."""
         if getattr(config, "distributed_config", None) is not None:
             raise NotImplementedError("nybble's layers cannot be sharded by transformers; use a device_map")
-        weights = getattr(config, "transformers_weights", None)
-        self._has_own_names = weights == DEQUANTIZED_INDEX
-        if weights in (DEQUANTIZED_INDEX, saving.NO_WEIGHTS):
-            del config.transformers_weights
+        self._has_own_names = getattr(config, "transformers_weights", None) == DEQUANTIZED_INDEX
+        for one in with_text_config(config):
+            if getattr(one, "transformers_weights", None) in (DEQUANTIZED_INDEX, saving.NO_WEIGHTS):
+                del one.transformers_weights
         return config
 
     update_tp_plan = update_attn_implementation  # its name in transformers 5.17
@@ -68,10 +71,14 @@ class NybbleQuantizer(HfQuantizer):  # type: ignore[misc]
         if not checkpoint_files:
             raise NotImplementedError("nybble loads a model from its files, and not from a state_dict")
         self._model = model
-        self._files = Files(checkpoint_files, getattr(model.config, "extra_files", ()))
+        whole_folder = self.quantization_config.reads_whole_folder
+        if whole_folder:  # transformers goes on to read this very list
+            checkpoint_files[:] = safetensors_in(os.path.dirname(checkpoint_files[0]))
+        self._files = Files(checkpoint_files, getattr(model.config, "extra_files", ()), whole_folder)
 
     def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
-        conversions = [] if self._has_own_names else conversions
+        if self._has_own_names:
+            conversions = [one for one in conversions if isinstance(one, PrefixChange)]
         self._loading = Loading(self._model, self._files, conversions, self.quantization_config, self._device_of)
         return self._loading.conversions
 
@@ -114,9 +121,21 @@ def _may_have_4_bits(settings: Mapping[str, Any]) -> bool:
     return "4" in widths or not {*widths} - {"16", "32"}
 
 
+def _merge_configs(theirs: Any, of_files: Any, given: Any) -> Any:
+    """Code that was written for another quantizer may pass that one's config, to choose among its kernels."""
+    is_foreign = isinstance(of_files, dict) and given is not None and not isinstance(given, NybbleConfig)
+    if not (is_foreign and isinstance(ours := auto.AutoQuantizationConfig.from_dict(of_files), NybbleConfig)):
+        return theirs(of_files, given)
+    if getattr(given, "dequantize", False) or not getattr(given, "run_compressed", True):
+        ours.ignore = [""]
+    return ours
+
+
 def register() -> None:
     """From now on, transformers runs the 4-bit checkpoints that it loads in this process on nybble."""
     configs = auto.AUTO_QUANTIZATION_CONFIG_MAPPING
     if METHOD not in configs:
         configs.update({method: _Choice(configs.get(method)) for method in _METHODS})
         auto.LOADING_ATTRIBUTES_CONFIG_TYPES += (NybbleConfig,)
+        merge = functools.partial(_merge_configs, auto.AutoHfQuantizer.merge_quantization_configs)
+        auto.AutoHfQuantizer.merge_quantization_configs = staticmethod(merge)

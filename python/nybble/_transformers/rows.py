@@ -92,10 +92,25 @@ def _recipes(sources: Sequence[Stored], rows: NDArray[np.int64]) -> list[Recipe]
     return recipes
 
 
-def follow(recipe: Recipe, route: Route, read: Callable[[Stored, int], QuantizedMatrix], k: int) -> QuantizedMatrix:
+def parts_of(
+    recipe: Recipe, route: Route, read: Callable[[Stored, int], QuantizedMatrix], k: int
+) -> list[QuantizedMatrix]:
     parts = [read(route.sources[number], expert) for number, expert in recipe.parts]
-    parts = [part if part.k == k else part.slice_k(0, k) for part in parts]
-    matrix, rows = parts[0] if len(parts) == 1 else join(parts), recipe.rows
+    return [part if part.k == k else part.slice_k(0, k) for part in parts]
+
+
+def dequantize_rows(recipe: Recipe, parts: Sequence[QuantizedMatrix], dtype: torch.dtype) -> Tensor:
+    weights = [part.dequantize(torch.float32 if dtype == torch.float64 else dtype) for part in parts]
+    whole: Tensor = weights[0] if len(parts) == 1 else torch.cat(weights)
+    is_all = isinstance(recipe.rows, range) and len(recipe.rows) == len(whole)
+    return whole if is_all else whole[torch.as_tensor(recipe.rows, device="cpu")]
+
+
+def take_rows(recipe: Recipe, parts: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
+    try:
+        matrix, rows = parts[0] if len(parts) == 1 else join(parts), recipe.rows
+    except ValueError as error:
+        raise ValueError(f"{error}. To dequantize them instead, name their module in ignore") from None
     if isinstance(rows, range):
         return matrix if len(rows) == matrix.n else matrix.slice_n(rows.start, rows.stop)
     arrays = matrix.arrays()

@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
-from transformers.utils import CONFIG_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
-from nybble._transformers.compressed import CannotReopen, describe, for_transformers_itself
-from nybble._transformers.config import METHOD
+from nybble._transformers.compressed import CannotReopen, describe, for_transformers_itself, packed_modules
+from nybble._transformers.config import METHOD, NybbleConfig
 from nybble._transformers.dequantized import DEQUANTIZED_INDEX, write_dequantized
-from nybble._transformers.files import SETTINGS_FILES, forget_quantization
+from nybble._transformers.files import SETTINGS_FILES, forget_quantization, with_text_config
 
 # What `nybble quantize` names as the weights of a model that transformers would misread.
 NO_WEIGHTS = "these-4-bit-experts-need-nybble.from_pretrained.safetensors"
@@ -56,8 +56,16 @@ def save_pretrained(
         with _staged(folder, replaced=None) as staging:
             theirs(model, staging, state_dict=state_dict, **common, **options)
     else:
+        if (folder / ADAPTER_CONFIG_NAME).exists():
+            raise FileExistsError(f"{folder} holds an adapter, which would be applied to this model; save it elsewhere")
         with _staged(folder, _earlier_weights(variant)) as staging:
-            _write_model(theirs, model, staging, state_dict, for_transformers, **common, **options)
+            if packed_modules(model):
+                _write_model(theirs, model, staging, state_dict, for_transformers, **common, **options)
+            else:
+                options["save_original_format"] = save_original_format
+                _write(theirs, model, staging, _tensors(model, state_dict), {}, **common, **options)
+            _require_config_suits_other_variants(folder, staging, variant)
+        _remember_files(model, folder)
     if push_to_hub:
         model.push_to_hub(options.pop("repo_id", folder.name), max_shard_size=max_shard_size, **options)
 
@@ -66,7 +74,7 @@ def _write_model(
     theirs: Any, model: Any, folder: Path, state: dict[str, Tensor] | None, for_transformers: bool, **options: Any
 ) -> None:
     dtype = _saved_dtype(model)
-    tensors = _tensors(model, state, dtype)
+    tensors = _tensors(model, state)
     settings: dict[str, Any] = {"quantization_config": describe(model, tensors)}
     try:
         tensors, settings["quantization_config"] = for_transformers_itself(model, tensors, dtype)
@@ -81,14 +89,46 @@ def _write_model(
             )
             write_dequantized(model, tensors, dtype, folder)
             settings["quantization_config"]["quant_method"] = METHOD
+    _write(theirs, model, folder, tensors, settings, save_original_format=False, **options)
 
+
+def _write(
+    theirs: Any, model: Any, folder: Path, tensors: dict[str, Tensor], settings: dict[str, Any], **options: Any
+) -> None:
     plain = copy.copy(model)
     plain.config = copy.deepcopy(model.config)
     forget_quantization(plain.config)
+    for one in with_text_config(plain.config):
+        vars(one).pop("transformers_weights", None)
     for name in ("hf_quantizer", "hf_device_map"):
         vars(plain).pop(name, None)
-    theirs(plain, folder, state_dict=tensors, save_original_format=False, **options)
-    _amend_config(folder / CONFIG_NAME, settings, dtype)
+    theirs(plain, folder, state_dict=tensors, **options)
+    _amend_config(folder / CONFIG_NAME, settings, _saved_dtype(model))
+
+
+def _quantization_in(folder: Path) -> tuple[dict[str, Any] | None, bool]:
+    """Its settings, and whether transformers is kept away from the weights."""
+    config = json.loads((folder / CONFIG_NAME).read_bytes())
+    return config.get("quantization_config"), config.get("transformers_weights") == DEQUANTIZED_INDEX
+
+
+def _require_config_suits_other_variants(folder: Path, staging: Path, variant: str | None) -> None:
+    """The models of a folder share one config, and one dequantized copy."""
+    weights = r"(?:pytorch_)?model(?:\.([^.]+?))?(?:-\d{5}-of-\d{5})?\.(?:safetensors|bin)"
+    others = [
+        one for one in sorted(os.listdir(folder)) if (found := re.fullmatch(weights, one)) and found[1] != variant
+    ]
+    if others and (folder / CONFIG_NAME).exists() and _quantization_in(staging) != (_quantization_in(folder)[0], False):
+        raise FileExistsError(f"{folder} also holds {others[0]}, which needs another config.json; save it elsewhere")
+
+
+def _remember_files(model: Any, folder: Path) -> None:
+    """For a later `config.save_pretrained`. That drops `transformers_weights`, so a missing method makes it fail."""
+    if isinstance(ours := getattr(model.config, "quantization_config", None), NybbleConfig):
+        settings, is_kept_away = _quantization_in(folder)
+        if settings and is_kept_away:
+            del settings["quant_method"]
+        ours.of_files = settings
 
 
 def _saved_dtype(model: Any) -> torch.dtype:
@@ -97,9 +137,9 @@ def _saved_dtype(model: Any) -> torch.dtype:
     return dtype
 
 
-def _tensors(model: Any, given: dict[str, Tensor] | None, dtype: torch.dtype) -> dict[str, Tensor]:
+def _tensors(model: Any, given: dict[str, Tensor] | None) -> dict[str, Tensor]:
     """Each tensor once. One that was widened goes back to the checkpoint's type, unless training has used the room."""
-    state = model.state_dict() if given is None else given
+    state, dtype = model.state_dict() if given is None else given, _saved_dtype(model)
     left_out = model._keys_to_ignore_on_save or ()
     tensors = remove_tied_weights_from_state_dict({name: state[name] for name in state if name not in left_out}, model)
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -115,6 +155,8 @@ def _amend_config(path: Path, settings: dict[str, Any], dtype: torch.dtype) -> N
     """transformers writes the type that the model runs in, and drops `transformers_weights`."""
     typed = {"dtype": str(dtype).removeprefix("torch.")}
     config = json.loads(path.read_bytes(), object_hook=lambda part: part | typed if part.get("dtype") else part)
+    if "transformers_weights" in settings and config.get("text_config"):
+        config["text_config"]["transformers_weights"] = settings["transformers_weights"]
     path.write_text(json.dumps(config | settings, indent=2, sort_keys=True) + "\n")
 
 

@@ -10,7 +10,7 @@ from nybble._frameworks import Array
 from nybble._matrix import QuantizedMatrix
 from nybble._packed import Gate
 from nybble.torch._derivatives import is_transformed, transformed_experts
-from nybble.torch._module import PackedModule
+from nybble.torch._module import PackedModule, refuse_adapter
 
 
 class Experts(torch.nn.Module):
@@ -41,11 +41,7 @@ class Experts(torch.nn.Module):
         return _call(torch.ops.nybble.expert_block, *routed, *stacks, self.batch_invariant)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *reports: Any) -> None:
-        # PEFT loads an adapter leniently, so this part of it would be dropped without a word.
-        if adapted := [key for key in state_dict if key.startswith(prefix) and ".lora_" in key]:
-            raise NotImplementedError(
-                f'{adapted[0]} adapts packed experts; load the model with ignore=["experts"] to apply it'
-            )
+        refuse_adapter(state_dict, prefix, 'ignore=["experts"]')
         super()._load_from_state_dict(state_dict, prefix, *reports)
 
 

@@ -15,6 +15,13 @@ from nybble.torch import _saving
 from nybble.torch._blobs import attach, mark_unchanged, marked_descriptor
 
 
+def refuse_adapter(state_dict: dict[str, Any], prefix: str, remedy: str) -> None:
+    """PEFT loads an adapter leniently, so a part that found no place would be dropped without a word."""
+    for key in state_dict:
+        if key.startswith(prefix) and "lora_" in key.removeprefix(prefix):
+            raise NotImplementedError(f"{key} adapts packed weights; load the model with {remedy} to apply it")
+
+
 class PackedModule(torch.nn.Module):
     """`weight` is the blob: bytes in the private layout of its device.
 
@@ -99,6 +106,9 @@ class PackedModule(torch.nn.Module):
         matrices = self._unpack()
         return _saving.stack_to_tensors(matrices) if self._is_stack else _saving.to_tensors(matrices[0])
 
+    def _matrices_of(self, saved: dict[str, Tensor]) -> list[QuantizedMatrix]:
+        return _saving.stack_from_tensors(saved) if self._is_stack else [_saving.from_tensors(saved)]
+
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -109,6 +119,7 @@ class PackedModule(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        refuse_adapter(state_dict, prefix, f'ignore=["{prefix.removesuffix(".").rpartition(".")[2]}"]')
         saved = {name: state_dict.pop(prefix + name) for name in _saving.NAMES if prefix + name in state_dict}
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
@@ -117,7 +128,7 @@ class PackedModule(torch.nn.Module):
             missing_keys += missing
             return
         try:
-            matrices = _saving.stack_from_tensors(saved) if self._is_stack else [_saving.from_tensors(saved)]
+            matrices = self._matrices_of(saved)
             if (shape := (len(matrices), matrices[0].n, matrices[0].k)) != self._shape:
                 raise ValueError(f"they have (experts, n, k) of {shape}, and the module has {self._shape}")
             self._pack(matrices, self.weight.device)
