@@ -9,7 +9,7 @@ target_link_libraries(fit_plans PRIVATE nybble_internal)
 
 if(NYBBLE_CUDA)
   add_executable(sweep_plans sweep_plans.cpp)
-  target_link_libraries(sweep_plans PRIVATE nybble::nybble nybble_harness fmt::fmt CUDA::cudart_static)
+  target_link_libraries(sweep_plans PRIVATE nybble_timer fmt::fmt)
 endif()
 
 # Where the user has installed one: see docs/speed.md.

@@ -23,7 +23,7 @@ using harness::DeviceArray;
 using harness::HostArray;
 
 constexpr size_t rotated_bytes = 600'000'000;
-constexpr int64_t band_rows = 256;
+constexpr int64_t repeated_rows = 256;
 constexpr int64_t block_columns = 32;
 constexpr int64_t block_bytes = 18;
 constexpr int64_t max_plain_batch = 8;
@@ -182,14 +182,15 @@ class Contest {
   Buffer temporary_{device_, 1};
 };
 
-// Making all of a large matrix would take longer than timing it, so one band of rows is repeated.
+// Making all of a large matrix would take longer than timing it, so one block of rows is repeated.
 QuantizedMatrix make_weights(const std::string& shape) {
   const int64_t n = std::stoll(shape);
   const int64_t k = std::stoll(shape.substr(shape.find('x') + 1));
-  if (n % band_rows != 0 || k % block_columns != 0)
+  if (n % repeated_rows != 0 || k % block_columns != 0)
     throw std::runtime_error("N must be a multiple of 256, and K of 32");
-  const HostArray band = harness::gaussian(DType::f32, band_rows, k, 1, {.deviation = 0.02F});
-  return join(std::vector(n / band_rows, quantize(band.view(), {.group_size = block_columns, .search_scales = false})));
+  const HostArray rows = harness::gaussian(DType::f32, repeated_rows, k, 1, {.deviation = 0.02F});
+  return join(
+      std::vector(n / repeated_rows, quantize(rows.view(), {.group_size = block_columns, .search_scales = false})));
 }
 
 void print_row(const std::string& label, int64_t m, const Times& times) {

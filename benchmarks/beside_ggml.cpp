@@ -58,12 +58,12 @@ class Ggml {
   size_t next_ = 0;
 };
 
-// Of the last token's last band.
+// Of the last token's last outputs.
 double error_of(const HostArray& x, const QuantizedMatrix& w, const HostArray& y) {
   const std::array last{x.rows() - 1};
-  const View outputs{y.row(last[0]).last(band_rows * sizeof(float)).data(), DType::f32, 1, band_rows};
+  const View outputs{y.row(last[0]).last(repeated_rows * sizeof(float)).data(), DType::f32, 1, repeated_rows};
   return harness::relative_error({DType::f32, outputs},
-                                 harness::exact_product(x.select_rows(last), w.slice_n(w.n() - band_rows, w.n())));
+                                 harness::exact_product(x.select_rows(last), w.slice_n(w.n() - repeated_rows, w.n())));
 }
 
 void compare(const Settings& settings, int64_t n, int64_t k) {
@@ -107,7 +107,7 @@ void run(Settings settings) {
   for (const std::string& shape : settings.shapes) {
     const int64_t n = std::stoll(shape);
     const int64_t k = std::stoll(shape.substr(shape.find('x') + 1));
-    if (n < band_rows || k < 256 || n % band_rows != 0 || k % 256 != 0)
+    if (n < repeated_rows || k < 256 || n % repeated_rows != 0 || k % 256 != 0)
       throw std::invalid_argument("N and K must be multiples of 256");
     compare(settings, n, k);
   }

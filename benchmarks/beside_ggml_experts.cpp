@@ -7,14 +7,15 @@
 
 #include "ggml_peer.hpp"
 #include "harness/experts.hpp"
+#include "harness/models.hpp"
 #include "harness/random.hpp"
 
 namespace nybble::benchmarks {
 namespace {
 
-using harness::ExpertModel;
 using harness::HostArray;
 using harness::HostRouting;
+using harness::Model;
 
 // Every expert has the same weights, in memory of its own.
 struct Weights {
@@ -72,7 +73,7 @@ class GgmlBlock {
   ggml_backend_buffer_ptr buffer_;
 };
 
-void compare(const ExpertModel& model, const std::vector<int64_t>& batches, int threads) {
+void compare(const Model& model, const std::vector<int64_t>& batches, int threads) {
   const Weights gate_up(2 * model.intermediate, model.hidden, model.experts, Gate{});
   const Weights down(model.hidden, model.intermediate, model.experts, {});
   const ggml_backend_ptr cpu(ggml_backend_cpu_init());
@@ -138,7 +139,9 @@ int main(int argc, char** argv) {
     benchmarks::print_contestants("q4_0", unstable::kernels(Device("cpu")).front());
     fmt::print("\n{:22}{:^26} {:^14}   {:^23}\n", "", "least ms", "over ggml", "error");
     fmt::print("         model tokens     ggml    int16     int8   int16   int8      ggml   int16    int8\n");
-    for (const harness::ExpertModel& model : harness::expert_models) benchmarks::compare(model, batches, threads);
+    for (const harness::Model& model : harness::models) {
+      if (model.experts != 0) benchmarks::compare(model, batches, threads);
+    }
   } catch (const std::exception& error) {
     std::fprintf(stderr, "beside_ggml_experts: %s\n", error.what());
     return 1;

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 from graphs import microseconds
-from peers import GROUP, KERNELS, MODELS, Product, Weights, layer_shapes
+from models import MODELS
+from peers import GROUP, KERNELS, Product, Weights
 from torch import Tensor
 
 # Enough copies of the layer that its 4-bit weights come from memory.
@@ -81,13 +82,13 @@ def draw(times: Times, title: str, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=list(MODELS), default="llama-8b")
+    parser.add_argument("--model", choices=[name for name in MODELS if not MODELS[name].experts], default="llama-8b")
     parser.add_argument("--shards", type=int, choices=[1, 2, 4, 8], default=1, help="of tensor parallelism")
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048])
     parser.add_argument("--without", nargs="+", default=[], choices=list(KERNELS)[2:])
     parser.add_argument("--chart", type=Path, help="an SVG file to draw")
     arguments = parser.parse_args()
-    shapes = layer_shapes(arguments.model, arguments.shards)
+    shapes = MODELS[arguments.model].layer_shapes(arguments.shards)
     if any(k % GROUP != 0 for _, k in shapes):
         parser.error(f"these shards cut through groups of {GROUP}, which the peers cannot take")
     torch.manual_seed(0)

@@ -8,7 +8,8 @@ from functools import partial
 
 import torch
 from graphs import microseconds
-from peers import KERNELS, Product, Weights, layer_shapes
+from models import MODELS
+from peers import KERNELS, Product, Weights
 from torch import Tensor
 from torch.nn import functional
 
@@ -74,7 +75,7 @@ def host_microseconds(product: Product, x: Tensor) -> float:
 def main() -> None:
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    weights = [Weights(n, k) for n, k in layer_shapes("llama-8b")]
+    weights = [Weights(n, k) for n, k in MODELS["llama-8b"].layer_shapes()]
     for m in (1, 16):
         x = torch.randn(m, HIDDEN, dtype=torch.bfloat16, device="cuda")
         ours, theirs = (host_microseconds(KERNELS[name](weights[1]), x) for name in ("nybble", "cuBLAS"))

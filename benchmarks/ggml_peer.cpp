@@ -36,12 +36,12 @@ ggml_context_ptr make_context(size_t tensors) {
 }
 
 std::vector<std::byte> quantize_weights(ggml_type type, int64_t n, int64_t k) {
-  const harness::HostArray band = harness::gaussian(DType::f32, band_rows, k, 1, {.deviation = 0.02F});
-  const size_t band_bytes = band_rows * ggml_row_size(type, k);
+  const harness::HostArray rows = harness::gaussian(DType::f32, repeated_rows, k, 1, {.deviation = 0.02F});
+  const size_t repeated_bytes = repeated_rows * ggml_row_size(type, k);
   std::vector<std::byte> bytes(n * ggml_row_size(type, k));
-  ggml_quantize_chunk(type, static_cast<const float*>(band.view().data), bytes.data(), 0, band_rows, k, nullptr);
-  for (size_t at = band_bytes; at < bytes.size(); at += band_bytes) {
-    std::memcpy(&bytes[at], bytes.data(), std::min(band_bytes, bytes.size() - at));
+  ggml_quantize_chunk(type, static_cast<const float*>(rows.view().data), bytes.data(), 0, repeated_rows, k, nullptr);
+  for (size_t at = repeated_bytes; at < bytes.size(); at += repeated_bytes) {
+    std::memcpy(&bytes[at], bytes.data(), std::min(repeated_bytes, bytes.size() - at));
   }
   return bytes;
 }

@@ -14,12 +14,12 @@
 namespace nybble::benchmarks {
 
 inline constexpr size_t rotated_bytes = 540'000'000;
-inline constexpr int64_t band_rows = 256;
+inline constexpr int64_t repeated_rows = 256;
 
 // With room for a graph, and none for data.
 ggml_context_ptr make_context(size_t tensors);
 
-// By ggml's own quantizer, which is slow, so one band of rows is repeated.
+// By ggml's own quantizer, which is slow, so one block of rows is repeated.
 std::vector<std::byte> quantize_weights(ggml_type type, int64_t n, int64_t k);
 QuantizedMatrix read_as_gguf(ggml_type type, int64_t n, int64_t k, std::vector<std::byte>& bytes);
 

@@ -11,23 +11,7 @@ import nybble
 
 GROUP = 128
 
-# The widths of the hidden state, the queries, the keys and the intermediate values.
-MODELS = {
-    "llama-1b": (2048, 2048, 512, 8192),
-    "llama-3b": (3072, 3072, 1024, 8192),
-    "qwen-4b": (2560, 4096, 1024, 9728),
-    "llama-8b": (4096, 4096, 1024, 14336),
-    "llama-70b": (8192, 8192, 1024, 28672),
-}
-
 Product: TypeAlias = Callable[[Tensor], Tensor]
-
-
-def layer_shapes(model: str, shards: int = 1) -> list[tuple[int, int]]:
-    """(N, K) of one rank's q/k/v, attention's output, gate/up and down."""
-    hidden = MODELS[model][0]
-    queries, keys, intermediate = (width // shards for width in MODELS[model][1:])
-    return [(queries + 2 * keys, hidden), (hidden, queries), (2 * intermediate, hidden), (hidden, intermediate)]
 
 
 class Weights:

@@ -3,8 +3,7 @@
 //
 //   sweep_plans [KERNEL [MODEL [FORMAT]]] > timings.csv
 //
-// The timings are to fit a model to, and the verdict goes to standard error.
-#include <cuda_runtime_api.h>
+// The timings are for fit_plans, and the verdict goes to standard error.
 #include <fmt/format.h>
 #include <nybble/unstable.hpp>
 
@@ -15,53 +14,33 @@
 #include <stdexcept>
 
 #include "harness/device_array.hpp"
+#include "harness/models.hpp"
 #include "harness/named_formats.hpp"
 #include "harness/random.hpp"
+#include "harness/timer/rotation.hpp"
 
 namespace nybble::benchmarks {
 namespace {
 
-struct Model {
-  std::string_view name;
-  int64_t hidden;
-  int64_t queries;
-  int64_t keys;
-  int64_t intermediate;
-};
-
-constexpr std::array models{Model{"llama-8b", 4096, 4096, 1024, 14336},    Model{"llama-70b", 8192, 8192, 1024, 28672},
-                            Model{"qwen-7b", 3584, 3584, 512, 18944},      Model{"gemma-27b", 5376, 4096, 2048, 21504},
-                            Model{"mistral-24b", 5120, 4096, 1024, 32768}, Model{"gpt-oss", 2880, 4096, 512, 2880},
-                            Model{"llama-1b", 2048, 2048, 512, 8192},      Model{"qwen-4b", 2560, 4096, 1024, 9728}};
+using harness::Shape;
 
 // Rising, so that the heat of large batches does not slow the small ones.
 constexpr std::array<int64_t, 12> batches{1, 8, 16, 17, 32, 48, 64, 96, 128, 192, 256, 512};
 
-using Shape = std::pair<int64_t, int64_t>;
-
 std::set<Shape> layer_shapes(std::string_view only) {
   std::set<Shape> shapes;
-  for (const Model& model : models) {
-    if (!only.empty() && model.name != only) continue;
-    for (const int64_t ways : {1, 2, 4, 8}) {
-      shapes.insert({{(model.queries + 2 * model.keys) / ways, model.hidden},
-                     {model.hidden, model.queries / ways},
-                     {2 * model.intermediate / ways, model.hidden},
-                     {model.hidden, model.intermediate / ways}});
+  for (const harness::Model& model : harness::models) {
+    if (only.empty() ? model.experts != 0 : model.name != only) continue;
+    for (const int64_t shards : {1, 2, 4, 8}) {
+      for (const Shape& shape : model.layer_shapes(shards)) shapes.insert(shape);
     }
   }
   if (shapes.empty()) throw std::invalid_argument(fmt::format("there is no model called '{}'", only));
   return shapes;
 }
 
-void check(cudaError_t status) {
-  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
-}
-
 // Many of these cannot run, and the planner completes the others. Left out are splits of K that only add waves.
-std::vector<std::string> candidates(const std::string& kernel, int64_t n, int64_t m) {
-  int sms = 0;
-  check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, 0));
+std::vector<std::string> candidates(const std::string& kernel, int64_t n, int64_t m, int sms) {
   std::vector<std::string> plans;
   for (int split_k = 1; split_k <= 8; ++split_k) {
     for (int k_warps = 1; k_warps <= 8 && m <= 48; k_warps *= 2) {
@@ -84,58 +63,31 @@ std::vector<std::string> candidates(const std::string& kernel, int64_t n, int64_
   return plans;
 }
 
-// Times graphs of calls that rotate through copies of one matrix, too many for L2.
-class Stopwatch {
+// Copies of one matrix, too many for L2, and their x and y.
+class Products {
  public:
-  Stopwatch(const Device& device, Shape shape, const harness::NamedFormat& format)
-      : first_(pack(harness::random_matrix(format.of_shape(shape.first, shape.second), 1), device)),
-        x_(device, harness::gaussian(DType::bf16, batches.back(), shape.second, 2)),
-        y_(device, DType::bf16, batches.back(), shape.first) {
-    constexpr size_t rotated_bytes = 200'000'000;
-    constexpr size_t max_copies = 64;
-    const Memory blob = first_.blob();
-    while (copies_.size() < std::clamp<size_t>(rotated_bytes / blob.bytes, 3, max_copies)) {
-      const Buffer& memory = memories_.emplace_back(device, blob.bytes);
-      check(cudaMemcpy(memory.data(), blob.data, blob.bytes, cudaMemcpyDeviceToDevice));
-      copies_.push_back(attach(device, first_.descriptor(), {memory.data(), blob.bytes}));
-    }
-    check(cudaDeviceSynchronize());
-  }
+  Products(const PackedMatrix& w, harness::Timer& timer)
+      : w_(w),
+        timer_(timer),
+        rotation_(w, w.blob().bytes, timer, {.bytes = 200'000'000, .max_copies = 64}),
+        x_(w.device(), harness::gaussian(DType::bf16, batches.back(), w.k(), 2)),
+        y_(w.device(), DType::bf16, batches.back(), w.n()) {}
 
   // In full; empty if it cannot run.
   std::string complete(const std::string& plan, int64_t m) const {
     try {
-      return unstable::plan(rows_of(x_, m), unstable::force(first_, plan), rows_of(y_, m));
+      return unstable::plan(rows_of(x_, m), unstable::force(w_, plan), rows_of(y_, m));
     } catch (const Error&) {
       return "";
     }
   }
 
-  double microseconds(const std::string& plan, int64_t m, int replays) const {
-    cudaGraph_t graph = nullptr;
-    cudaGraphExec_t replay = nullptr;
-    check(cudaStreamBeginCapture(cudaStreamPerThread, cudaStreamCaptureModeRelaxed));
-    for (const PackedMatrix& w : copies_) {
-      matmul(rows_of(x_, m), unstable::force(w, plan), rows_of(y_, m),
-             {.stream = cudaStreamPerThread, .blob_unchanged = true});
-    }
-    check(cudaStreamEndCapture(cudaStreamPerThread, &graph));
-    check(cudaGraphInstantiate(&replay, graph, 0));
-
-    std::array<cudaEvent_t, 2> marks{};
-    for (const int count : {1, replays}) {  // the first is the warm-up
-      for (int i = 0; i < count; ++i) check(cudaGraphLaunch(replay, cudaStreamPerThread));
-      cudaEvent_t& mark = marks[marks[0] == nullptr ? 0 : 1];
-      check(cudaEventCreate(&mark));
-      check(cudaEventRecord(mark, cudaStreamPerThread));
-    }
-    float milliseconds = 0;
-    check(cudaEventSynchronize(marks[1]));
-    check(cudaEventElapsedTime(&milliseconds, marks[0], marks[1]));
-    for (cudaEvent_t mark : marks) check(cudaEventDestroy(mark));
-    check(cudaGraphExecDestroy(replay));
-    check(cudaGraphDestroy(graph));
-    return milliseconds * 1e3 / replays / static_cast<double>(copies_.size());
+  double microseconds(const std::string& plan, int64_t m, int rotations) {
+    const auto call = [&] {
+      matmul(rows_of(x_, m), unstable::force(rotation_.next(), plan), rows_of(y_, m),
+             {.stream = timer_.stream(), .blob_unchanged = true});
+    };
+    return 1e6 * timer_.seconds_per_call({{.call = call, .copies = rotation_.size(), .rotations = rotations}}).front();
   }
 
  private:
@@ -145,11 +97,11 @@ class Stopwatch {
     return view;
   }
 
-  PackedMatrix first_;
+  PackedMatrix w_;
+  harness::Timer& timer_;
+  harness::Rotation rotation_;
   harness::DeviceArray x_;
   harness::DeviceArray y_;
-  std::vector<Buffer> memories_;
-  std::vector<PackedMatrix> copies_;
 };
 
 struct Cell {
@@ -157,23 +109,23 @@ struct Cell {
   double best;
 };
 
-// The fastest of many rough timings is flattered by luck, so it and the planner's choice are timed again.
-Cell sweep_cell(const Stopwatch& stopwatch, const std::string& kernel, Shape shape, int64_t m) {
-  constexpr int careful_replays = 5;
-  const std::string chosen = stopwatch.complete(kernel, m);
+// The fastest of many rough timings owes something to luck, so it and the planner's choice are timed again.
+Cell sweep_cell(Products& products, const std::string& kernel, Shape shape, int64_t m, int sms) {
+  constexpr int careful_rotations = 5;
+  const std::string chosen = products.complete(kernel, m);
   std::set<std::string> plans{chosen};
-  for (const std::string& candidate : candidates(kernel, shape.first, m))
-    plans.insert(stopwatch.complete(candidate, m));
+  for (const std::string& candidate : candidates(kernel, shape.n, m, sms))
+    plans.insert(products.complete(candidate, m));
   plans.erase("");
 
   std::map<double, std::string> by_time;
   for (const std::string& plan : plans) {
-    const double time = stopwatch.microseconds(plan, m, 1);
-    fmt::print("{},{},{},{:.2f},{},{}\n", shape.first, shape.second, m, time, plan == chosen ? 1 : 0, plan);
+    const double time = products.microseconds(plan, m, 1);
+    fmt::print("{},{},{},{:.2f},{},{}\n", shape.n, shape.k, m, time, plan == chosen ? 1 : 0, plan);
     by_time[time] = plan;
   }
-  const double of_chosen = stopwatch.microseconds(chosen, m, careful_replays);
-  return {of_chosen, std::min(of_chosen, stopwatch.microseconds(by_time.begin()->second, m, careful_replays))};
+  const double of_chosen = products.microseconds(chosen, m, careful_rotations);
+  return {of_chosen, std::min(of_chosen, products.microseconds(by_time.begin()->second, m, careful_rotations))};
 }
 
 harness::NamedFormat format_called(std::string_view name) {
@@ -184,23 +136,38 @@ harness::NamedFormat format_called(std::string_view name) {
   return *found;
 }
 
+std::string facts_of(const harness::NamedFormat& named) {
+  const QuantizedMatrix matrix = harness::random_matrix(named.of_shape(32, 1024), 1);
+  const Arrays a = matrix.arrays();
+  return fmt::format(
+      "format group_size={} scale_type={} zeros={:d} offsets={:d} table={:d} subscale_type={} scale_span={}",
+      a.group_size, static_cast<int>(a.scale_type), a.zeros != nullptr,
+      a.offsets != nullptr || a.float_zeros != nullptr, a.table != nullptr, static_cast<int>(a.subscale_type),
+      named.format.scale_span);
+}
+
 void sweep(const std::string& wanted_kernel, std::string_view model, std::string_view format) {
   const Device device("cuda");
   const std::string kernel = wanted_kernel.empty() ? unstable::kernels(device).front() : wanted_kernel;
   const std::set<Shape> shapes = layer_shapes(model);
   double losses = 0;
   int inversions = 0;
+  const std::unique_ptr<harness::Timer> timer = harness::make_timer(device);
+  const harness::NamedFormat named = format_called(format);
+  const std::string facts = unstable::facts(device);
+  const int sms = std::stoi(facts.substr(facts.find("sms=") + 4));
+  fmt::print("# {}\n# {}\n", facts, facts_of(named));
   fmt::print("n,k,m,microseconds,chosen,plan\n");
   for (const Shape& shape : shapes) {
-    const Stopwatch stopwatch(device, shape, format_called(format));
+    Products products(pack(harness::random_matrix(named.of_shape(shape.n, shape.k), 1), device), *timer);
     double slowest = 0;
     for (const int64_t m : batches) {
-      const Cell cell = sweep_cell(stopwatch, kernel, shape, m);
+      const Cell cell = sweep_cell(products, kernel, shape, m, sms);
       std::fflush(stdout);
       losses += cell.chosen / cell.best - 1;
       if (slowest > 1.1 * cell.chosen) {
         ++inversions;
-        fmt::print(stderr, "{}x{}: M = {} takes {:.1f} us, and a smaller one {:.1f}\n", shape.first, shape.second, m,
+        fmt::print(stderr, "{}x{}: M = {} takes {:.1f} us, and a smaller one {:.1f}\n", shape.n, shape.k, m,
                    cell.chosen, slowest);
       }
       slowest = std::max(slowest, cell.chosen);

@@ -7,13 +7,7 @@ import sys
 
 import torch
 from graphs import microseconds
-
-# Experts, choices, hidden and intermediate.
-MODELS = {
-    "qwen3-30b-a3b": (128, 8, 2048, 768),
-    "mixtral-8x7b": (8, 2, 4096, 14336),
-    "gpt-oss-20b": (32, 4, 2880, 2880),
-}
+from models import MODELS
 
 
 def time_block(gate_up: torch.Tensor, down: torch.Tensor, ids: torch.Tensor) -> list[float]:
@@ -45,7 +39,9 @@ def main() -> None:
     torch.set_default_device("cuda")
     torch.manual_seed(0)
     print(f"{'model':14} {'tokens':>6} {'routing':8} {'products/us':>11} {'block/us':>9}")
-    for name, (experts, choices, hidden, intermediate) in MODELS.items():
+    for name, (hidden, _, _, intermediate, experts, choices) in MODELS.items():
+        if not experts:
+            continue
         gate_up = (0.02 * torch.randn(experts, 2 * intermediate, hidden, dtype=torch.bfloat16)).mT
         down = (0.02 * torch.randn(experts, hidden, intermediate, dtype=torch.bfloat16)).mT
         for tokens in map(int, sys.argv[1:] or ["2048"]):

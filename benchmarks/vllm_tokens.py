@@ -12,10 +12,11 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from peers import GROUP, MODELS, Weights
+from models import MODELS
+from peers import GROUP, Weights
 from safetensors.torch import save_file
 
-HIDDEN, QUERIES, KEYS, INTERMEDIATE = MODELS["llama-8b"]
+HIDDEN, QUERIES, KEYS, INTERMEDIATE = MODELS["llama-8b"][:4]
 LAYERS, HEAD, VOCABULARY = 32, 128, 128256
 PROJECTIONS = {
     "self_attn.q_proj": (QUERIES, HIDDEN),

@@ -2,12 +2,10 @@ find_package(CLI11 2.1 REQUIRED)
 
 add_executable(nybble_cli
   bench.cpp
-  bench/cpu_timer.cpp
   bench/measure.cpp
   bench/measure_experts.cpp
   bench/output_check.cpp
   bench/report.cpp
-  bench/rotation.cpp
   bench/workload.cpp
   check.cpp
   devices.cpp
@@ -32,18 +30,7 @@ add_executable(nybble_cli
 set_target_properties(nybble_cli PROPERTIES OUTPUT_NAME nybble)
 target_include_directories(nybble_cli PRIVATE .)
 target_link_libraries(nybble_cli PRIVATE
-  nybble::nybble nybble_harness CLI11::CLI11 ${fmt_library} nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
-
-if(NYBBLE_CUDA)
-  target_sources(nybble_cli PRIVATE bench/cublas.cpp bench/cuda_timer.cu)
-  target_link_libraries(nybble_cli PRIVATE CUDA::cudart_static)
-  target_compile_definitions(nybble_cli PRIVATE NYBBLE_CUDA_TIMER)
-endif()
-
-if(NYBBLE_OPENCL)
-  target_sources(nybble_cli PRIVATE bench/opencl_timer.cpp)
-  target_compile_definitions(nybble_cli PRIVATE NYBBLE_OPENCL_TIMER)
-endif()
+  nybble::nybble nybble_timer CLI11::CLI11 ${fmt_library} nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 
 # With both optimization and sanitizers, CLI11 and the JSON library take minutes to compile.
 if(NYBBLE_SANITIZE)

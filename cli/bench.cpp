@@ -12,26 +12,16 @@
 namespace nybble::cli {
 namespace {
 
-std::unique_ptr<Timer> make_timer(const Device& device) {
-#ifdef NYBBLE_CUDA_TIMER
-  if (device.info().backend == Backend::cuda) return make_cuda_timer(device);
-#endif
-#ifdef NYBBLE_OPENCL_TIMER
-  if (device.info().backend == Backend::opencl) return make_opencl_timer(device);
-#endif
-  if (device.info().backend == Backend::cpu) return make_cpu_timer();
-  fail("this build of the program cannot time {}", device.info().name);
-}
-
 std::vector<Workload> list_workloads(const BenchArguments& arguments) {
   if (arguments.checkpoint) return checkpoint_workloads(Checkpoint(*arguments.checkpoint));
   std::vector<Workload> workloads;
   for (const Model* model : arguments.models) {
-    if (model->experts != nullptr) {
+    if (model->experts != 0) {
       workloads.push_back(experts_workload(*model, arguments.format));
       continue;
     }
-    for (const Shape& shape : model->shapes) workloads.push_back(generated_workload(shape, arguments.format, model));
+    for (const Shape& shape : model->layer_shapes())
+      workloads.push_back(generated_workload(shape, arguments.format, model));
   }
   for (const Shape& shape : arguments.shapes) workloads.push_back(generated_workload(shape, arguments.format));
   return workloads;
@@ -77,7 +67,7 @@ std::vector<Measurement> measure_all(const std::vector<Workload>& workloads, con
 }  // namespace
 
 void run_bench(const BenchArguments& arguments, const Device& device) {
-  const std::unique_ptr<Timer> timer = make_timer(device);
+  const std::unique_ptr<Timer> timer = harness::make_timer(device);
   const std::vector<Workload> workloads = list_workloads(arguments);
   require_possible(arguments.settings, workloads, device, *timer);
 

@@ -104,7 +104,7 @@ void add_bench(CLI::App& app) {
   CLI::Option* checkpoint = add_checkpoint(command, arguments->checkpoint);
   for (CLI::Option* option : {
            add_list(command, "--model", arguments->models, parse_model,
-                    "A layer of llama-8b or llama-70b, or the experts of qwen3-30b-a3b, mixtral-8x7b or gpt-oss-20b")
+                    "A layer of a model such as llama-8b, or the experts of one such as qwen3-30b-a3b")
                ->type_name("NAME"),
            add_list(command, "--shape", arguments->shapes, parse_shape, "N outputs by K inputs")->type_name("NxK"),
            add_value(command, "--group-size", format.group_size, parse_group,
@@ -133,7 +133,8 @@ void add_bench(CLI::App& app) {
   command.add_flag("--batch-invariant", settings.batch_invariant, "Give each row the same bits at every batch");
   command.add_flag("--no-cublas", settings.without_cublas, "Do not time cuBLAS beside nybble");
   run_on_device(command, arguments, [](BenchArguments& given, const Device& device) {
-    if (!given.checkpoint && given.models.empty() && given.shapes.empty()) given.models.push_back(models.data());
+    if (!given.checkpoint && given.models.empty() && given.shapes.empty())
+      given.models.push_back(harness::models.data());
     run_bench(given, device);
   });
   command.footer(

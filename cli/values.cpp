@@ -57,7 +57,7 @@ Activations parse_activations(std::string_view text) {
 }
 
 const Model* parse_model(std::string_view text) {
-  return &choose("--model", text, models, [](const Model& model) { return model.name; });
+  return &choose("--model", text, harness::models, [](const Model& model) { return model.name; });
 }
 
 const harness::NamedFormat* parse_format(std::string_view text) {
@@ -101,7 +101,7 @@ int64_t parse_group(std::string_view text) {
 }
 
 Launch parse_launch(std::string_view text) {
-  return choose("--launch", text, launches, [](Launch launch) { return name_of(launch); });
+  return choose("--launch", text, harness::launches, [](Launch launch) { return name_of(launch); });
 }
 
 }  // namespace nybble::cli

@@ -16,3 +16,18 @@ if(NYBBLE_OPENCL)
   target_sources(nybble_harness PRIVATE opencl_queue.cpp)
   target_link_libraries(nybble_harness PUBLIC nybble_opencl_driver)
 endif()
+
+# A timer for each backend. It is apart because it brings a CUDA runtime of its own.
+add_library(nybble_timer STATIC EXCLUDE_FROM_ALL timer/cpu_timer.cpp timer/rotation.cpp timer/timer.cpp)
+target_link_libraries(nybble_timer PUBLIC nybble_harness PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+
+if(NYBBLE_CUDA)
+  target_sources(nybble_timer PRIVATE timer/cublas.cpp timer/cuda_timer.cu)
+  target_link_libraries(nybble_timer PRIVATE CUDA::cudart_static ${fmt_library})
+  target_compile_definitions(nybble_timer PRIVATE NYBBLE_CUDA_TIMER)
+endif()
+
+if(NYBBLE_OPENCL)
+  target_sources(nybble_timer PRIVATE timer/opencl_timer.cpp)
+  target_compile_definitions(nybble_timer PRIVATE NYBBLE_OPENCL_TIMER)
+endif()

@@ -1,27 +1,12 @@
 // Gates and layers of experts in float64.
 #pragma once
 
-#include <array>
 #include <optional>
-#include <string_view>
 
 #include "harness/accuracy.hpp"
 #include "harness/routing.hpp"
 
 namespace nybble::harness {
-
-struct ExpertModel {
-  std::string_view name;
-  int64_t experts;
-  int64_t choices;
-  int64_t hidden;
-  int64_t intermediate;
-  bool is_gpt_oss = false;  // with biases, and its own gate
-};
-
-inline constexpr std::array expert_models{ExpertModel{"qwen3-30b-a3b", 128, 8, 2048, 768},
-                                          ExpertModel{"mixtral-8x7b", 8, 2, 4096, 14336},
-                                          ExpertModel{"gpt-oss-20b", 32, 4, 2880, 2880, true}};
 
 // Where one of `outputs` finds its two sums.
 struct GateColumns {

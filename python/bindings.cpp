@@ -1,7 +1,6 @@
 // nybble._core: the C++ API with plain numbers for addresses. It knows nothing of NumPy or torch, so one build serves
 // every version of both. The Python package checks each address and keeps its memory alive.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -9,51 +8,32 @@
 #include <nanobind/stl/vector.h>
 #include <nybble/nybble.hpp>
 
+#include <bit>
+
 namespace nybble::python {
 namespace {
 
 namespace nb = nanobind;
+using namespace nb::literals;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-// _core.pyi names the fields of these.
+// Every product makes several of these, and a tuple costs the least. _core.pyi names their fields.
 using PyView = std::tuple<uintptr_t, int, int64_t, int64_t, int64_t>;
 using PyMemory = std::tuple<uintptr_t, size_t>;
-using PyFormat = std::tuple<int64_t, int64_t, int64_t, int64_t, int, bool, int, int64_t, bool>;
-using PyAddresses = std::array<uintptr_t, 9>;
-using PyGate = std::tuple<int, int, float, float>;
-using PyRouting = std::tuple<int64_t, int64_t, uintptr_t, uintptr_t>;
-using PyOptions = std::tuple<float, float, std::optional<PyView>, std::optional<PyView>, uintptr_t, PyMemory, bool,
-                             int64_t, int, bool>;
+using OptionalView = std::optional<PyView>;
 
 template <class Value = void>
 Value* pointer(uintptr_t address) {
   return reinterpret_cast<Value*>(address);
 }
 
-uintptr_t address_of(const void* data) { return reinterpret_cast<uintptr_t>(data); }
-
-View view_of(const std::optional<PyView>& view) {
+View view_of(const OptionalView& view) {
   if (!view) return {};
   const auto [address, dtype, rows, columns, row_stride] = *view;
   return {pointer(address), static_cast<DType>(dtype), rows, columns, row_stride};
 }
 
 Memory memory_of(const PyMemory& memory) { return {pointer(std::get<0>(memory)), std::get<1>(memory)}; }
-
-Routing routing_of(const PyRouting& routing) {
-  const auto [tokens, choices, ids, weights] = routing;
-  return {tokens, choices, pointer(ids), pointer(weights)};
-}
-
-MatmulOptions options_of(const PyOptions& options) {
-  const auto& [alpha, beta, c, bias, stream, scratch, batch_invariant, threads, activations, blob_unchanged] = options;
-  return {alpha,           beta,
-          view_of(c),      view_of(bias),
-          pointer(stream), memory_of(scratch),
-          batch_invariant, true,
-          {threads},       static_cast<Activations>(activations),
-          blob_unchanged};
-}
 
 // Names in a file need not be UTF-8.
 nb::str text_of(const std::string& bytes) {
@@ -79,33 +59,47 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
-QuantizedMatrix make_matrix(const PyFormat& format, const PyAddresses& at) {
-  const auto [n, k, group_size, groups, scale_type, signed_codes, subscale_type, scale_span, scales_divide] = format;
-  return QuantizedMatrix({n, k, group_size, groups, static_cast<DType>(scale_type), signed_codes,
-                          pointer<uint8_t>(at[0]), pointer(at[1]), pointer<uint8_t>(at[2]), pointer(at[3]),
-                          pointer(at[4]), pointer<float>(at[5]), pointer<int32_t>(at[6]), contiguous,
-                          static_cast<SubscaleType>(subscale_type), pointer<uint8_t>(at[7]), pointer<uint8_t>(at[8]),
-                          scale_span, scales_divide});
+// A pointer or an enumerator, which Python sees as a number.
+template <class Struct, class Field>
+void define_number(nb::class_<Struct>& type, const char* name, Field Struct::*field) {
+  using Number = std::conditional_t<std::is_pointer_v<Field>, uintptr_t, int>;
+  type.def_prop_rw(
+      name, [field](const Struct& of) { return std::bit_cast<Number>(of.*field); },
+      [field](Struct& of, Number value) { of.*field = std::bit_cast<Field>(value); });
 }
 
-std::tuple<PyFormat, PyAddresses> arrays_of(const QuantizedMatrix& matrix) {
-  const Arrays a = matrix.arrays();
-  return {
-      {a.n, a.k, a.group_size, a.groups, static_cast<int>(a.scale_type), a.signed_codes,
-       static_cast<int>(a.subscale_type), a.scale_span, a.scales_divide},
-      {address_of(a.codes), address_of(a.scales), address_of(a.zeros), address_of(a.float_zeros), address_of(a.offsets),
-       address_of(a.table), address_of(a.group_index), address_of(a.subscales), address_of(a.suboffsets)}};
+void bind_arrays(nb::module_& module) {
+  nb::class_<Arrays> arrays(module, "Arrays");
+  arrays.def(nb::init())
+      .def_rw("n", &Arrays::n)
+      .def_rw("k", &Arrays::k)
+      .def_rw("group_size", &Arrays::group_size)
+      .def_rw("groups", &Arrays::groups)
+      .def_rw("signed_codes", &Arrays::signed_codes)
+      .def_rw("scale_span", &Arrays::scale_span)
+      .def_rw("scales_divide", &Arrays::scales_divide);
+  define_number(arrays, "scale_type", &Arrays::scale_type);
+  define_number(arrays, "subscale_type", &Arrays::subscale_type);
+  define_number(arrays, "codes", &Arrays::codes);
+  define_number(arrays, "scales", &Arrays::scales);
+  define_number(arrays, "zeros", &Arrays::zeros);
+  define_number(arrays, "float_zeros", &Arrays::float_zeros);
+  define_number(arrays, "offsets", &Arrays::offsets);
+  define_number(arrays, "table", &Arrays::table);
+  define_number(arrays, "group_index", &Arrays::group_index);
+  define_number(arrays, "subscales", &Arrays::subscales);
+  define_number(arrays, "suboffsets", &Arrays::suboffsets);
 }
 
 void bind_matrix(nb::module_& module) {
   nb::class_<QuantizedMatrix>(module, "Matrix")
-      .def("arrays", arrays_of)
+      .def(nb::init<const Arrays&>(), WithoutGil())
+      .def("arrays", &QuantizedMatrix::arrays)
       .def(
           "dequantize", [](const QuantizedMatrix& matrix, const PyView& to) { matrix.dequantize(view_of(to)); },
           WithoutGil())
       .def("slice_n", &QuantizedMatrix::slice_n, WithoutGil())
       .def("slice_k", &QuantizedMatrix::slice_k, WithoutGil());
-  module.def("make_matrix", make_matrix, WithoutGil());
   module.def("join", join, WithoutGil());
   module.def(
       "quantize",
@@ -118,9 +112,17 @@ void bind_matrix(nb::module_& module) {
       WithoutGil());
 }
 
-nb::tuple tuple_of(const Entry& entry) {
-  return nb::make_tuple(static_cast<int>(entry.kind), text_of(entry.name), text_of(entry.format), entry.shape,
-                        entry.group_size, entry.bytes, entry.has_bias, text_of(entry.problem), address_of(entry.data));
+void bind_entry(nb::module_& module) {
+  nb::class_<Entry> entry(module, "Entry");
+  entry.def_prop_ro("name", [](const Entry& of) { return text_of(of.name); })
+      .def_prop_ro("format", [](const Entry& of) { return text_of(of.format); })
+      .def_prop_ro("problem", [](const Entry& of) { return text_of(of.problem); })
+      .def_ro("shape", &Entry::shape)
+      .def_ro("group_size", &Entry::group_size)
+      .def_ro("bytes", &Entry::bytes)
+      .def_ro("has_bias", &Entry::has_bias);
+  define_number(entry, "kind", &Entry::kind);
+  define_number(entry, "data", &Entry::data);
 }
 
 void bind_checkpoint(nb::module_& module) {
@@ -131,13 +133,8 @@ void bind_checkpoint(nb::module_& module) {
              const CheckpointInfo info = file.info();
              return std::tuple(info.writer, info.problem, info.warnings);
            })
-      .def("entries",
-           [](const Checkpoint& file) {
-             nb::list entries;
-             for (const Entry& entry : file.entries()) entries.append(tuple_of(entry));
-             return entries;
-           })
-      .def("find", [](const Checkpoint& file, const std::string& name) { return tuple_of(file.find(name)); })
+      .def("entries", &Checkpoint::entries)
+      .def("find", [](const Checkpoint& file, const std::string& name) { return file.find(name); })
       .def(
           "layer", [](const Checkpoint& file, const std::string& name) { return file.layer(name); }, WithoutGil())
       .def(
@@ -157,22 +154,23 @@ void bind_checkpoint(nb::module_& module) {
           WithoutGil());
 }
 
-PackedMatrix pack_into(const std::vector<QuantizedMatrix>& experts, const Device& device, const PyMemory& blob,
-                       uintptr_t stream, const std::optional<PyGate>& gate) {
-  PackOptions options{memory_of(blob), pointer(stream)};
-  if (gate) {
-    const auto [rows, activation, limit, sharpness] = *gate;
-    options.gate = {static_cast<GateRows>(rows), static_cast<GateActivation>(activation), limit, sharpness};
-  }
-  return pack_experts(experts, device, options);
+void bind_gate(nb::module_& module) {
+  nb::class_<Gate>(module, "Gate")
+      .def(
+          "__init__",
+          [](Gate* gate, int rows, int activation, float limit, float sharpness) {
+            new (gate) Gate{static_cast<GateRows>(rows), static_cast<GateActivation>(activation), limit, sharpness};
+          },
+          "rows"_a, "activation"_a, "limit"_a, "sharpness"_a);
 }
 
 void bind_packing(nb::module_& module) {
   nb::class_<Device>(module, "Device").def(nb::init<const std::string&>(), WithoutGil());
   nb::class_<PackedMatrix>(module, "Packed")
-      .def(
-          "describe",
-          [](const PackedMatrix& w) { return std::tuple(w.experts(), w.n(), w.k(), w.outputs(), w.has_group_index()); })
+      .def_prop_ro("experts", &PackedMatrix::experts)
+      .def_prop_ro("n", &PackedMatrix::n)
+      .def_prop_ro("k", &PackedMatrix::k)
+      .def_prop_ro("outputs", &PackedMatrix::outputs)
       .def("descriptor", [](const PackedMatrix& w) { return nb::bytes(w.descriptor().data(), w.descriptor().size()); })
       .def("expert", &PackedMatrix::expert)
       .def(
@@ -187,37 +185,70 @@ void bind_packing(nb::module_& module) {
         return packed_experts_bytes(experts, device);
       },
       WithoutGil());
-  module.def("pack", pack_into, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), WithoutGil());
+  module.def(
+      "pack",
+      [](const std::vector<QuantizedMatrix>& experts, const Device& device, const PyMemory& blob, uintptr_t stream,
+         const std::optional<Gate>& gate) {
+        return pack_experts(experts, device, {.blob = memory_of(blob), .stream = pointer(stream), .gate = gate});
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), WithoutGil());
   module.def("attach", [](const Device& device, const nb::bytes& descriptor, const PyMemory& blob) {
     return attach(device, {static_cast<const std::byte*>(descriptor.data()), descriptor.size()}, memory_of(blob));
   });
 }
 
+// The scratch comes from the caller's framework, whose allocator knows the stream. Allocating takes as long as
+// launching, so it is done only if the call would use it.
+Memory allocate(const nb::callable& allocator, size_t bytes) {
+  return {bytes == 0 ? nullptr : pointer(nb::cast<uintptr_t>(allocator(bytes))), bytes};
+}
+
+void multiply(const PyView& x, const PackedMatrix& w, const PyView& y, float alpha, float beta, const OptionalView& c,
+              const OptionalView& bias, uintptr_t stream, const nb::callable& allocator, bool batch_invariant,
+              int64_t threads, int activations, bool blob_unchanged) {
+  MatmulOptions options{.alpha = alpha,
+                        .beta = beta,
+                        .c = view_of(c),
+                        .bias = view_of(bias),
+                        .stream = pointer(stream),
+                        .batch_invariant = batch_invariant,
+                        .threads = {threads},
+                        .activations = static_cast<Activations>(activations),
+                        .blob_unchanged = blob_unchanged};
+  options.scratch = allocate(allocator, call_scratch_bytes(view_of(x), w, view_of(y), options));
+  const nb::gil_scoped_release released;
+  matmul(view_of(x), w, view_of(y), options);
+}
+
+// One product, or the two of a block of experts.
+void multiply_routed(const PyView& x, const std::vector<PackedMatrix>& products,
+                     const std::vector<OptionalView>& biases, const PyView& y, int64_t tokens, int64_t choices,
+                     uintptr_t ids, uintptr_t weights, uintptr_t stream, const nb::callable& allocator,
+                     bool batch_invariant, int64_t threads, int activations, bool blob_unchanged) {
+  const bool is_block = products.size() > 1;
+  const ExpertLayer layer{products.at(0), products.back(), view_of(biases.at(0)), view_of(biases.back())};
+  const size_t bytes = is_block ? expert_block_scratch_bytes(layer, tokens, choices)
+                                : routed_scratch_bytes(products[0], tokens, choices);
+  if (tokens == 0) return;
+  const Routing routing{tokens, choices, pointer(ids), pointer(weights)};
+  const MatmulOptions options{.bias = is_block ? View{} : view_of(biases[0]),
+                              .stream = pointer(stream),
+                              .scratch = allocate(allocator, bytes),
+                              .batch_invariant = batch_invariant,
+                              .threads = {threads},
+                              .activations = static_cast<Activations>(activations),
+                              .blob_unchanged = blob_unchanged};
+  const nb::gil_scoped_release released;
+  if (is_block) return expert_block(view_of(x), layer, routing, view_of(y), options);
+  routed_matmul(view_of(x), products[0], routing, view_of(y), options);
+}
+
 void bind_products(nb::module_& module) {
-  module.def("scratch_bytes", [](const PackedMatrix& w, int64_t rows) { return scratch_bytes(w, rows); });
-  module.def(
-      "matmul",
-      [](const PyView& x, const PackedMatrix& w, const PyView& y, const PyOptions& options) {
-        matmul(view_of(x), w, view_of(y), options_of(options));
-      },
-      WithoutGil());
-  module.def("routed_scratch_bytes", [](const std::vector<PackedMatrix>& products, int64_t tokens, int64_t choices) {
-    return products.size() == 1 ? routed_scratch_bytes(products[0], tokens, choices)
-                                : expert_block_scratch_bytes({products.at(0), products.at(1)}, tokens, choices);
-  });
-  module.def(
-      "multiply_routed",
-      [](const PyView& x, const std::vector<PackedMatrix>& products, const std::vector<std::optional<PyView>>& biases,
-         const PyRouting& routing, const PyView& y, const PyOptions& given) {
-        MatmulOptions options = options_of(given);
-        if (products.size() == 1) {
-          options.bias = view_of(biases.at(0));
-          return routed_matmul(view_of(x), products[0], routing_of(routing), view_of(y), options);
-        }
-        expert_block(view_of(x), {products.at(0), products.at(1), view_of(biases.at(0)), view_of(biases.at(1))},
-                     routing_of(routing), view_of(y), options);
-      },
-      WithoutGil());
+  module.def("matmul", multiply, "x"_a, "w"_a, "y"_a, "alpha"_a, "beta"_a, "c"_a.none(), "bias"_a.none(), "stream"_a,
+             "allocator"_a, "batch_invariant"_a, "threads"_a, "activations"_a, "blob_unchanged"_a);
+  module.def("multiply_routed", multiply_routed, "x"_a, "products"_a, "biases"_a, "y"_a, "tokens"_a, "choices"_a,
+             "ids"_a, "weights"_a, "stream"_a, "allocator"_a, "batch_invariant"_a, "threads"_a, "activations"_a,
+             "blob_unchanged"_a);
 }
 
 }  // namespace
@@ -228,8 +259,11 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param): the 
   nanobind::set_leak_warnings(false);  // torch keeps its operators, and so their cache, past the end of Python
   nanobind::register_exception_translator(translate);
   module.attr("version") = nybble::version();
+  bind_arrays(module);
   bind_matrix(module);
+  bind_entry(module);
   bind_checkpoint(module);
+  bind_gate(module);
   bind_packing(module);
   bind_products(module);
 }

@@ -6,10 +6,10 @@
 #include <map>
 
 #include "bench/output_check.hpp"
-#include "bench/rotation.hpp"
 #include "harness/device_array.hpp"
 #include "harness/matrix_bytes.hpp"
 #include "harness/random.hpp"
+#include "harness/timer/rotation.hpp"
 #include "harness/timing.hpp"
 
 namespace nybble::cli {
@@ -55,7 +55,7 @@ class MatrixBench {
     for (const Launch launch : settings_.launches) {
       options.overlap_launches = launch != Launch::serial;
       options.blob_unchanged = launch != Launch::rewritable;
-      std::vector<TimedWork> works{{call, rotation_.size(), launch, y.view()}};
+      std::vector<harness::TimedWork> works{{call, rotation_.size(), launch, y.view()}};
       if (dense_) works.push_back({dense_call, dense_->size(), launch, dense_y.view()});
       const std::vector<double> seconds = timer_.seconds_per_call(works);
       result.launch = launch;
@@ -82,8 +82,8 @@ class MatrixBench {
   const Device& device_;
   Timer& timer_;
   size_t bytes_;
-  Rotation rotation_;
-  std::optional<DenseRotation> dense_;
+  harness::Rotation rotation_;
+  std::optional<harness::DenseRotation> dense_;
   OutputCheck check_;
   std::map<Launch, double> read_seconds_;
 };

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "bench/timer.hpp"
 #include "bench/workload.hpp"
 #include "harness/accuracy.hpp"
+#include "harness/timer/timer.hpp"
 #include "progress.hpp"
 
 namespace nybble::cli {

@@ -6,11 +6,11 @@
 #include <limits>
 #include <numeric>
 
-#include "bench/rotation.hpp"
 #include "harness/device_array.hpp"
 #include "harness/experts.hpp"
 #include "harness/matrix_bytes.hpp"
 #include "harness/random.hpp"
+#include "harness/timer/rotation.hpp"
 
 namespace nybble::cli {
 namespace {
@@ -34,7 +34,7 @@ struct Stack {
 
   static harness::HostExperts make_experts(const Workload& workload, const Shape& shape,
                                            const std::optional<Gate>& gate) {
-    const harness::ExpertModel& model = *workload.model->experts;
+    const Model& model = *workload.model;
     const QuantizedMatrix all = workload.generate({shape.n + model.experts, shape.k});
     harness::HostExperts made{{}, gate};
     for (int64_t i = 0; i < model.experts; ++i) made.matrices.push_back(all.slice_n(i, i + shape.n));
@@ -46,7 +46,7 @@ struct Stack {
 
   harness::HostExperts host;
   size_t expert_bytes;
-  Rotation rotation;
+  harness::Rotation rotation;
   std::optional<harness::DeviceArray> bias;
 };
 
@@ -54,7 +54,7 @@ class BlockBench {
  public:
   BlockBench(const Workload& workload, const BenchSettings& settings, const Device& device, Timer& timer)
       : workload_(workload),
-        model_(*workload.model->experts),
+        model_(*workload.model),
         settings_(settings),
         device_(device),
         timer_(timer),
@@ -136,7 +136,7 @@ class BlockBench {
   }
 
   const Workload& workload_;
-  const harness::ExpertModel& model_;
+  const Model& model_;
   const BenchSettings& settings_;
   const Device& device_;
   Timer& timer_;

@@ -19,9 +19,9 @@ class OutputCheck {
                             const MatmulOptions& options) const;
 
  private:
-  std::vector<int64_t> band_starts_;
-  int64_t band_outputs_;
-  QuantizedMatrix bands_;
+  std::vector<int64_t> range_starts_;
+  int64_t range_outputs_;
+  QuantizedMatrix ranges_;
 };
 
 }  // namespace nybble::cli

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "bench/rotation.hpp"
+#include "harness/timer/rotation.hpp"
 #include "json.hpp"
 #include "text.hpp"
 
@@ -13,7 +13,7 @@ namespace {
 double gigabytes_per_second(const Speed& speed) { return static_cast<double>(speed.bytes) / speed.seconds / 1e9; }
 double teraflops(const Speed& speed) { return speed.operations / speed.seconds / 1e12; }
 double share_of_limit(const Speed& speed) { return speed.read_seconds / speed.seconds; }
-bool may_be_cached(const Measurement& result) { return result.rotated_bytes < Rotation::target_bytes; }
+bool may_be_cached(const Measurement& result) { return result.rotated_bytes < harness::Rotation::target_bytes; }
 
 struct LayerSum {
   const Model* model = nullptr;
@@ -197,7 +197,7 @@ void print_tables(const BenchArguments& arguments, const Device& device, bool sh
   if (show_cublas) fmt::print("cuBLAS multiplies by the same weights, dequantized to that type.\n");
   if (std::ranges::any_of(results, may_be_cached)) {
     fmt::print("* Too small to rotate through {} of copies: these weights may fit in the cache.\n",
-               format_bytes(Rotation::target_bytes));
+               format_bytes(harness::Rotation::target_bytes));
   }
 }
 

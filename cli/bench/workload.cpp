@@ -11,7 +11,7 @@ namespace {
 
 constexpr uint64_t seed = 1;
 
-// Deals the inputs out to the groups at random. The weights are alike in every column, so they stay as they were.
+// Assigns the inputs to the groups at random. The weights are alike in every column, so they stay as they were.
 QuantizedMatrix with_act_order(const QuantizedMatrix& matrix) {
   Arrays arrays = matrix.arrays();
   const harness::MatrixData shuffled =
@@ -20,22 +20,22 @@ QuantizedMatrix with_act_order(const QuantizedMatrix& matrix) {
   return QuantizedMatrix(arrays);
 }
 
-QuantizedMatrix generate_band(const Shape& shape, const GeneratedFormat& format) {
+QuantizedMatrix generate_rows(const Shape& shape, const GeneratedFormat& format) {
   if (format.named != nullptr) return harness::random_matrix(format.named->of_shape(shape.n, shape.k), seed);
   const harness::HostArray weights = harness::gaussian(DType::f32, shape.n, shape.k, seed, {.deviation = 0.02F});
   return quantize(weights.view(),
                   {.group_size = format.group_size, .zero_points = format.zero_points, .search_scales = false});
 }
 
-// Quantizing all of a large layer would take longer than timing it, so one band of rows is repeated. Its height is a
+// Quantizing all of a large layer would take longer than timing it, so one block of rows is repeated. Its height is a
 // prime: a kernel that mixes up two tiles still gets a wrong result.
 QuantizedMatrix generate(const Shape& shape, const GeneratedFormat& format) {
-  constexpr int64_t band_rows = 251;
-  QuantizedMatrix band = generate_band({std::min(band_rows, shape.n), shape.k}, format);
-  if (format.act_order) band = with_act_order(band);
+  constexpr int64_t block_rows = 251;
+  QuantizedMatrix block = generate_rows({std::min(block_rows, shape.n), shape.k}, format);
+  if (format.act_order) block = with_act_order(block);
 
-  std::vector<QuantizedMatrix> parts(shape.n / band_rows, band);
-  if (shape.n % band_rows != 0) parts.push_back(band.slice_n(0, shape.n % band_rows));
+  std::vector<QuantizedMatrix> parts(shape.n / block_rows, block);
+  if (shape.n % block_rows != 0) parts.push_back(block.slice_n(0, shape.n % block_rows));
   return join(parts);
 }
 
@@ -46,9 +46,8 @@ Workload generated_workload(const Shape& shape, const GeneratedFormat& format, c
 }
 
 Workload experts_workload(const Model& model, GeneratedFormat format) {
-  const harness::ExpertModel& experts = *model.experts;
-  if (experts.is_gpt_oss && format == GeneratedFormat{}) format.named = &harness::mxfp4;
-  return {.shape = {2 * experts.intermediate, experts.hidden},
+  if (model.is_gpt_oss && format == GeneratedFormat{}) format.named = &harness::mxfp4;
+  return {.shape = {2 * model.intermediate, model.hidden},
           .load = {},
           .model = &model,
           .format = format.named != nullptr ? std::string(format.named->name) : "",

@@ -50,6 +50,10 @@ NYBBLE_API nybble_status nybble_matmul(const nybble_view* x, const nybble_packed
 NYBBLE_API nybble_status nybble_scratch_bytes(const nybble_packed* w, int64_t max_m,
                                               const nybble_matmul_options* options, size_t* bytes);
 
+/* The scratch that this very call would make use of, whatever scratch its options have. Usually it is 0. */
+NYBBLE_API nybble_status nybble_call_scratch_bytes(const nybble_view* x, const nybble_packed* w, const nybble_view* y,
+                                                   const nybble_matmul_options* options, size_t* bytes);
+
 /* The same operation on host views, computed in float64 from the exactly dequantized weights. Any view may be f64. */
 NYBBLE_API nybble_status nybble_reference_matmul(const nybble_view* x, const nybble_matrix* w, const nybble_view* y,
                                                  const nybble_matmul_options* options);

@@ -72,6 +72,13 @@ inline size_t scratch_bytes(const PackedMatrix& w, int64_t max_m, const MatmulOp
   return receive<size_t>(0, nybble_scratch_bytes, w.handle(), max_m, CMatmulOptions(options).get());
 }
 
+inline size_t call_scratch_bytes(const View& x, const PackedMatrix& w, const View& y,
+                                 const MatmulOptions& options = {}) {
+  using namespace detail;
+  return receive<size_t>(0, nybble_call_scratch_bytes, address(to_c(x)), w.handle(), address(to_c(y)),
+                         CMatmulOptions(options).get());
+}
+
 inline void reference_matmul(const View& x, const QuantizedMatrix& w, const View& y,
                              const MatmulOptions& options = {}) {
   using namespace detail;

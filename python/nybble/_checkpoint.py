@@ -37,18 +37,17 @@ class Entry:
     problem: str | None  # why an unsupported entry cannot be read
 
 
-def _entry_of(fields: _core.Entry) -> Entry:
-    kind, name, format, shape, group_size, size, has_bias, problem, _ = fields
+def _entry_of(entry: _core.Entry) -> Entry:
     kinds: tuple[Literal["layer", "dense", "unsupported"], ...] = ("layer", "dense", "unsupported")
     return Entry(
-        kind=kinds[kind - 1],
-        name=name,
-        format=format,
-        shape=tuple(shape),
-        group_size=group_size,
-        bytes=size,
-        has_bias=has_bias,
-        problem=problem or None,
+        kind=kinds[entry.kind - 1],
+        name=entry.name,
+        format=entry.format,
+        shape=tuple(entry.shape),
+        group_size=entry.group_size,
+        bytes=entry.bytes,
+        has_bias=entry.has_bias,
+        problem=entry.problem or None,
     )
 
 
@@ -75,7 +74,7 @@ class Checkpoint:
             warnings.warn(text, stacklevel=2)
 
     def entries(self) -> list[Entry]:
-        return [_entry_of(fields) for fields in self._handle.entries()]
+        return [_entry_of(entry) for entry in self._handle.entries()]
 
     def find(self, name: str) -> Entry:
         return _entry_of(self._handle.find(name))
@@ -101,9 +100,8 @@ class Checkpoint:
 
         It also reads a tensor that is unsupported only because it must be applied, such as AWQ's `act.scales`.
         """
-        fields = self._handle.find(name)
-        entry = _entry_of(fields)
-        address = fields[-1]
+        found = self._handle.find(name)
+        entry, address = _entry_of(found), found.data
         if address and entry.format in INTEGER_FORMATS:
             integers = copy_from(address, entry.shape, INTEGER_FORMATS[entry.format])
             torch = sys.modules.get("torch")

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import TypeAlias
 
@@ -6,30 +6,54 @@ from typing import TypeAlias
 View: TypeAlias = tuple[int, int, int, int, int]
 # address, bytes
 Memory: TypeAlias = tuple[int, int]
-# n, k, group size, groups, scale type, signed codes, subscale type, scale span, scales divide
-Format: TypeAlias = tuple[int, int, int, int, int, bool, int, int, bool]
-# rows, activation, limit, sharpness
-Gate: TypeAlias = tuple[int, int, float, float]
-# tokens, choices, ids, weights
-Routing: TypeAlias = tuple[int, int, int, int]
-# alpha, beta, c, bias, stream, scratch, batch invariant, threads, activations, blob unchanged
-Options: TypeAlias = tuple[float, float, View | None, View | None, int, Memory, bool, int, int, bool]
-# kind, name, format, shape, group size, bytes, has bias, problem, address
-Entry: TypeAlias = tuple[int, str, str, list[int], int, int, bool, str, int]
+# Takes a number of bytes, and gives the address of that much memory, which it keeps alive.
+Allocator: TypeAlias = Callable[[int], int]
 
 version: str
 
+class Arrays:
+    n: int
+    k: int
+    group_size: int
+    groups: int
+    scale_type: int
+    signed_codes: bool
+    subscale_type: int
+    scale_span: int
+    scales_divide: bool
+    # These are addresses, and 0 for an array that is absent.
+    codes: int
+    scales: int
+    zeros: int
+    float_zeros: int
+    offsets: int
+    table: int
+    group_index: int
+    subscales: int
+    suboffsets: int
+
 class Matrix:
-    def arrays(self) -> tuple[Format, list[int]]: ...
+    def __init__(self, arrays: Arrays, /) -> None: ...
+    def arrays(self) -> Arrays: ...
     def dequantize(self, to: View, /) -> None: ...
     def slice_n(self, begin: int, end: int, /) -> Matrix: ...
     def slice_k(self, begin: int, end: int, /) -> Matrix: ...
 
-def make_matrix(format: Format, addresses: Sequence[int], /) -> Matrix: ...
 def join(parts: Sequence[Matrix], /) -> Matrix: ...
 def quantize(
     weights: View, group_size: int, scale_type: int, zero_points: bool, search_scales: bool, importance: View, /
 ) -> Matrix: ...
+
+class Entry:
+    kind: int
+    name: str
+    format: str
+    shape: list[int]
+    group_size: int
+    bytes: int
+    has_bias: bool
+    problem: str
+    data: int
 
 class Checkpoint:
     def __init__(self, path: str | PathLike[str], /) -> None: ...
@@ -46,8 +70,14 @@ class Checkpoint:
 class Device:
     def __init__(self, name: str, /) -> None: ...
 
+class Gate:
+    def __init__(self, rows: int, activation: int, limit: float, sharpness: float) -> None: ...
+
 class Packed:
-    def describe(self) -> tuple[int, int, int, int, bool]: ...
+    experts: int
+    n: int
+    k: int
+    outputs: int
     def descriptor(self) -> bytes: ...
     def expert(self, index: int, /) -> Packed: ...
     def unpack(self, stream: int, /) -> Matrix: ...
@@ -56,9 +86,34 @@ class Packed:
 def packed_bytes(experts: Sequence[Matrix], device: Device, /) -> int: ...
 def pack(experts: Sequence[Matrix], device: Device, blob: Memory, stream: int, gate: Gate | None, /) -> Packed: ...
 def attach(device: Device, descriptor: bytes, blob: Memory, /) -> Packed: ...
-def scratch_bytes(w: Packed, rows: int, /) -> int: ...
-def matmul(x: View, w: Packed, y: View, options: Options, /) -> None: ...
-def routed_scratch_bytes(products: Sequence[Packed], tokens: int, choices: int, /) -> int: ...
+def matmul(
+    x: View,
+    w: Packed,
+    y: View,
+    alpha: float,
+    beta: float,
+    c: View | None,
+    bias: View | None,
+    stream: int,
+    allocator: Allocator,
+    batch_invariant: bool,
+    threads: int,
+    activations: int,
+    blob_unchanged: bool,
+) -> None: ...
 def multiply_routed(
-    x: View, products: Sequence[Packed], biases: Sequence[View | None], routing: Routing, y: View, options: Options, /
+    x: View,
+    products: Sequence[Packed],
+    biases: Sequence[View | None],
+    y: View,
+    tokens: int,
+    choices: int,
+    ids: int,
+    weights: int,
+    stream: int,
+    allocator: Allocator,
+    batch_invariant: bool,
+    threads: int,
+    activations: int,
+    blob_unchanged: bool,
 ) -> None: ...

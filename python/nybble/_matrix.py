@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -43,6 +43,7 @@ class Arrays:
     signed_codes: bool = False
 
 
+_SETTINGS = ("group_size", "signed_codes", "scale_span", "scales_divide")
 _SCALE_TYPES = {"float32": DTYPES["float32"], "float16": DTYPES["float16"], "uint16": DTYPES["bfloat16"]}
 
 
@@ -50,10 +51,10 @@ def _name_of(code: int, codes: dict[str, int]) -> Any:
     return next(name for name, value in codes.items() if value == code)
 
 
-def _layouts(format: _core.Format) -> dict[str, tuple[tuple[int, ...], str]]:
-    """The shape and type of each array, in the order of the extension's addresses."""
-    n, k, _, groups, scale_type, _, _, span, _ = format
-    scales = (n, -(-groups // span) if span > 0 else 1), _name_of(scale_type, _SCALE_TYPES)
+def _layouts(fields: _core.Arrays) -> dict[str, tuple[tuple[int, ...], str]]:
+    """The shape and type of each array."""
+    n, k, groups, span = fields.n, fields.k, fields.groups, fields.scale_span
+    scales = (n, -(-groups // span) if span > 0 else 1), _name_of(fields.scale_type, _SCALE_TYPES)
     return {
         "codes": ((n, (k + 1) // 2), "uint8"),
         "scales": scales,
@@ -77,26 +78,23 @@ def _make(arrays: Arrays) -> _core.Matrix:
     by_group = arrays.scales if arrays.subscales is None else arrays.subscales
     if np.ndim(arrays.codes) != 2 or np.ndim(by_group) != 2:
         raise ValueError("codes and scales must have two dimensions, with a row for each output")
-    format = (
-        len(arrays.codes),
-        arrays.k,
-        arrays.group_size,
-        by_group.shape[1],
-        choose("the type of the scales", str(arrays.scales.dtype), _SCALE_TYPES),
-        arrays.signed_codes,
-        choose("subscale_type", arrays.subscale_type, SUBSCALE_TYPES),
-        arrays.scale_span,
-        arrays.scales_divide,
-    )
-    dense: list[NDArray[Any] | None] = []
-    for name, (shape, dtype) in _layouts(format).items():
-        array = getattr(arrays, name)
-        if array is not None and (array.shape, str(array.dtype)) != (shape, dtype):
+    fields = _core.Arrays()
+    fields.n, fields.k, fields.groups = len(arrays.codes), arrays.k, by_group.shape[1]
+    fields.scale_type = choose("the type of the scales", str(arrays.scales.dtype), _SCALE_TYPES)
+    fields.subscale_type = choose("subscale_type", arrays.subscale_type, SUBSCALE_TYPES)
+    for name in _SETTINGS:
+        setattr(fields, name, getattr(arrays, name))
+    alive = []
+    for name, (shape, dtype) in _layouts(fields).items():
+        if (array := getattr(arrays, name)) is None:
+            continue
+        if (array.shape, str(array.dtype)) != (shape, dtype):
             raise ValueError(f"{name} is {array.dtype} {array.shape}; it must be {dtype} {shape}")
-        if array is not None and math.prod(shape) == 0:
+        if math.prod(shape) == 0:
             raise ValueError(f"{name} is empty")
-        dense.append(None if array is None else np.ascontiguousarray(array))
-    return _core.make_matrix(format, [0 if array is None else array.ctypes.data for array in dense])
+        alive.append(np.ascontiguousarray(array))
+        setattr(fields, name, alive[-1].ctypes.data)
+    return _core.Matrix(fields)
 
 
 class QuantizedMatrix:
@@ -108,7 +106,8 @@ class QuantizedMatrix:
                 f"the source is a {type(source).__name__}; it must be Arrays. For dense weights, use quantize()"
             )
         self._handle = _make(source) if isinstance(source, Arrays) else source
-        self._n, self._k = self._handle.arrays()[0][:2]
+        fields = self._handle.arrays()
+        self._n, self._k = fields.n, fields.k
 
     @property
     def n(self) -> int:
@@ -126,21 +125,12 @@ class QuantizedMatrix:
 
     def arrays(self) -> Arrays:
         """A copy."""
-        format, addresses = self._handle.arrays()
-        _, k, group_size, _, _, signed_codes, subscale_type, scale_span, scales_divide = format
-        found: dict[str, Any] = {
-            name: copy_from(address, *layout)
-            for (name, layout), address in zip(_layouts(format).items(), addresses, strict=True)
-            if address != 0
-        }
-        return replace(
-            Arrays(k, **found),
-            group_size=group_size,
-            signed_codes=signed_codes,
-            subscale_type=_name_of(subscale_type, SUBSCALE_TYPES),
-            scale_span=scale_span,
-            scales_divide=scales_divide,
-        )
+        fields = self._handle.arrays()
+        found: dict[str, Any] = {name: getattr(fields, name) for name in _SETTINGS}
+        for name, layout in _layouts(fields).items():
+            if address := getattr(fields, name):
+                found[name] = copy_from(address, *layout)
+        return Arrays(self.k, subscale_type=_name_of(fields.subscale_type, SUBSCALE_TYPES), **found)
 
     def dequantize(self, dtype: Any = np.float32) -> Any:
         """The weights, [n, k]: a tensor for one of torch's types, and otherwise a NumPy array."""

@@ -30,7 +30,7 @@ class Gate:
 def _gate_fields(gate: Gate) -> _core.Gate:
     rows = choose("the gate's rows", gate.rows, {"halves": 1, "interleaved": 2})
     activations = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "clamped_swiglu": 4}
-    return rows, choose("the gate's activation", gate.activation, activations), gate.limit, gate.sharpness
+    return _core.Gate(rows, choose("the gate's activation", gate.activation, activations), gate.limit, gate.sharpness)
 
 
 def device_index(device: str | torch.device) -> int:
@@ -59,7 +59,7 @@ class PackedMatrix:
         self._device = device
         self._blob = blob
         self._unchanged = unchanged  # by any work that may still be running
-        self._experts, self._n, self._k, self._outputs, self._has_group_index = handle.describe()
+        self._experts, self._n, self._k, self._outputs = handle.experts, handle.n, handle.k, handle.outputs
 
     @property
     def n(self) -> int:

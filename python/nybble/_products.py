@@ -7,14 +7,12 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias
 
 from nybble import _core
-from nybble._frameworks import CPU, DTYPES, Array, Framework, SameArray, choose, dtype_name, framework_of
+from nybble._frameworks import CPU, Array, Framework, SameArray, choose, dtype_name, framework_of
 from nybble._packed import PackedMatrix
 
 Activations: TypeAlias = Literal["int16", "int8", "f32"]
 
 _ACTIVATIONS = {"int16": 0, "int8": 1, "f32": 2}
-_F32 = DTYPES["float32"]
-_NO_SCRATCH = (0, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +29,12 @@ def _require_packed(w: Any) -> None:
         raise TypeError(f"the matrix is a {type(w).__name__}; it must be a PackedMatrix, as from pack()")
 
 
-def _scratch(framework: Framework, like: Any, size: int, alive: list[Any]) -> _core.Memory:
-    alive.append(framework.empty(like, (size,), "uint8"))
-    return framework.address(alive[-1]), size
+def _allocator(framework: Framework, like: Any, alive: list[Any]) -> _core.Allocator:
+    def allocate(size: int) -> int:
+        alive.append(framework.empty(like, (size,), "uint8"))
+        return framework.address(alive[-1])
+
+    return allocate
 
 
 def matmul(
@@ -57,24 +58,21 @@ def matmul(
     alive: list[Any] = []
     x_view = framework.view("x", x, device, alive)
     y: Any = framework.empty(x, (*x.shape[:-1], w._outputs), dtype) if out is None else out
-    address, x_type, rows, columns, row_stride = x_view
-    # Allocating takes as long as launching, and only an x that the kernels cannot copy needs it.
-    gathers = x_type == _F32 or w._has_group_index or (address | 2 * columns | 2 * row_stride) % 16 != 0
-    options = (
-        alpha,
-        beta,
-        None if c is None else framework.view("c", c, device, alive),
-        None if bias is None else framework.view("the bias", bias, device, alive),
-        framework.stream(device),
-        _scratch(framework, x, _core.scratch_bytes(w._handle, rows), alive)
-        if gathers and device != CPU
-        else _NO_SCRATCH,
-        batch_invariant,
-        framework.threads() if device == CPU else 0,
-        choose("activations", activations, _ACTIVATIONS),
-        w._unchanged,
+    _core.matmul(
+        x_view,
+        w._handle,
+        framework.view("the result", y, device, None),
+        alpha=alpha,
+        beta=beta,
+        c=None if c is None else framework.view("c", c, device, alive),
+        bias=None if bias is None else framework.view("the bias", bias, device, alive),
+        stream=framework.stream(device),
+        allocator=_allocator(framework, x, alive),
+        batch_invariant=batch_invariant,
+        threads=framework.threads() if device == CPU else 0,
+        activations=choose("activations", activations, _ACTIVATIONS),
+        blob_unchanged=w._unchanged,
     )
-    _core.matmul(x_view, w._handle, framework.view("the result", y, device, None), options)
     return y  # type: ignore[no-any-return]
 
 
@@ -108,30 +106,22 @@ def _multiply_routed(
         if weights.shape != ids.shape:
             raise ValueError(f"weights is {tuple(weights.shape)} and ids {tuple(ids.shape)}; they must agree")
     y = framework.empty(x, (*(ids.shape if weights is None else ids.shape[:-1]), products[-1].outputs), dtype)
-    tokens, choices = math.prod(ids.shape[:-1]), ids.shape[-1]
-    handles = [w._handle for w in products]
-    scratch = _scratch(framework, x, _core.routed_scratch_bytes(handles, tokens, choices), alive)
-    activations_code = choose("activations", activations, _ACTIVATIONS)
-    if tokens > 0:
-        _core.multiply_routed(
-            x_view,
-            handles,
-            [None if bias is None else framework.view("the bias", bias, device, alive) for bias in biases],
-            (tokens, choices, framework.address(ids), 0 if weights is None else framework.address(weights)),
-            framework.view("the result", y, device, None),
-            (
-                1,
-                0,
-                None,
-                None,
-                framework.stream(device),
-                scratch,
-                batch_invariant,
-                framework.threads(),
-                activations_code,
-                products[0]._unchanged and products[-1]._unchanged,
-            ),
-        )
+    _core.multiply_routed(
+        x_view,
+        [w._handle for w in products],
+        [None if bias is None else framework.view("the bias", bias, device, alive) for bias in biases],
+        framework.view("the result", y, device, None),
+        tokens=math.prod(ids.shape[:-1]),
+        choices=ids.shape[-1],
+        ids=framework.address(ids),
+        weights=0 if weights is None else framework.address(weights),
+        stream=framework.stream(device),
+        allocator=_allocator(framework, x, alive),
+        batch_invariant=batch_invariant,
+        threads=framework.threads(),
+        activations=choose("activations", activations, _ACTIVATIONS),
+        blob_unchanged=all(w._unchanged for w in products),
+    )
     return y
 
 

@@ -62,6 +62,17 @@ nybble_status nybble_scratch_bytes(const nybble_packed* w, int64_t max_m, const 
   });
 }
 
+nybble_status nybble_call_scratch_bytes(const nybble_view* x, const nybble_packed* w, const nybble_view* y,
+                                        const nybble_matmul_options* options, size_t* bytes) {
+  return guarded([&] {
+    const PackedMatrix& matrix = lone_matrix_of(w);
+    const Call call = read_call(x, matrix, y, options);
+    const bool uses_any =
+        !call.x.empty() && matrix.device->would_use_scratch(call.x, matrix, call.epilogue, call.options);
+    *not_null("bytes", bytes) = uses_any ? matrix.device->scratch_bytes(matrix, call.x.rows, call.options) : 0;
+  });
+}
+
 nybble_status nybble_reference_matmul(const nybble_view* x, const nybble_matrix* w, const nybble_view* y,
                                       const nybble_matmul_options* options) {
   return guarded([&] {

@@ -61,6 +61,11 @@ class Device {
   virtual void matmul(const View& x, const PackedMatrix& w, const Epilogue& epilogue,
                       const MatmulOptions& options) const = 0;
   virtual size_t scratch_bytes(const PackedMatrix& w, int64_t max_m, const MatmulOptions& options) const = 0;
+  // If it had that much.
+  virtual bool would_use_scratch(const View& /*x*/, const PackedMatrix& /*w*/, const Epilogue& /*epilogue*/,
+                                 MatmulOptions /*options*/) const {
+    return false;
+  }
 
   // Before any micro-batch of a call writes y.
   virtual void check_routed(const RoutedCall& /*call*/, const MatmulOptions& /*options*/) const {}

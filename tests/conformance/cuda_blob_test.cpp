@@ -91,6 +91,39 @@ TEST_P(CudaBlobs, OfExpertsAreReadInStreamOrder) {
   }
 }
 
+// A router's kernel may let the next one start before it has written its choices.
+TEST_P(CudaBlobs, IdsAndWeightsOfExpertsAreReadInStreamOrder) {
+  constexpr int64_t choices = 4;
+  constexpr int64_t experts = 8;
+  const Stack gate_up(target(), {{.n = 256, .k = 1024}, experts, Gate{}}, 1);
+  const Stack down(target(), {{.n = 1024, .k = 128}, experts}, 2);
+  const ExpertLayer layer{gate_up.packed(), down.packed()};
+  const Stream stream = side_stream(device());
+  for (const int64_t tokens : {1, 8, 200}) {
+    const DeviceArray x(device(), gaussian(DType::bf16, tokens, 1024, 3));
+    const DeviceArray y(device(), DType::bf16, tokens, 1024);
+    const DeviceArray wanted(device(), DType::bf16, tokens, 1024);
+    const Buffer scratch(device(), expert_block_scratch_bytes(layer, tokens, choices));
+    const MatmulOptions options{.stream = stream.get(), .scratch = {scratch.data(), scratch.bytes()}};
+    const DeviceRouting next(device(), random_routing(tokens, choices, experts, Spread::uniform, 5));
+    for (const auto array : {&Routing::ids, &Routing::weights}) {
+      const DeviceRouting routes(device(), random_routing(tokens, choices, experts, Spread::uniform, 4));
+      Routing mixed = routes.get();
+      mixed.*array = next.get().*array;
+      expert_block(x.view(), layer, mixed, wanted.view(), options);
+      expert_block(x.view(), layer, routes.get(), y.view(), options);  // leaves the old ones in the caches
+      ASSERT_FALSE(same_bits(y.read(stream.get()), wanted.read(stream.get())));
+      const size_t offset = array == &Routing::ids ? mixed.ids_offset : mixed.weights_offset;
+      const auto start = [&](const Routing& of) {
+        return static_cast<std::byte*>(const_cast<void*>(of.*array)) + offset;
+      };
+      check(copy_late(start(routes.get()), start(mixed), tokens * choices * 4, stream.get()));
+      expert_block(x.view(), layer, routes.get(), y.view(), options);
+      EXPECT_TRUE(same_bits(y.read(stream.get()), wanted.read(stream.get()))) << tokens << " tokens";
+    }
+  }
+}
+
 // This also shows that the tests above can fail. A sanitizer runs one kernel at a time, and so would hide it.
 TEST_P(CudaBlobsLarge, AreReadEarlyOnceDeclaredUnchanged) {
   const bool overlaps = target().kernel == "hopper" || target().kernel == "blackwell";

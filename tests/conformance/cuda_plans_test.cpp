@@ -225,6 +225,15 @@ TEST_P(CudaPlans, AreShownForTheTypeOfY) {
   EXPECT_EQ(plan_for(DType::bf16), "fallback");
 }
 
+TEST_P(CudaPlans, AskForScratchOnlyWhereTheyPrepareX) {
+  for (const bool act_order : {false, true}) {
+    const PackedMatrix w = target().pack(random_matrix({.n = 4096, .k = 1024, .act_order = act_order}, 1));
+    const DeviceArray x(device(), DType::bf16, 100, w.k());
+    const DeviceArray y(device(), DType::bf16, 100, w.n());
+    EXPECT_EQ(call_scratch_bytes(x.view(), w, y.view()), act_order ? scratch_bytes(w, 100) : 0);
+  }
+}
+
 // Scratch of any size and alignment is used as far as it goes, and no further.
 TEST_P(CudaPlans, PrepareXInWhateverScratchThereIs) {
   const QuantizedMatrix matrix = random_matrix({.n = 64, .k = 8200, .act_order = true}, 6);

@@ -120,6 +120,13 @@ class CudaDevice final : public Device {
     return gpu_.arch == Arch::fallback ? 0 : cuda::scratch_bytes(Layout(w.descriptor.stored), max_m);
   }
 
+  bool would_use_scratch(const View& x, const PackedMatrix& w, const Epilogue& epilogue,
+                         MatmulOptions options) const override {
+    const Weights weights = weights_of(w);
+    options.scratch.bytes = SIZE_MAX;
+    return !is_copyable(x, weights) && plan_for(make_problem(x, weights, epilogue, options), w).prepares_x();
+  }
+
   void check_routed(const RoutedCall& call, const MatmulOptions& options) const override {
     const CurrentDevice current(index_);
     require_on_device("x", call.x.data, options.stream);

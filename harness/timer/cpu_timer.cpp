@@ -3,12 +3,12 @@
 
 #include <cstring>
 
-#include "bench/timer.hpp"
 #include "harness/device_array.hpp"
 #include "harness/plain_read.hpp"
+#include "harness/timer/timer.hpp"
 #include "harness/timing.hpp"
 
-namespace nybble::cli {
+namespace nybble::harness {
 namespace {
 
 constexpr double target_seconds = 0.2;
@@ -37,16 +37,16 @@ class CpuTimer final : public Timer {
     work.call();
     if (work.output) {
       const Memory output = memory_of(*work.output);
-      std::memset(address_of(output), static_cast<int>(harness::poison), output.bytes);
+      std::memset(address_of(output), static_cast<int>(poison), output.bytes);
     }
 
     std::vector<double> samples;
     double elapsed = 0;
     while (samples.size() < min_calls || (elapsed < target_seconds && samples.size() < max_calls)) {
-      samples.push_back(harness::host_seconds(work.call));
+      samples.push_back(host_seconds(work.call));
       elapsed += samples.back();
     }
-    return {harness::median(samples)};
+    return {median(samples)};
   }
 };
 
@@ -54,4 +54,4 @@ class CpuTimer final : public Timer {
 
 std::unique_ptr<Timer> make_cpu_timer() { return std::make_unique<CpuTimer>(); }
 
-}  // namespace nybble::cli
+}  // namespace nybble::harness

@@ -1,4 +1,4 @@
-#include "bench/cublas.hpp"
+#include "harness/timer/cublas.hpp"
 
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
@@ -6,7 +6,7 @@
 
 #include "error.hpp"
 
-namespace nybble::cli {
+namespace nybble::harness {
 namespace {
 
 // From cublas_api.h, which comes with cuBLAS and so may be missing.
@@ -71,4 +71,4 @@ std::unique_ptr<DenseProduct> load_cublas(const Device& device, void* stream) {
   return library == nullptr ? nullptr : std::make_unique<Cublas>(library, device, stream);
 }
 
-}  // namespace nybble::cli
+}  // namespace nybble::harness

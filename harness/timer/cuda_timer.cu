@@ -8,12 +8,12 @@
 #include <string>
 #include <type_traits>
 
-#include "bench/cublas.hpp"
-#include "bench/timer.hpp"
 #include "harness/device_array.hpp"
+#include "harness/timer/cublas.hpp"
+#include "harness/timer/timer.hpp"
 #include "harness/timing.hpp"
 
-namespace nybble::cli {
+namespace nybble::harness {
 namespace {
 
 constexpr int64_t calls_to_hide_graph_launch = 48;
@@ -23,13 +23,13 @@ constexpr double timed_seconds = 20e-3;
 constexpr int64_t min_replays = 5;
 constexpr int64_t max_replays = 50;
 
-constexpr int block_threads = 256;
+constexpr int cta_threads = 256;
 constexpr int loads_per_thread = 8;
 constexpr int spacer_values = 4096;  // one token's activations
 
 // The limit: read the bytes and do nothing with them. Like the library's kernels, it starts on its weights while its
 // predecessor still runs.
-__global__ void __launch_bounds__(block_threads)
+__global__ void __launch_bounds__(cta_threads)
     read_words(const uint4* __restrict__ words, size_t count, uint32_t* sink) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -37,14 +37,14 @@ __global__ void __launch_bounds__(block_threads)
   uint4 loaded[loads_per_thread];
 #pragma unroll
   for (int i = 0; i < loads_per_thread; ++i) {
-    const size_t at = (size_t{blockIdx.x} * loads_per_thread + i) * block_threads + threadIdx.x;
+    const size_t at = (size_t{blockIdx.x} * loads_per_thread + i) * cta_threads + threadIdx.x;
     loaded[i] = at < count ? __ldcs(words + at) : uint4{};
   }
   uint32_t seen = 0;
 #pragma unroll
   for (const uint4& word : loaded) seen ^= word.x ^ word.y ^ word.z ^ word.w;
 
-  // The last block keeps the calls in order. The other test hardly ever holds, but makes every load necessary.
+  // The last CTA keeps the calls in order. The other test hardly ever holds, but makes every load necessary.
   if (blockIdx.x == gridDim.x - 1 || seen == 0x9e3779b9U) {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -53,9 +53,9 @@ __global__ void __launch_bounds__(block_threads)
   }
 }
 
-// Stands for the norm or activation between two products of a model, which knows nothing of overlapping launches.
+// Stands for the norm or activation between two products of a model, which knows nothing of PDL.
 __global__ void spacer(float* values) {
-  float& value = values[blockIdx.x * block_threads + threadIdx.x];
+  float& value = values[blockIdx.x * cta_threads + threadIdx.x];
   value = 0.5F * value + 1;
 }
 
@@ -119,15 +119,15 @@ class CudaTimer final : public Timer {
   }
 
   void plain_read(const Memory& memory, bool overlap_launches) override {
-    constexpr size_t words_per_block = block_threads * loads_per_thread;
+    constexpr size_t words_per_cta = cta_threads * loads_per_thread;
     const size_t words = (memory.bytes + sizeof(uint4) - 1) / sizeof(uint4);
     cudaLaunchAttribute overlap{};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
 
     cudaLaunchConfig_t config{};
-    config.gridDim = dim3(static_cast<unsigned>((words + words_per_block - 1) / words_per_block));
-    config.blockDim = dim3(block_threads);
+    config.gridDim = dim3(static_cast<unsigned>((words + words_per_cta - 1) / words_per_cta));
+    config.blockDim = dim3(cta_threads);
     config.stream = stream_.get();
     config.attrs = &overlap;
     config.numAttrs = overlap_launches && read_can_overlap_ ? 1 : 0;
@@ -153,20 +153,22 @@ class CudaTimer final : public Timer {
     };
 
     // The first replay also uploads the graph.
-    const double rough_seconds = rounds(2)[works.size()];
-    rounds(times_within(warm_up_seconds, rough_seconds, 0, max_replays));
+    const std::optional<int64_t> given = works.front().rotations;
+    const double rough_seconds = rounds(given ? 1 : 2).end()[-std::ssize(works)];
+    if (!given) rounds(times_within(warm_up_seconds, rough_seconds, 0, max_replays));
     for (const TimedWork& work : works) {
       if (!work.output) continue;
       const Memory output = memory_of(*work.output);
-      check(cudaMemsetAsync(address_of(output), static_cast<int>(harness::poison), output.bytes, stream_.get()),
+      check(cudaMemsetAsync(address_of(output), static_cast<int>(poison), output.bytes, stream_.get()),
             "poisoning the output");
     }
-    const std::vector<double> all = rounds(times_within(timed_seconds, rough_seconds, min_replays, max_replays));
+    const std::vector<double> all =
+        rounds(given.value_or(times_within(timed_seconds, rough_seconds, min_replays, max_replays)));
     std::vector<double> seconds;
     for (size_t work = 0; work < works.size(); ++work) {
       std::vector<double> own;
       for (size_t turn = work; turn < all.size(); turn += works.size()) own.push_back(all[turn]);
-      seconds.push_back(harness::median(own) / static_cast<double>(calls[work]));
+      seconds.push_back(median(own) / static_cast<double>(calls[work]));
     }
     return seconds;
   }
@@ -175,12 +177,13 @@ class CudaTimer final : public Timer {
   void start_call(const TimedWork& work) {
     work.call();
     if (work.launch != Launch::spaced) return;
-    spacer<<<spacer_values / block_threads, block_threads, 0, stream_.get()>>>(spacer_values_.get());
+    spacer<<<spacer_values / cta_threads, cta_threads, 0, stream_.get()>>>(spacer_values_.get());
     check(cudaGetLastError(), "launching the spacer");
   }
 
   // Whole rotations, so that each replay goes on where the last one ended. Slow calls make do with one.
   int64_t calls_per_graph(const TimedWork& work) {
+    if (work.rotations) return work.copies;
     const double call_seconds = time_each(2, [&] { start_call(work); }).back();
     const int64_t wanted = std::max<int64_t>(2, (calls_to_hide_graph_launch + work.copies - 1) / work.copies);
     return work.copies * times_within(long_replay_seconds, call_seconds * static_cast<double>(work.copies), 1, wanted);
@@ -242,4 +245,4 @@ class CudaTimer final : public Timer {
 
 std::unique_ptr<Timer> make_cuda_timer(const Device& device) { return std::make_unique<CudaTimer>(device); }
 
-}  // namespace nybble::cli
+}  // namespace nybble::harness

@@ -4,9 +4,9 @@
 
 #include <vector>
 
-#include "bench/timer.hpp"
+#include "harness/timer/timer.hpp"
 
-namespace nybble::cli {
+namespace nybble::harness {
 
 // Copies of a packed matrix, used in turn. A model's weights come from memory, but one 4-bit matrix often fits in a
 // cache, and reusing it would measure that.
@@ -14,8 +14,15 @@ class Rotation {
  public:
   static constexpr size_t target_bytes = 600'000'000;
 
+  // A tiny matrix would need a huge graph to reach the bytes.
+  struct Extent {
+    size_t bytes;
+    size_t max_copies;
+  };
+  static constexpr Extent usual{target_bytes, 512};
+
   // `weight_bytes` of each copy can be read, even where the blob is smaller.
-  Rotation(const PackedMatrix& w, size_t weight_bytes, Timer& timer);
+  Rotation(const PackedMatrix& w, size_t weight_bytes, Timer& timer, Extent extent = usual);
 
   int64_t size() const { return std::ssize(copies_); }
   const PackedMatrix& next() { return copies_[turn_++ % copies_.size()]; }
@@ -45,4 +52,4 @@ class DenseRotation {
   int64_t turn_ = 0;
 };
 
-}  // namespace nybble::cli
+}  // namespace nybble::harness

@@ -1,9 +1,9 @@
 // OpenCL 1.2 has no graphs, so the time of a short call is the host's cost of launching it.
-#include "bench/timer.hpp"
 #include "harness/device_array.hpp"
 #include "harness/opencl_queue.hpp"
+#include "harness/timer/timer.hpp"
 
-namespace nybble::cli {
+namespace nybble::harness {
 namespace {
 
 class OpenClTimer final : public Timer {
@@ -24,7 +24,7 @@ class OpenClTimer final : public Timer {
     const TimedWork& work = works.at(0);
     if (work.output) {
       const Memory output = memory_of(*work.output);
-      const Buffer poison = harness::poisoned_buffer(device_, output.bytes);
+      const Buffer poison = poisoned_buffer(device_, output.bytes);
       queue_.copy(output, {poison.data(), poison.bytes()});
       queue_.wait();
     }
@@ -33,11 +33,11 @@ class OpenClTimer final : public Timer {
 
  private:
   Device device_;
-  harness::OpenClQueue queue_;
+  OpenClQueue queue_;
 };
 
 }  // namespace
 
 std::unique_ptr<Timer> make_opencl_timer(const Device& device) { return std::make_unique<OpenClTimer>(device); }
 
-}  // namespace nybble::cli
+}  // namespace nybble::harness

@@ -1,10 +1,10 @@
-#include "bench/rotation.hpp"
+#include "harness/timer/rotation.hpp"
 
 #include <nybble/unstable.hpp>
 
 #include <algorithm>
 
-namespace nybble::cli {
+namespace nybble::harness {
 namespace {
 
 size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
@@ -18,17 +18,16 @@ size_t copy_stride(const PackedMatrix& w, size_t weight_bytes) {
   return aligned(std::max(w.blob().bytes, weight_bytes));
 }
 
-// A tiny matrix would need a huge graph to reach the target, and one that is mostly padding a huge allocation.
-size_t count_copies(size_t weight_bytes, size_t stride) {
-  constexpr size_t max_copies = 512;
-  return std::min(
-      {ceil_div(Rotation::target_bytes, weight_bytes), max_copies, ceil_div(2 * Rotation::target_bytes, stride)});
+// A matrix that is mostly padding would need a huge allocation to reach the bytes.
+size_t count_copies(size_t weight_bytes, size_t stride, Rotation::Extent extent) {
+  return std::min({ceil_div(extent.bytes, weight_bytes), extent.max_copies, ceil_div(2 * extent.bytes, stride)});
 }
 
 }  // namespace
 
-Rotation::Rotation(const PackedMatrix& w, size_t weight_bytes, Timer& timer)
-    : memory_(w.device(), count_copies(weight_bytes, copy_stride(w, weight_bytes)) * copy_stride(w, weight_bytes)) {
+Rotation::Rotation(const PackedMatrix& w, size_t weight_bytes, Timer& timer, Extent extent)
+    : memory_(w.device(),
+              count_copies(weight_bytes, copy_stride(w, weight_bytes), extent) * copy_stride(w, weight_bytes)) {
   const Memory blob = w.blob();
   for (size_t offset = 0; offset < memory_.bytes(); offset += copy_stride(w, weight_bytes)) {
     const Memory copy{memory_.data(), blob.bytes, offset};
@@ -45,7 +44,7 @@ void Rotation::force(const std::string& plan) {
 DenseRotation::DenseRotation(const PackedMatrix& w, DType dtype, Timer& timer)
     : first_{nullptr, dtype, w.n(), w.k()},
       stride_(aligned(w.n() * w.k() * size_of(dtype))),
-      copies_(static_cast<int64_t>(count_copies(stride_, stride_))),
+      copies_(static_cast<int64_t>(count_copies(stride_, stride_, Rotation::usual))),
       memory_(w.device(), copies_ * stride_) {
   first_.data = memory_.data();
   for (int64_t copy = 0; copy < copies_; ++copy) w.dequantize(next(), timer.stream());
@@ -58,4 +57,4 @@ View DenseRotation::next() {
   return copy;
 }
 
-}  // namespace nybble::cli
+}  // namespace nybble::harness

@@ -3,11 +3,11 @@
 
 #include <memory>
 
-#include "bench/timer.hpp"
+#include "harness/timer/timer.hpp"
 
-namespace nybble::cli {
+namespace nybble::harness {
 
 // Works on the current device and the given stream. Null where cuBLAS is not installed.
 std::unique_ptr<DenseProduct> load_cublas(const Device& device, void* stream);
 
-}  // namespace nybble::cli
+}  // namespace nybble::harness

@@ -1,17 +1,30 @@
-// All that benchmarking needs to know about a backend. `nybble bench` takes every figure through it.
+// All that benchmarking needs to know about a backend. `nybble bench` and `sweep_plans` take every figure through it.
 #pragma once
 
 #include <nybble/packed.hpp>
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
 
-#include "bench/settings.hpp"
+namespace nybble::harness {
 
-namespace nybble::cli {
+// How calls follow each other on a GPU.
+enum class Launch {
+  chain,      // back to back, each free to start while the last one drains
+  spaced,     // with a small elementwise kernel after each, whose time is included
+  serial,     // back to back, without PDL
+  rewritable  // as chain, but the weights are not declared unchanged
+};
+
+inline constexpr std::array launches{Launch::chain, Launch::spaced, Launch::serial, Launch::rewritable};
+
+constexpr const char* name_of(Launch launch) {
+  return std::array{"chain", "spaced", "serial", "rewritable"}.at(static_cast<size_t>(launch));
+}
 
 struct TimedWork {
   std::function<void()> call;  // starts one call on the timer's stream, on the next copy of the weights
@@ -19,6 +32,8 @@ struct TimedWork {
   Launch launch = Launch::chain;
   // Dense. It is filled with NaN after the warm-up, so that what it holds in the end came from a timed call.
   std::optional<View> output = {};
+  // On CUDA, for sweeps of many plans: times only this many rotations, after one to warm up.
+  std::optional<int64_t> rotations = {};
 };
 
 // A vendor's product with weights that are not quantized. All three views are dense and of one type.
@@ -49,6 +64,8 @@ class Timer {
   virtual std::vector<double> seconds_per_call(const std::vector<TimedWork>& works) = 0;
 };
 
+std::unique_ptr<Timer> make_timer(const Device& device);
+
 std::unique_ptr<Timer> make_cpu_timer();
 std::unique_ptr<Timer> make_cuda_timer(const Device& device);
 std::unique_ptr<Timer> make_opencl_timer(const Device& device);
@@ -60,4 +77,4 @@ inline Memory memory_of(const View& dense) {
 // Where memory is a pointer, as it is not on OpenCL.
 inline std::byte* address_of(const Memory& memory) { return static_cast<std::byte*>(memory.data) + memory.offset; }
 
-}  // namespace nybble::cli
+}  // namespace nybble::harness
