@@ -9,6 +9,7 @@
 #include <cinttypes>
 #include <fstream>
 #include <map>
+#include <optional>
 
 #include "benchmarks/rate_fit.hpp"
 #include "core/error.hpp"

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "cuda/plan/gemm_model.hpp"
@@ -73,32 +74,35 @@ inline double ranking_loss(std::span<const Cell> cells, const Gpu& gpu, const Ra
   return loss / static_cast<double>(cells.size());
 }
 
-// Coordinate descent by factors. Leaving the start has a price, so a rate that the timings say little about stays.
+// Greedy coordinate descent: each move multiplies the one rate that gains most. Leaving the start has a price, so a
+// rate that the timings say little about stays.
 inline Rates fit_rates(std::span<const Cell> cells, const Gpu& gpu, Rates start) {
-  constexpr double price_of_moving = 1e-4;
-  constexpr int sweeps_per_step = 3;
-  Rates rates = start;
-  double loss = ranking_loss(cells, gpu, rates);
-  for (const float step : {1.3F, 1.1F, 1.03F}) {
-    for (int sweep = 0; sweep < sweeps_per_step; ++sweep) {
+  constexpr double price_of_moving = 2e-5;
+  constexpr int moves_per_step = 40;
+  const auto cost = [&](Rates rates) {
+    double distance = 0;
+    for (const Rate& rate : rate_table()) {
+      if (rate.in(start) != 0) distance += std::abs(std::log(rate.in(rates) / rate.in(start)));
+    }
+    return ranking_loss(cells, gpu, rates) + price_of_moving * distance;
+  };
+  Rates best = start;
+  double least = cost(best);
+  for (const float step : {2.0F, 1.3F, 1.1F, 1.03F}) {
+    for (int move = 0; move < moves_per_step; ++move) {
+      const Rates from = best;
+      const double before = least;
       for (const Rate& rate : rate_table()) {
-        const auto price = [&](Rates& of) {
-          return price_of_moving * std::pow(std::log(rate.in(of) / rate.in(start)), 2);
-        };
         for (const float factor : {step, 1 / step}) {
-          Rates trial = rates;
+          Rates trial = from;
           rate.in(trial) *= factor;
-          const double trial_loss = ranking_loss(cells, gpu, trial);
-          if (rate.in(start) != 0 && trial_loss + price(trial) < loss + price(rates)) {
-            rates = trial;
-            loss = trial_loss;
-            break;
-          }
+          if (const double own = cost(trial); own < least) std::tie(best, least) = std::pair(trial, own);
         }
       }
+      if (least == before) break;
     }
   }
-  return rates;
+  return best;
 }
 
 }  // namespace nybble::impl::cuda

@@ -2,9 +2,10 @@
 
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
-#include <library_types.h>
+#include <fmt/core.h>
 
-#include "error.hpp"
+#include <library_types.h>
+#include <stdexcept>
 
 namespace nybble::harness {
 namespace {
@@ -48,14 +49,15 @@ class Cublas final : public DenseProduct {
   template <class Function>
   Function* find(const char* name) const {
     void* function = dlsym(library_, name);
-    if (function == nullptr) fail("this cuBLAS lacks {}; pass --no-cublas", name);
+    if (function == nullptr) throw std::runtime_error(fmt::format("this cuBLAS lacks {}; pass --no-cublas", name));
     return reinterpret_cast<Function*>(function);
   }
 
   template <class Function, class... Arguments>
   void call(const char* name, Arguments... arguments) const {
     if (const int status = find<Function>(name)(arguments...); status != 0) {
-      fail("{} failed with status {}; pass --no-cublas to go on without it", name, status);
+      throw std::runtime_error(
+          fmt::format("{} failed with status {}; pass --no-cublas to go on without it", name, status));
     }
   }
 

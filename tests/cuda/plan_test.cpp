@@ -258,7 +258,7 @@ TEST(CudaPlan, RefusesSettingsThatCannotRun) {
                                      {"hopper block_m=256 stages=4", "shared memory"},
                                      {"hopper split_k=16", "from 1 to 8"},
                                      {"hopper stages=0", "from 1 to"},
-                                     {"ampere split_k=2", "cannot split_k"},
+                                     {"ampere split_k=2", "cannot split K"},
                                      {"fallback split_k=1", "takes none"},
                                      {"hopper k_warps=3", "contradict"},
                                      {"hopper cta_strips=8 k_warps=2", "more warps"},

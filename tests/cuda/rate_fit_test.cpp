@@ -17,7 +17,7 @@ TEST(CudaRates, EachHasARowOfItsOwn) {
 TEST(CudaRates, AreFittedToAnotherGpu) {
   const Rates& start = rates_of(Arch::hopper);
   Rates truth = start;
-  truth.gemv.split_k_clocks *= 6;
+  truth.gemv.split_k_clocks *= 12;
   std::vector<Cell> cells;
   for (const int64_t n : {512, 1024, 4096, 14336}) {
     Cell& cell = cells.emplace_back(Cell{problem_of(n, 4096, 16), {}});
