@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 from nybble import _core
@@ -29,12 +30,9 @@ def _require_packed(w: Any) -> None:
         raise TypeError(f"the matrix is a {type(w).__name__}; it must be a PackedMatrix, as from pack()")
 
 
-def _allocator(framework: Framework, like: Any, alive: list[Any]) -> _core.Allocator:
-    def allocate(size: int) -> int:
-        alive.append(framework.empty(like, (size,), "uint8"))
-        return framework.address(alive[-1])
-
-    return allocate
+def _allocate(framework: Framework, like: Any, alive: list[Any], size: int) -> int:
+    alive.append(framework.empty(like, (size,), "uint8"))
+    return framework.address(alive[-1])
 
 
 def matmul(
@@ -67,7 +65,7 @@ def matmul(
         c=None if c is None else framework.view("c", c, device, alive),
         bias=None if bias is None else framework.view("the bias", bias, device, alive),
         stream=framework.stream(device),
-        allocator=_allocator(framework, x, alive),
+        allocator=partial(_allocate, framework, x, alive),
         batch_invariant=batch_invariant,
         threads=framework.threads() if device == CPU else 0,
         activations=choose("activations", activations, _ACTIVATIONS),
@@ -116,7 +114,7 @@ def _multiply_routed(
         ids=framework.address(ids),
         weights=0 if weights is None else framework.address(weights),
         stream=framework.stream(device),
-        allocator=_allocator(framework, x, alive),
+        allocator=partial(_allocate, framework, x, alive),
         batch_invariant=batch_invariant,
         threads=framework.threads(),
         activations=choose("activations", activations, _ACTIVATIONS),

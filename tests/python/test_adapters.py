@@ -6,6 +6,7 @@ import shutil
 import peft
 import pytest
 import torch
+import transformers
 from model_files import (
     QWEN_MOE,
     awq,
@@ -13,6 +14,7 @@ from model_files import (
     tiny_model,
     write_quantized,
 )
+from packaging.version import Version
 from safetensors.torch import load_file, save_file
 from support import error
 from twins import TOKENS, count, logits
@@ -127,6 +129,10 @@ def test_an_adapter_that_lacks_tensors_is_refused(tmp_path):
         nybble.from_pretrained(folder).load_adapter(tmp_path / "adapter")
 
 
+@pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"),
+    reason="older transformers finds no adapter in a local subfolder",
+)
 def test_an_adapter_may_lie_in_a_subfolder(tmp_path):
     folder, dense = write_quantized(tiny_model("llama"), awq, tmp_path)
     dense.name_or_path = str(folder)

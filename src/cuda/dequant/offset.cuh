@@ -14,8 +14,6 @@ struct OffsetCodec {
   using Word = typename Codes::Word;
   static constexpr Family family = Family::offset;
 
-  __device__ static float level(Word word, int index) { return static_cast<float>(Codes::code(word, index)); }
-
   template <class Operand>
   __device__ static void levels(Word word, uint32_t (&operand)[4]) {
     const auto minus_middle = Codes::template minus_middle<Operand>();

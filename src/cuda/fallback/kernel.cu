@@ -4,8 +4,8 @@
 #include "cuda/common/blob_guard.cuh"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/gather.cuh"
-#include "cuda/dequant/offset.cuh"
 #include "cuda/dequant/table.cuh"
+#include "cuda/dequant/zero_point.cuh"
 #include "cuda/fallback/launch.hpp"
 
 namespace nybble::impl::cuda {
@@ -39,19 +39,22 @@ __device__ void for_each_step(const Weights& w, int tile, int chunk, int lane, c
         const int row = tile * tile_rows + Layout::nibble_row(lane, half);
         affines[half] = load_affine(w, bytes, chunk, step, row);
         const int index = Layout::group_index(slot, row % strip_rows);
-        zeros[half] = layout.has_zeros ? Codes::zero(bytes + layout.zeros_offset, index) : Codes::middle;
+        const int implied = layout.family == Family::offset ? 0 : Codes::middle;
+        zeros[half] = layout.has_zeros ? Codes::zero(bytes + layout.zeros_offset, index) : implied;
       }
       previous_slot = slot;
     }
 
     float weights[8];
+    const auto weigh = [&](const auto& level_of) {
 #pragma unroll
-    for (int nibble = 0; nibble < 8; ++nibble) {
-      const float level = layout.family == Family::table ? TableCodec<Bits>::level(word, nibble, lookups_of(w).table)
-                          : layout.family == Family::offset
-                              ? OffsetCodec<Bits>::level(word, nibble)
-                              : ZeroPointCodec<Bits>::level(word, nibble, zeros[nibble % 2]);
-      weights[nibble] = __fadd_rn(__fmul_rn(affines[nibble % 2].scale, level), affines[nibble % 2].offset);
+      for (int i = 0; i < 8; ++i)
+        weights[i] = __fadd_rn(__fmul_rn(affines[i % 2].scale, level_of(i)), affines[i % 2].offset);
+    };
+    if (layout.family == Family::table) {
+      weigh([&](int i) { return TableCodec<Bits>::level(word, i, lookups_of(w).table); });
+    } else {
+      weigh([&](int i) { return ZeroPointCodec<Bits>::level(word, i, zeros[i % 2]); });
     }
     visit(step, weights);
   }
