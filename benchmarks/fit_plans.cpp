@@ -19,44 +19,63 @@ namespace nybble::impl::cuda {
 namespace {
 
 Layout layout_of(const ForcedPlan& facts, int64_t n, int64_t k) {
-  const auto fact = [&](const char* name) { return facts.settings.at(name); };
+  const auto fact = [&](const char* name) {
+    require(facts.settings.contains(name), "the format lacks {}", name);
+    return facts.settings.at(name);
+  };
   Format format{n, k, fact("group_size"), count_groups(k, fact("group_size")), static_cast<DType>(fact("scale_type"))};
   format.has_zeros = fact("zeros") != 0;
   format.family = fact("table") != 0 ? Family::table : fact("offsets") != 0 ? Family::offset : Family::zero_point;
   format.subscale = static_cast<Subscale>(fact("subscale_type"));
   format.scale_span = fact("scale_span") > 0 ? fact("scale_span") : format.groups;
+  validate(format);
   return Layout(format);
 }
 
 struct Timings {
   void read(const char* path);
+  void add(const std::string& line, const Gpu& own, const ForcedPlan& format);
 
   std::optional<Gpu> gpu;
   std::vector<Cell> cells;
 };
 
+void Timings::add(const std::string& line, const Gpu& own, const ForcedPlan& format) {
+  int64_t n = 0;
+  int64_t k = 0;
+  int64_t m = 0;
+  float microseconds = 0;
+  const int fields = std::sscanf(line.c_str(), "%" SCNd64 ",%" SCNd64 ",%" SCNd64 ",%f", &n, &k, &m, &microseconds);
+  require(fields == 4 && std::min({n, k, m}) > 0 && microseconds > 0 && std::isfinite(microseconds), "it is no timing");
+  const Plan forced = read_forced(parse_forced_plan(line.substr(line.rfind(',') + 1), arch_names));
+  Gpu as_forced = own;
+  as_forced.arch = forced.arch;
+  require(forced.arch >= own.arch && forced.arch != Arch::fallback && gpu.value_or(as_forced) == as_forced,
+          "it is from another GPU or kernel");
+  gpu = as_forced;
+  const Problem problem{layout_of(format, n, k), m, DType::bf16, XAccess::copied, false, 0};
+  if (cells.empty() || cells.back().problem != problem) cells.push_back({problem, {}});
+  cells.back().timings.push_back({make_plan(problem, as_forced, forced), own.clocks(1000 * microseconds)});
+}
+
 void Timings::read(const char* path) {
   std::ifstream file(path);
+  require(file.is_open(), "cannot open {}; the usage is: fit_plans TIMINGS.csv...", path);
   std::array<std::string, 3> head;
   for (std::string& line : head) std::getline(file, line);
-  require(head[0].starts_with("# ") && head[1].starts_with("# "), "{} is not an output of sweep_plans", path);
-  Gpu own = read_gpu(head[0].substr(2));
+  require(head[0].starts_with("# ") && head[1].starts_with("# ") && head[2].starts_with("n,k,m,"),
+          "{} is not an output of sweep_plans", path);
+  const Gpu own = read_gpu(head[0].substr(2));
   const ForcedPlan format = parse_forced_plan(head[1].substr(2), std::array{"format"});
 
-  for (std::string line; std::getline(file, line);) {
-    int64_t n = 0;
-    int64_t k = 0;
-    int64_t m = 0;
-    float microseconds = 0;
-    const int fields = std::sscanf(line.c_str(), "%" SCNd64 ",%" SCNd64 ",%" SCNd64 ",%f", &n, &k, &m, &microseconds);
-    require(fields == 4 && std::min({n, k, m}) > 0 && microseconds > 0, "{} has the line '{}'", path, line);
-    const Plan forced = read_forced(parse_forced_plan(line.substr(line.rfind(',') + 1), arch_names));
-    own.arch = forced.arch;
-    require(own.arch != Arch::fallback && gpu.value_or(own) == own, "{} is from another GPU or kernel", path);
-    gpu = own;
-    const Problem problem{layout_of(format, n, k), m, DType::bf16, XAccess::copied, false, 0};
-    if (cells.empty() || cells.back().problem != problem) cells.push_back({problem, {}});
-    cells.back().timings.push_back({make_plan(problem, own, forced), own.clocks(1000 * microseconds)});
+  std::string line;
+  for (size_t number = head.size() + 1; std::getline(file, line); ++number) {
+    try {
+      require(!file.eof(), "it is cut short");
+      if (!line.empty() && line != "\r") add(line, own, format);
+    } catch (const Error& error) {
+      fail(error.status(), "{}:{}: {}", path, number, error.what());
+    }
   }
 }
 

@@ -82,7 +82,7 @@ std::vector<SafetensorsWriter::Record> records_of(const Selection& selection) {
 void write_matrix(const SelectedLayer& layer, const QuantizedMatrix& matrix, SafetensorsWriter& file) {
   const Arrays arrays = matrix.arrays();
   const auto write = [&](const char* part, const void* data) {
-    file.append_slab(layer.stem + part, data, layer.experts());
+    file.append_part(layer.stem + part, data, layer.experts());
   };
   write(".weight_packed", arrays.codes);
   write(".weight_scale", arrays.scales);

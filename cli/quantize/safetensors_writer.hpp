@@ -25,8 +25,8 @@ class SafetensorsWriter {
   // Adds to what has been written of a tensor.
   void append(const std::string& name, const void* data, uint64_t bytes);
   // Fills the next of its equal parts, or all of it.
-  void append_slab(const std::string& name, const void* data, uint64_t slabs) {
-    append(name, data, extents_.at(name).bytes / slabs);
+  void append_part(const std::string& name, const void* data, uint64_t parts) {
+    append(name, data, extents_.at(name).bytes / parts);
   }
 
   void commit() { file_.commit(); }

@@ -67,16 +67,17 @@ std::vector<int> Programs::sub_group_sizes(int max_threads) const {
 }
 
 Kernels Programs::kernels_for(const Plan& plan, const Format& stored) const {
-  const std::string decoding = fmt::format("-DDEQUANTIZER={} -DIMAGE={:d}", dequantizer_of(stored), plan.variant.image);
+  const std::string dequantizing =
+      fmt::format("-DDEQUANTIZER={} -DIMAGE={:d}", dequantizer_of(stored), plan.variant.image);
   const auto [threads, quads, words] = plan.gemv;
   const int sub_group = plan.variant.sub_group;
   const std::string gemv_options =
-      fmt::format("{} -DQUADS={} -DWORDS={} {}", decoding, quads, words, sub_group_options(sub_group));
+      fmt::format("{} -DQUADS={} -DWORDS={} {}", dequantizing, quads, words, sub_group_options(sub_group));
 
   Kernels kernels{{},
-                  &kernel(gemm_cl, decoding, "gemm", plan.gemm_threads),
-                  &kernel(dequantize_cl, decoding, "dequantize", plan.gemm_threads),
-                  &kernel(combine_cl, decoding, "combine", plan.gemm_threads)};
+                  &kernel(gemm_cl, dequantizing, "gemm", plan.gemm_threads),
+                  &kernel(dequantize_cl, dequantizing, "dequantize", plan.gemm_threads),
+                  &kernel(combine_cl, dequantizing, "combine", plan.gemm_threads)};
   for (size_t i = 0; i < kernels.gemv.size(); ++i) {
     kernels.gemv[i] = &kernel(gemv_cl, gemv_options, fmt::format("gemv{}", 1 << i).c_str(), threads);
     kernels.fit_their_work_groups &= kernels.gemv[i]->fits_its_work_group(device_);

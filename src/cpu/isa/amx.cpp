@@ -1,4 +1,5 @@
-// Sapphire Rapids and later Xeons. One AMX instruction multiplies a block of 16 tokens by 16 rows of weights.
+// Sapphire Rapids and later Xeons. One AMX instruction multiplies one block of each of 16 tokens, a team, by 16 rows of
+// weights.
 //
 // Its sums are the whole numbers that AVX-512 finds, and they are scaled in the same steps. So the two give the same
 // bits, and the tokens that fill no team are left to that kernel.

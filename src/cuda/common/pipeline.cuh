@@ -68,11 +68,11 @@ class Pipeline {
 // Starts to copy a multiple of 16 bytes without TMA.
 __device__ inline void copy_by_warp(ptx::SharedAddress to, const std::byte* from, int bytes, int lane) {
   constexpr int warp_bytes = warp_lanes * copy_bytes;
-  constexpr int batch = 5;  // enough for a chunk with its scales
+  constexpr int unroll = 5;  // enough for a chunk with its scales
 #pragma unroll 1
-  for (int at = lane * copy_bytes; at < bytes; at += batch * warp_bytes) {
+  for (int at = lane * copy_bytes; at < bytes; at += unroll * warp_bytes) {
 #pragma unroll
-    for (int i = 0; i < batch; ++i) {
+    for (int i = 0; i < unroll; ++i) {
       if (at + i * warp_bytes < bytes) ptx::cp_async(to + at + i * warp_bytes, from + at + i * warp_bytes);
     }
   }
@@ -86,8 +86,8 @@ class Strips {
         strip_bytes_(strip_bytes),
         count_(count) {}
 
-  // Starts to copy the next `bytes` of each into a stage, from `offset` on and `pitch` apart: with Bulk for one thread,
-  // or else for a warp.
+  // Starts to copy the next `bytes` of each into a stage, from `offset` on and `pitch` apart. One thread calls it with
+  // Tma, and a whole warp without.
   template <bool Tma>
   __device__ void copy_next(int bytes, const Pipeline& pipeline, int offset, int pitch, int lane) {
     const std::byte* from = from_;

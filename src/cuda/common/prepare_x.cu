@@ -16,7 +16,7 @@ constexpr int cta_threads = 128;
 template <class Element>
 __global__ void __launch_bounds__(cta_threads) prepare_kernel(View x, Weights w, View prepared) {
   const int column = (blockIdx.x * cta_threads + threadIdx.x) * 4;
-  ptx::pdl_trigger();  // which needs nothing from here to fetch its weights
+  ptx::pdl_trigger();  // the next kernel needs nothing from here to fetch its weights
   wait_for_blob(w, [] {});
   const int4 inputs = inputs_of(w, column);
   ptx::pdl_wait();

@@ -4,6 +4,7 @@
 //   levels         a word as a tensor-core operand of exact levels                the GEMV
 //   Exact<T>       keeps a group of a lane's two rows, and gives the same levels  the GEMM, for f32 x
 //   Rounded<T>     the same, but gives weights that are rounded to T              the GEMM, for 16-bit x
+//   Fused<T>       those weights in one instruction, without zero points          the same
 //
 // Where a kernel gets levels, it scales their sums afterwards. A group is made from the rows' scales and offsets
 // (scales.cuh) and their zero points as they lie. The codecs are in zero_point.cuh, offset.cuh and table.cuh.

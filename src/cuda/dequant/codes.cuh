@@ -67,7 +67,8 @@ struct Codes<4> {
     }
   }
 
-  // The multipliers that make levels of those bits, or with scales weights. The second row's lie four places higher.
+  // The multipliers that make levels of those bits, or weights if given scales. The second row's lie four places
+  // higher.
   template <class Operand>
   __device__ static typename Operand::Pair magnifiers() {
     return as_pair<Operand>(Operand::high_magnifier << 16 | Operand::magnifier);

@@ -43,9 +43,9 @@ class GemmConsumer {
       const ptx::SharedAddress weights = pipeline.stage() + chunk_offset_;
       typename Codes::Word words[Form::tiles][Codes::loaded_steps];
 #pragma unroll
-      for (int step = 0; step < chunk_steps; step += batch_steps) {
+      for (int step = 0; step < chunk_steps; step += commit_steps) {
         if (checks_halfway && step == 4 && chunk == half_chunk) break;
-        uint32_t operands[batch_steps][Form::tiles][4];
+        uint32_t operands[commit_steps][Form::tiles][4];
 #pragma unroll
         for (int t = 0; t < Form::tiles; ++t) {
           const auto fetch = [&](int of_step) {
@@ -55,7 +55,7 @@ class GemmConsumer {
             dequantizers_[t].fetch(of_step, words[t][of_step % Codes::loaded_steps], lookups_);
           };
 #pragma unroll
-          for (int i = step; i < step + batch_steps; ++i) {
+          for (int i = step; i < step + commit_steps; ++i) {
             if (!fetches_ahead || i == 0) fetch(i);
             dequantizers_[t].dequantize(operands[i - step][t]);
             if (fetches_ahead && i + 1 < chunk_steps) fetch(i + 1);
@@ -64,7 +64,7 @@ class GemmConsumer {
 
         if constexpr (Form::f32_x) {
           multiply(pipeline.stage(), step, operands, group_sums, step % sum_steps == 0);
-          if ((step + batch_steps) % sum_steps == 0) {
+          if ((step + commit_steps) % sum_steps == 0) {
             add_to_totals(dequantizers_[0].group().scales, group_sums, totals);
           }
           if constexpr (Form::family == Family::offset) {
@@ -94,12 +94,12 @@ class GemmConsumer {
   // For f32 x, how many steps share a scale.
   static constexpr int sum_steps = Form::one_group ? chunk_steps : 1;
 
-  // A batch of wgmma is dequantized while the one before it runs, so it takes twice its registers.
-  static constexpr int batch_steps = Form::f32_x && sum_steps == 1 ? 1 : Form::batch_steps;
-  static_assert(Form::wgmma || batch_steps == 1);
+  // A commit group of wgmma is dequantized while the one before it runs, so it takes twice its registers.
+  static constexpr int commit_steps = Form::f32_x && sum_steps == 1 ? 1 : Form::commit_steps;
+  static_assert(Form::wgmma || commit_steps == 1);
 
   // ptxas moves no load across a wgmma, so a lone warp would wait for each shuffle and lookup in turn.
-  static constexpr bool fetches_ahead = Form::wgmma && !Form::f32_x && !Form::one_group && batch_steps <= 2;
+  static constexpr bool fetches_ahead = Form::wgmma && !Form::f32_x && !Form::one_group && commit_steps <= 2;
 
   // With mma.sync, ptxas overlaps as many steps as it can see until it runs out of registers. Skipping the second half
   // of a chunk in which K has ended limits its view.
@@ -115,8 +115,8 @@ class GemmConsumer {
     return {GemmDequantizer<Form>(call_, cta_tile.expert, place.row(cta_tile, Tiles), factors[Tiles], lane_)...};
   }
 
-  // With wgmma, the batch is only begun on return, and the one before it complete.
-  __device__ void multiply(ptx::SharedAddress stage, int step, uint32_t (&operands)[batch_steps][Form::tiles][4],
+  // With wgmma, the commit group is only begun on return, and the one before it complete.
+  __device__ void multiply(ptx::SharedAddress stage, int step, uint32_t (&operands)[commit_steps][Form::tiles][4],
                            Sums& sums, bool from_zero) const {
     const ptx::SharedAddress half = stage + step / 4 * Form::half_bytes;
     constexpr int step_bytes = step_columns * 2;
@@ -124,7 +124,7 @@ class GemmConsumer {
       ptx::hold_in_registers(operands);
       ptx::wgmma_begin();
 #pragma unroll
-      for (int i = 0; i < batch_steps; ++i) {
+      for (int i = 0; i < commit_steps; ++i) {
         const uint64_t x = ptx::swizzled_operand(stage, half - stage + (step + i) % 4 * step_bytes);
 #pragma unroll
         for (int t = 0; t < Form::tiles; ++t) {

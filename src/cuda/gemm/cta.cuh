@@ -23,7 +23,7 @@ struct GemmForm {
   static constexpr int tiles = gemm_shapes[Shape].warp_tiles;
   static constexpr int warpgroup_strips = gemm_shapes[Shape].warpgroup_strips();
   static constexpr int max_warpgroups = gemm_shapes[Shape].max_warpgroups;
-  static constexpr int batch_steps = gemm_shapes[Shape].batch_steps;
+  static constexpr int commit_steps = gemm_shapes[Shape].commit_steps;
   static constexpr int producer_registers = gemm_shapes[Shape].producer_registers;
   static constexpr bool triggers_pdl_early = gemm_shapes[Shape].triggers_pdl_early();
   static constexpr int registers = gemm_shapes[Shape].registers;
@@ -39,15 +39,15 @@ template <class Form>
 struct CtaTile {
   __device__ CtaTile(const GemmCall& call, unsigned index) {
     // A routed product goes M block by M block, so that its empty ones come last.
-    const unsigned section_m_blocks = call.batches.table != nullptr ? 1 : GemmGeometry::section_rows / Form::block_m;
-    const unsigned first_m_block = index / (call.plan.n_blocks * section_m_blocks) * section_m_blocks;
-    const unsigned in_section = index - first_m_block * call.plan.n_blocks;
-    const unsigned width = min(section_m_blocks, call.geometry.m_blocks - first_m_block);
-    const int n_block = in_section / width;
+    const unsigned group_m_blocks = call.batches.table != nullptr ? 1 : GemmGeometry::raster_group_rows / Form::block_m;
+    const unsigned first_m_block = index / (call.plan.n_blocks * group_m_blocks) * group_m_blocks;
+    const unsigned in_group = index - first_m_block * call.plan.n_blocks;
+    const unsigned width = min(group_m_blocks, call.geometry.m_blocks - first_m_block);
+    const int n_block = in_group / width;
     warpgroup_tiles = call.geometry.n_block_parts.size(n_block);
     first_strip = call.geometry.n_block_parts.first(n_block) * Form::warpgroup_strips;
     strips = min(warpgroup_tiles * Form::warpgroup_strips, call.w.layout.strips - first_strip);
-    const Batch batch = batch_at(call.batches, first_m_block + in_section % width, call.geometry.block_tokens,
+    const Batch batch = batch_at(call.batches, first_m_block + in_group % width, call.geometry.block_tokens,
                                  static_cast<int>(call.x.rows));
     expert = batch.expert;
     first_token = batch.first_token;

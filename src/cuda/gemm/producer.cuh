@@ -1,7 +1,7 @@
 // The producer warpgroup of the GEMM. It runs ahead of the consumers by the length of the pipeline, also from one
 // CTA tile into the next.
 //
-// With TMA, one warp copies the weights and the others x. Without it all four share both, as a lone warp
+// With TMA, one warp copies the weights, and x is left to the others. Without it all four share both, as a lone warp
 // issues only some 6 bytes a clock beside warps that multiply.
 #pragma once
 
@@ -20,7 +20,7 @@ class GemmProducer {
  public:
   __device__ GemmProducer(const GemmCall& call, ptx::SharedAddress shared) : call_(call), shared_(shared) {}
 
-  // For any warp of the CTA, which share out the stages: a barrier takes some 85 clocks to make.
+  // The warps share out the stages, since a barrier takes some 85 clocks to make.
   __device__ void init_pipeline(int warp, int warps) const {
 #pragma unroll 1
     for (int stage = warp; stage < call_.plan.stages; stage += warps) {

@@ -121,7 +121,7 @@ __device__ inline void copy_activations_by_tma(const GemvCall& call, const CtaWo
 __device__ inline void copy_activations(const GemvCall& call, const CtaWork& work, Pipeline pipeline, int thread) {
   constexpr int chunk_bytes = GemvGeometry::x_chunk_bytes;
   constexpr int row_threads = chunk_bytes / copy_bytes;
-  constexpr int batch = 4;  // chunks whose copies share one address, so that none waits for a register
+  constexpr int unroll = 4;  // chunks whose copies share one address, so that none waits for a register
   const int rows_at_once = call.plan.x_warps * warp_lanes / row_threads;
   const int first_row = thread / row_threads;
   const int in_chunk = thread % row_threads * copy_bytes;
@@ -137,13 +137,13 @@ __device__ inline void copy_activations(const GemvCall& call, const CtaWork& wor
     const int chunks = min(left, call.plan.stage_chunks);
     pipeline.wait_until_empty();
 #pragma unroll 1
-    for (int first = 0; first < chunks; first += batch) {
+    for (int first = 0; first < chunks; first += unroll) {
       const std::byte* row_from = from + first * chunk_bytes;
       ptx::SharedAddress row_to = pipeline.stage() + to_offset + first * chunk_bytes;
 #pragma unroll 1
       for (int row = first_row; row < work.x_rows; row += rows_at_once) {
 #pragma unroll
-        for (int i = 0; i < batch; ++i) {
+        for (int i = 0; i < unroll; ++i) {
           if (first + i < chunks) {
             ptx::cp_async_or_zeros(row_to + i * chunk_bytes, row_from + i * chunk_bytes, first + i >= present);
           }
@@ -163,7 +163,7 @@ __device__ inline void copy_activations(const GemvCall& call, const CtaWork& wor
 // four columns of them.
 template <class Element>
 __device__ void gather_activations(const GemvCall& call, const CtaWork& work, Pipeline pipeline, int warp, int lane) {
-  constexpr int batch = 4;  // tokens whose loads are all issued before any is waited for
+  constexpr int unroll = 4;  // tokens whose loads are all issued before any is waited for
   const auto inputs_in = [&](int chunk) {
     return inputs_of(call.w, (work.first_chunk + chunk) * chunk_columns + lane * 4);
   };
@@ -180,15 +180,15 @@ __device__ void gather_activations(const GemvCall& call, const CtaWork& work, Pi
       const ptx::SharedAddress to =
           pipeline.stage() + call.geometry.x_offset + (chunk - first) * GemvGeometry::x_chunk_bytes + lane * 8;
 #pragma unroll 1
-      for (int token = 0; token < work.tokens; token += batch) {
-        FourColumns<Element> columns[batch];
+      for (int token = 0; token < work.tokens; token += unroll) {
+        FourColumns<Element> columns[unroll];
 #pragma unroll
-        for (int j = 0; j < batch; ++j) {
+        for (int j = 0; j < unroll; ++j) {
           if (token + j == work.tokens) break;
           columns[j].load(call.x, work.first_token + token + j, inputs);
         }
 #pragma unroll
-        for (int j = 0; j < batch; ++j) {
+        for (int j = 0; j < unroll; ++j) {
           if (token + j == work.tokens) break;
           columns[j].store_as_rows(token + j, [&](int row, uint2 bits) {
             ptx::store_two_words(to + row * call.geometry.x_pitch, bits.x, bits.y);

@@ -46,7 +46,7 @@ float clocks_per_chunk(const GemmPlan& plan, const Load& load, const Problem& pr
   const float steps = real(chunk_steps * shape.warp_tiles) * rates.step_slowdown;
   const float loading_x = rates.ldmatrix_per_x_row * real(shape.block_m) / real(shape.warp_tiles);
   const float multiplying =
-      load.warpgroup_tiles * steps * (clocks_per_step(rates.shared, shape, problem, rates) + loading_x);
+      load.warpgroup_tiles * steps * (clocks_per_step(rates.hidden, shape, problem, rates) + loading_x);
   const float waiting = real(load.waves) * steps * clocks_per_step(rates.alone, shape, problem, rates);
 
   const float x_bytes = real(load.cta_tiles) * block_tokens * chunk_columns * (shape.f32_x ? 4.0F : 2.0F);

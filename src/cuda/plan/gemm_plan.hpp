@@ -29,7 +29,7 @@ struct GemmShape {
   bool f32_x;
   int block_m;
   int warp_tiles;
-  int batch_steps;             // dequantized together, and handed to the tensor cores together
+  int commit_steps;            // dequantized together, and handed to the tensor cores together
   int max_warpgroups;          // beside the producer
   int registers;               // of a thread, at launch
   int producer_registers = 0;  // if not 0, the producer keeps so many and gives the rest to the consumers
@@ -102,7 +102,7 @@ struct GemmGeometry {
   static constexpr int swizzle_bytes = operand_rows * x_pitch;
 
   // CTA tiles run through all the N blocks for this many rows of x before they go on, so that both stay in L2.
-  static constexpr int section_rows = 1024;
+  static constexpr int raster_group_rows = 1024;
 
   constexpr GemmGeometry(const Layout& layout, int64_t tokens, const GemmPlan& plan)
       : GemmGeometry(layout, tokens, plan, gemm_shapes[plan.shape]) {}
@@ -111,7 +111,7 @@ struct GemmGeometry {
   EvenParts n_block_parts;
   EvenParts rank_chunks;
   int m_blocks;
-  int block_tokens;  // evened out, because a TMA copy is slower at making up rows past M than at fetching real ones
+  int block_tokens;  // evened out, because TMA fills rows past M with zeros more slowly than it fetches real ones
   int cta_tiles;
   int owned_x_tiles;  // of eight rows of x, that each CTA of a cluster finishes
   int weights_offset;

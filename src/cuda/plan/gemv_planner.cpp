@@ -26,7 +26,7 @@ int pass_tokens(const Problem& problem) {
 void choose_x_copies(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
   plan.tma_x = !plan.gather_x && has_tma(gpu.arch) &&
                GemvGeometry(problem.layout, problem.x_type, plan).x_pitch <= max_box_bytes;
-  // A TMA copy takes only one of them, but the others help to write y, and shift the consumers of a second CTA to
+  // A TMA copy takes only one x warp, but the others help to write y, and shift the consumers of a second CTA to
   // other schedulers.
   const int spare_warps = max_cta_warps - 1 - plan.cta_strips * plan.k_warps;
   const int enough_to_copy = std::min(3, ceil_div(plan.tokens * x_rows_per_token(problem.x_type), 3));

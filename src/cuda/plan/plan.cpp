@@ -26,7 +26,7 @@ constexpr int64_t max_prepared_f32_tokens = 512;
 // Tensor cores truncate as they add. Over a K beyond this, one running sum would drift by as much as f16 rounds.
 constexpr int max_gemm_columns = 1 << 17;
 
-// TMA copies take rows that are aligned, in order and apart.
+// TMA and cp.async need rows that are aligned, in order, and do not overlap.
 bool can_copy(const View& x) {
   constexpr int64_t max_stride = int64_t{1} << 38;
   return reinterpret_cast<intptr_t>(x.data) % copy_bytes == 0 &&

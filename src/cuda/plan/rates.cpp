@@ -1,5 +1,5 @@
 // All three columns come from one H100, on which the second and the third are the forced paths of those architectures.
-// They were fitted to forced plans for the layers of 1B to 70B models at M = 1 to 512, some also between other kernels.
+// They suit the layers of 1B to 70B models at M = 1 to 512, both repeated and between other kernels.
 // The rates for f32 x and for gathering are estimates. Families are in the order zero points, offsets, table.
 #include "cuda/plan/rates.hpp"
 
@@ -46,11 +46,11 @@ constexpr std::array table{
     RATE(gemv.latency_ns,                              959.6,    959.6,    959.6),
     RATE(gemv.gap_ns,                                 2222.2,   2222.2,   2222.2),
     RATE(gemv.long_kernel_ns,                          15152,    15152,    15152),
-    RATE(gemm.shared.per_x_row,                          0.5,     0.85,     0.85),
-    RATE(gemm.shared.dequantizing,                        24,       22,       22),
-    RATE(gemm.shared.small_groups[0],                      2,        2,        2),
-    RATE(gemm.shared.small_groups[1],                      8,        8,        8),
-    RATE(gemm.shared.small_groups[2],                      3,        3,        3),
+    RATE(gemm.hidden.per_x_row,                          0.5,     0.85,     0.85),
+    RATE(gemm.hidden.dequantizing,                        24,       22,       22),
+    RATE(gemm.hidden.small_groups[0],                      2,        2,        2),
+    RATE(gemm.hidden.small_groups[1],                      8,        8,        8),
+    RATE(gemm.hidden.small_groups[2],                      3,        3,        3),
     RATE(gemm.alone.per_x_row,                          0.04,     0.33,     0.33),
     RATE(gemm.alone.dequantizing,                       66.5,       59,       59),
     RATE(gemm.alone.small_groups[0],                      19,       19,       19),

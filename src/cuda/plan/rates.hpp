@@ -58,7 +58,7 @@ struct GemmRates {
     float dequantizing;
     std::array<float, 3> small_groups;  // more, by family, where groups end inside chunks
   };
-  Loop shared;  // where other warps of the scheduler hide a warp's latencies
+  Loop hidden;  // where other warps of the scheduler hide a warp's latencies
   Loop alone;
   float ldmatrix_per_x_row;  // which a warp's tiles share
   float odd_groups;

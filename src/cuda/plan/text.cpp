@@ -76,6 +76,8 @@ Gpu read_gpu(const std::string& text) {
     require(facts.settings.contains(name), "the facts of the GPU lack {}", name);
     value = facts.settings.at(name);
   });
+  require(std::min({gpu.sms, gpu.shared_bytes, gpu.memory_bytes_per_clock, gpu.megahertz}) > 0,
+          "the GPU's SMs, shared memory, bandwidth and clock must be positive");
   return gpu;
 }
 

@@ -58,7 +58,7 @@ struct Barrier {
   }
 };
 
-// sm_90: makes initialized barriers visible to the copy engine and the cluster.
+// sm_90: makes initialized barriers visible to TMA and the cluster.
 __device__ inline void publish_barriers() { NYBBLE_SM90_ASM("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 }  // namespace nybble::impl::cuda::ptx

@@ -35,7 +35,7 @@ __device__ inline void tma_prefetch(const void* from, int bytes) {
       : "memory");
 }
 
-// sm_90: one thread copies a box of a matrix, from the given column and row, in the same way.
+// sm_90: one thread copies a box of a matrix, from the given column and row. The barrier counts its bytes.
 __device__ inline void tma_load_2d(SharedAddress to, const void* tensor_map, int column, int row, Barrier done) {
   NYBBLE_SM90_ASM("cp.async.bulk.tensor.2d." NYBBLE_OWN_SHARED
                   ".global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"

@@ -21,11 +21,11 @@ __device__ void hold_in_registers(Element (&values)[Count]) {
 // sm_90: makes this thread's stores to shared memory visible to wgmma.
 __device__ inline void publish_stores() { NYBBLE_SM90_ASM("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// A batch of wgmma stands between these two.
+// A commit group of wgmma stands between these two.
 __device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Until no more than the latest `Running` batches are incomplete.
+// Until no more than the latest `Running` commit groups are incomplete.
 template <int Running>
 __device__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Running) : "memory");
