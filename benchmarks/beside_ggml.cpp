@@ -1,10 +1,12 @@
 // The CPU kernels beside ggml's, on the same weights and f32 activations, with the weights coming from memory.
 //
-//   beside_ggml [--type q4_0|q4_K] [--threads 1,2] [--batch 1,2,...] [--shape NxK,...] [--kernel NAME]
+//   beside_ggml [--type q4_0|q4_K|q5_K|q6_K|q8_0] [--threads 1,2] [--batch 1,2,...] [--shape NxK,...] [--kernel NAME]
 #include <fmt/format.h>
 #include <CLI/CLI.hpp>
 #include <nybble/nybble.hpp>
 #include <nybble/unstable.hpp>
+
+#include <map>
 
 #include "ggml_peer.hpp"
 #include "harness/accuracy.hpp"
@@ -16,6 +18,14 @@ namespace {
 
 using harness::HostArray;
 
+std::map<std::string, ggml_type> types() {
+  std::map<std::string, ggml_type> by_name;
+  for (const ggml_type type : {GGML_TYPE_Q4_0, GGML_TYPE_Q4_K, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K, GGML_TYPE_Q8_0}) {
+    by_name[ggml_type_name(type)] = type;
+  }
+  return by_name;
+}
+
 struct Settings {
   std::string type = "q4_0";
   std::vector<int> threads{1, 2};
@@ -24,13 +34,15 @@ struct Settings {
   std::string kernel;
 };
 
-// Copies of one matrix in ggml's repack buffer, multiplied in turn.
+// Copies of one matrix multiplied in turn. As in llama.cpp, they lie in ggml's repack buffer if it takes the type.
 class Ggml {
  public:
   Ggml(ggml_type type, int64_t n, int64_t k, std::span<const std::byte> bytes, size_t copies)
       : context_(make_context(copies)) {
     for (size_t i = 0; i < copies; ++i) copies_.push_back(ggml_new_tensor_2d(context_.get(), type, k, n));
-    buffer_ = allocate_repacked(context_.get(), cpu_.get());
+    buffer_ = can_repack(type, n, k, cpu_.get())
+                  ? allocate_repacked(context_.get(), cpu_.get())
+                  : ggml_backend_buffer_ptr(ggml_backend_alloc_ctx_tensors(context_.get(), cpu_.get()));
     for (ggml_tensor* copy : copies_) ggml_backend_tensor_set(copy, bytes.data(), 0, bytes.size());
   }
 
@@ -67,7 +79,7 @@ double error_of(const HostArray& x, const QuantizedMatrix& w, const HostArray& y
 }
 
 void compare(const Settings& settings, int64_t n, int64_t k) {
-  const ggml_type type = settings.type == "q4_0" ? GGML_TYPE_Q4_0 : GGML_TYPE_Q4_K;
+  const ggml_type type = types().at(settings.type);
   std::vector<std::byte> bytes = quantize_weights(type, n, k);
   const QuantizedMatrix matrix = read_as_gguf(type, n, k, bytes);
   std::vector<PackedMatrix> copies;
@@ -119,7 +131,7 @@ void run(Settings settings) {
 int main(int argc, char** argv) {
   nybble::benchmarks::Settings settings;
   CLI::App app("Times nybble's CPU kernels beside ggml's");
-  app.add_option("--type", settings.type)->transform(CLI::IsMember({"q4_0", "q4_K"}, CLI::ignore_case));
+  app.add_option("--type", settings.type)->transform(CLI::IsMember(nybble::benchmarks::types(), CLI::ignore_case));
   app.add_option("--threads", settings.threads)->delimiter(',')->check(CLI::PositiveNumber);
   app.add_option("--batch", settings.batches)->delimiter(',')->check(CLI::PositiveNumber);
   app.add_option("--shape", settings.shapes)->delimiter(',');

@@ -26,6 +26,8 @@ Layout layout_of(const ForcedPlan& facts, int64_t n, int64_t k) {
   Format format{n, k, fact("group_size"), count_groups(k, fact("group_size")), static_cast<DType>(fact("scale_type"))};
   format.has_zeros = fact("zeros") != 0;
   format.family = fact("table") != 0 ? Family::table : fact("offsets") != 0 ? Family::offset : Family::zero_point;
+  if (fact("float8") != 0) format.family = Family::float8;
+  format.code_bits = fact("bits");
   format.subscale = static_cast<Subscale>(fact("subscale_type"));
   format.scale_span = fact("scale_span") > 0 ? fact("scale_span") : format.groups;
   validate(format);

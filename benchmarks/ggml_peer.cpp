@@ -91,4 +91,11 @@ void print_contestants(const std::string& type, const std::string& kernel) {
   }
 }
 
+bool can_repack(ggml_type type, int64_t n, int64_t k, ggml_backend_t cpu) {
+  const ggml_context_ptr context = make_context(1);
+  const ggml_tensor* tensor = ggml_new_tensor_2d(context.get(), type, k, n);
+  const ggml_backend_buffer_ptr buffer = allocate_repacked(context.get(), cpu);
+  return tensor->extra != nullptr;
+}
+
 }  // namespace nybble::benchmarks

@@ -32,4 +32,6 @@ std::vector<double> least_times(const std::vector<std::function<void()>>& calls)
 // With a warning if ggml was built for another instruction set than the kernel's.
 void print_contestants(const std::string& type, const std::string& kernel);
 
+bool can_repack(ggml_type type, int64_t n, int64_t k, ggml_backend_t cpu);
+
 }  // namespace nybble::benchmarks

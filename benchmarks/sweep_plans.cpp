@@ -138,12 +138,13 @@ harness::NamedFormat format_called(std::string_view name) {
 
 std::string facts_of(const harness::NamedFormat& named) {
   const QuantizedMatrix matrix = harness::random_matrix(named.of_shape(32, 1024), 1);
-  const Arrays a = matrix.arrays();
+  const Arrays a = matrix.wide_arrays();
   return fmt::format(
-      "format group_size={} scale_type={} zeros={:d} offsets={:d} table={:d} subscale_type={} scale_span={}",
+      "format group_size={} scale_type={} zeros={:d} offsets={:d} table={:d} subscale_type={} scale_span={} bits={} "
+      "float8={:d}",
       a.group_size, static_cast<int>(a.scale_type), a.zeros != nullptr,
       a.offsets != nullptr || a.float_zeros != nullptr, a.table != nullptr, static_cast<int>(a.subscale_type),
-      named.format.scale_span);
+      named.format.scale_span, a.code_bits, a.float_codes);
 }
 
 void sweep(const std::string& wanted_kernel, std::string_view model, std::string_view format) {

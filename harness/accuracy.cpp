@@ -16,8 +16,8 @@ double promised_error(const CallKind& kind, bool rounded_table, double rounding)
 }  // namespace
 
 bool may_round_table(const QuantizedMatrix& w, DType x_type) {
-  if (w.arrays().table == nullptr) return false;
-  const View table{w.arrays().table, DType::f32, 1, 16};
+  if (w.wide_arrays().table == nullptr) return false;
+  const View table{w.wide_arrays().table, DType::f32, 1, 16};
   return HostArray(x_type, table).values() != HostArray(DType::f32, table).values();
 }
 

@@ -46,10 +46,11 @@ HostArray multiply(const HostArray& x, const PackedMatrix& packed, DType y_type,
 bool same_matrix(const QuantizedMatrix& a, const QuantizedMatrix& b) {
   const auto format = [](const Arrays& arrays) {
     return std::tuple(arrays.n, arrays.k, arrays.group_size, arrays.groups, arrays.scale_type, arrays.signed_codes,
-                      arrays.subscale_type, arrays.scale_span, arrays.scales_divide);
+                      arrays.subscale_type, arrays.scale_span, arrays.scales_divide, arrays.code_bits,
+                      arrays.float_codes);
   };
-  const Arrays left = a.arrays();
-  const Arrays right = b.arrays();
+  const Arrays left = a.wide_arrays();
+  const Arrays right = b.wide_arrays();
   return format(left) == format(right) && std::ranges::equal(row_arrays(left), row_arrays(right), std::ranges::equal) &&
          same_bytes(left.table, right.table, 16 * sizeof(float)) &&
          same_bytes(left.group_index, right.group_index, left.k * sizeof(int32_t));

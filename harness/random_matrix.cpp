@@ -11,14 +11,21 @@
 namespace nybble::harness {
 namespace {
 
-std::vector<uint8_t> random_nibbles(int64_t rows, int64_t columns, Random& random) {
-  std::vector<uint8_t> bytes(rows * ((columns + 1) / 2));
+std::vector<uint8_t> random_codes(const MatrixFormat& format, int64_t columns, Random& random) {
+  std::vector<uint8_t> bytes(format.n * ((columns * format.code_bits + 7) / 8));
   random.fill(bytes);
+  if (format.levels != Levels::float8) return bytes;
+  for (uint8_t& code : bytes) code -= (code & 0x7f) == 0x7f ? 1 : 0;  // NaN
   return bytes;
 }
 
+// By which levels are larger than those of nibbles.
+double level_size(const MatrixFormat& format) {
+  return format.levels == Levels::float8 ? 22 : 1 << (format.code_bits - 4);
+}
+
 HostArray random_scales(const MatrixFormat& format, int64_t groups, Random& random) {
-  const double level_rms = format.zero_points ? 6.5 : 4.6;  // of code - zero
+  const double level_rms = (format.zero_points ? 6.5 : 4.6) * level_size(format);  // of code - zero
   const double typical = 1 / (level_rms * std::sqrt(static_cast<double>(format.k)));
   std::vector<float> scales(format.n * groups);
   for (float& scale : scales) {
@@ -33,7 +40,7 @@ HostArray random_offsets(const MatrixFormat& format, const HostArray& scales, Ra
   if (format.levels != Levels::offsets && format.levels != Levels::float_zeros) return {format.scale_type, 0, 0};
   std::vector<double> offsets = scales.values();
   for (double& offset : offsets) {
-    const double zero = 5 + 5 * random.uniform();
+    const double zero = (5 + 5 * random.uniform()) * level_size(format);
     offset = format.levels == Levels::float_zeros ? zero : format.scales_divide ? offset / -zero : offset * -zero;
   }
   return {format.scale_type, {offsets.data(), DType::f64, scales.rows(), scales.columns()}};
@@ -83,7 +90,7 @@ std::vector<int32_t> shuffled_groups(int64_t k, int64_t width, Random& random) {
 }  // namespace
 
 std::string describe(const MatrixFormat& format) {
-  constexpr std::array levels{"", ", float zeros", ", offsets", ", a table", ", an f32 table"};
+  constexpr std::array levels{"", ", float zeros", ", offsets", ", a table", ", an f32 table", ", float codes"};
   constexpr std::array subscale_types{"", "int8", "e4m3", "e8m0"};
   const std::string subscales =
       format.subscale_type == SubscaleType::none
@@ -91,7 +98,8 @@ std::string describe(const MatrixFormat& format) {
           : fmt::format(" {} {} subscales", format.scales_divide ? "under" : "times",
                         subscale_types.at(static_cast<size_t>(format.subscale_type))) +
                 (format.scale_span == whole_row ? "" : fmt::format(" in runs of {}", format.scale_span));
-  return fmt::format("{} x {}, {}, {} scales{}{}{}{}{}", format.n, format.k,
+  return fmt::format("{} x {}, {}{}, {} scales{}{}{}{}{}", format.n, format.k,
+                     format.code_bits == 4 ? "" : fmt::format("{} bits, ", format.code_bits),
                      format.group_size == whole_row ? "one group" : fmt::format("groups of {}", format.group_size),
                      name_of(format.scale_type), subscales, levels.at(static_cast<size_t>(format.levels)),
                      format.zero_points ? ", zero points" : "", format.signed_codes ? ", signed" : "",
@@ -116,7 +124,9 @@ Arrays MatrixData::arrays() const {
           .subscales = data_or_null(subscales),
           .suboffsets = data_or_null(suboffsets),
           .scale_span = format.scale_span,
-          .scales_divide = format.scales_divide};
+          .scales_divide = format.scales_divide,
+          .code_bits = format.code_bits,
+          .float_codes = format.levels == Levels::float8};
 }
 
 MatrixData random_matrix_data(const MatrixFormat& format, uint64_t seed) {
@@ -124,9 +134,9 @@ MatrixData random_matrix_data(const MatrixFormat& format, uint64_t seed) {
   const int64_t groups = count_groups(format);
   const int64_t scales = format.scale_span == whole_row ? 1 : (groups - 1) / format.scale_span + 1;
   MatrixData data{.format = format,
-                  .codes = random_nibbles(format.n, format.k, random),
+                  .codes = random_codes(format, format.k, random),
                   .scales = random_scales(format, scales, random),
-                  .zeros = random_nibbles(format.n, format.zero_points ? groups : 0, random),
+                  .zeros = random_codes(format, format.zero_points ? groups : 0, random),
                   .group_index = shuffled_groups(format.act_order ? format.k : 0, group_width(format), random),
                   .offsets = {format.scale_type, 0, 0},
                   .table = make_table(format),

@@ -9,7 +9,7 @@
 
 namespace nybble::harness {
 
-enum class Levels { integers, float_zeros, offsets, table, f32_table };
+enum class Levels { integers, float_zeros, offsets, table, f32_table, float8 };
 
 struct MatrixFormat {
   int64_t n = 0;
@@ -23,6 +23,7 @@ struct MatrixFormat {
   SubscaleType subscale_type = SubscaleType::none;
   int64_t scale_span = 1;
   bool scales_divide = false;
+  int code_bits = 4;
 };
 
 std::string describe(const MatrixFormat& format);

@@ -77,7 +77,9 @@ void bind_arrays(nb::module_& module) {
       .def_rw("groups", &Arrays::groups)
       .def_rw("signed_codes", &Arrays::signed_codes)
       .def_rw("scale_span", &Arrays::scale_span)
-      .def_rw("scales_divide", &Arrays::scales_divide);
+      .def_rw("scales_divide", &Arrays::scales_divide)
+      .def_rw("code_bits", &Arrays::code_bits)
+      .def_rw("float_codes", &Arrays::float_codes);
   define_number(arrays, "scale_type", &Arrays::scale_type);
   define_number(arrays, "subscale_type", &Arrays::subscale_type);
   define_number(arrays, "codes", &Arrays::codes);
@@ -95,6 +97,7 @@ void bind_matrix(nb::module_& module) {
   nb::class_<QuantizedMatrix>(module, "Matrix")
       .def(nb::init<const Arrays&>(), WithoutGil())
       .def("arrays", &QuantizedMatrix::arrays)
+      .def("wide_arrays", &QuantizedMatrix::wide_arrays)
       .def(
           "dequantize", [](const QuantizedMatrix& matrix, const PyView& to) { matrix.dequantize(view_of(to)); },
           WithoutGil())
@@ -104,10 +107,14 @@ void bind_matrix(nb::module_& module) {
   module.def(
       "quantize",
       [](const PyView& weights, int64_t group_size, int scale_type, bool zero_points, bool search_scales,
-         const PyView& importance) {
-        return quantize(
-            view_of(weights),
-            {group_size, static_cast<DType>(scale_type), zero_points, search_scales, {}, view_of(importance)});
+         const PyView& importance, int code_bits) {
+        return quantize(view_of(weights), {group_size,
+                                           static_cast<DType>(scale_type),
+                                           zero_points,
+                                           search_scales,
+                                           {},
+                                           view_of(importance),
+                                           code_bits});
       },
       WithoutGil());
 }

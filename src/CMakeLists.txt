@@ -17,14 +17,15 @@ add_library(nybble_internal STATIC
   core/slice.cpp
   core/threads.cpp
   core/tiles.cpp
-  core/view.cpp)
+  core/view.cpp
+  core/wide_codes.cpp)
 target_include_directories(nybble_internal PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(nybble_internal PUBLIC NYBBLE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(nybble_internal PUBLIC ${fmt_library} PRIVATE OpenMP::OpenMP_CXX)
 
 # A blob is attached only by a build that would have laid it out alike. Comments and spacing do not count.
 set(layout_sources "")
-foreach(pattern */layout/* core/column_map core/format core/gate core/packed core/slice core/stamp core/tiles)
+foreach(pattern */layout/* core/column_map core/format core/gate core/packed core/slice core/stamp core/tiles core/wide_codes)
   file(GLOB found ${pattern}.?pp)
   if(NOT found)
     message(FATAL_ERROR "The hash of the layouts covers ${pattern}, which matches no file")

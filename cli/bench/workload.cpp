@@ -13,7 +13,7 @@ constexpr uint64_t seed = 1;
 
 // Assigns the inputs to the groups at random. The weights are alike in every column, so they stay as they were.
 QuantizedMatrix with_act_order(const QuantizedMatrix& matrix) {
-  Arrays arrays = matrix.arrays();
+  Arrays arrays = matrix.wide_arrays();
   const harness::MatrixData shuffled =
       harness::random_matrix_data({.n = 1, .k = arrays.k, .group_size = arrays.group_size, .act_order = true}, seed);
   arrays.group_index = shuffled.group_index.data();

@@ -40,6 +40,8 @@ struct Arrays {
   const uint8_t* suboffsets = nullptr;
   int64_t scale_span = 1;
   bool scales_divide = false;
+  int code_bits = 4;
+  bool float_codes = false;
 };
 
 class QuantizedMatrix {
@@ -64,14 +66,39 @@ class QuantizedMatrix {
                                a.subscales,
                                a.suboffsets,
                                a.scale_span,
-                               a.scales_divide};
+                               a.scales_divide,
+                               {},
+                               a.code_bits,
+                               a.float_codes};
     handle_ = detail::make(nybble_matrix_free, nybble_matrix_create, &arrays);
   }
   explicit QuantizedMatrix(std::shared_ptr<const nybble_matrix> handle) : handle_(std::move(handle)) {}
 
-  // Valid while the matrix lives.
-  Arrays arrays() const {
-    const auto a = detail::receive<nybble_arrays>(NYBBLE_ARRAYS_INIT, nybble_matrix_arrays, handle());
+  // Valid while the matrix lives. The first refuses codes of more than 4 bits, and the second takes any.
+  Arrays arrays() const { return arrays_from(nybble_matrix_arrays); }
+  Arrays wide_arrays() const { return arrays_from(nybble_matrix_wide_arrays); }
+
+  int64_t n() const { return wide_arrays().n; }
+  int64_t k() const { return wide_arrays().k; }
+  int code_bits() const { return wide_arrays().code_bits; }
+
+  void dequantize(const View& weights, const Threads& threads = {}) const {
+    using namespace detail;
+    check(nybble_matrix_dequantize(handle(), address(to_c(weights)), address(to_c(threads))));
+  }
+
+  QuantizedMatrix slice_n(int64_t begin, int64_t end) const {
+    return QuantizedMatrix(detail::make(nybble_matrix_free, nybble_matrix_slice_n, handle(), begin, end));
+  }
+  QuantizedMatrix slice_k(int64_t begin, int64_t end) const {
+    return QuantizedMatrix(detail::make(nybble_matrix_free, nybble_matrix_slice_k, handle(), begin, end));
+  }
+
+  const nybble_matrix* handle() const { return handle_.get(); }
+
+ private:
+  Arrays arrays_from(decltype(&nybble_matrix_arrays) function) const {
+    const auto a = detail::receive<nybble_arrays>(NYBBLE_ARRAYS_INIT, function, handle());
     return {a.n,
             a.k,
             a.group_size,
@@ -90,26 +117,11 @@ class QuantizedMatrix {
             a.subscales,
             a.suboffsets,
             a.scale_span,
-            a.scales_divide};
-  }
-  int64_t n() const { return arrays().n; }
-  int64_t k() const { return arrays().k; }
-
-  void dequantize(const View& weights, const Threads& threads = {}) const {
-    using namespace detail;
-    check(nybble_matrix_dequantize(handle(), address(to_c(weights)), address(to_c(threads))));
+            a.scales_divide,
+            a.code_bits,
+            a.float_codes};
   }
 
-  QuantizedMatrix slice_n(int64_t begin, int64_t end) const {
-    return QuantizedMatrix(detail::make(nybble_matrix_free, nybble_matrix_slice_n, handle(), begin, end));
-  }
-  QuantizedMatrix slice_k(int64_t begin, int64_t end) const {
-    return QuantizedMatrix(detail::make(nybble_matrix_free, nybble_matrix_slice_k, handle(), begin, end));
-  }
-
-  const nybble_matrix* handle() const { return handle_.get(); }
-
- private:
   std::shared_ptr<const nybble_matrix> handle_;
 };
 
@@ -143,6 +155,7 @@ struct QuantizeOptions {
   bool search_scales = true;
   Threads threads = {};
   View importance = {};  // left as 0 x 0 if there is none
+  int code_bits = 4;
 };
 
 inline QuantizedMatrix quantize(const View& weights, const QuantizeOptions& options = {}) {
@@ -155,7 +168,8 @@ inline QuantizedMatrix quantize(const View& weights, const QuantizeOptions& opti
                                           options.zero_points,
                                           options.search_scales,
                                           &threads,
-                                          detail::if_given(importance)};
+                                          detail::if_given(importance),
+                                          options.code_bits};
   return QuantizedMatrix(detail::make(nybble_matrix_free, nybble_quantize, &view, &c_options));
 }
 

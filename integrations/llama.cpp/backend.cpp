@@ -6,6 +6,7 @@
 #include <ggml-impl.h>
 
 #include <cstdlib>
+#include <mutex>
 #include <string>
 #include <string_view>
 
@@ -17,7 +18,11 @@ namespace nybble::ggml {
 namespace {
 
 constexpr const char* name = "nybble";
-constexpr const char* description = "4-bit products on the CPU; always used, and not for --device";
+constexpr const char* description = "quantized products on the CPU";
+
+// llama.cpp would give a device in --device whole layers, and then abort. It cuts that list at commas, so it never
+// finds this name, and says so.
+constexpr const char* device_name = "nybble, which needs no --device";
 
 // ggml takes both weights and results from a device's one type of buffer. Results that lay among packed weights would
 // be copied out after every product, so a running backend names a twin of the device, whose buffers are the CPU's.
@@ -56,22 +61,37 @@ ggml_backend_t start_backend(ggml_backend_dev_t /*device*/, const char* /*parame
   return new ggml_backend{&guid, functions, &objects.twin, new Multiplier(objects.activations)};
 }
 
+// llama.cpp multiplies a prompt on a GPU even by the weights that it keeps on the host, unless they lie in our buffer.
+bool leaves_weights_to_a_gpu() {
+  const bool has_gpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_GPU) != nullptr ||
+                       ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_IGPU) != nullptr;
+  const char* setting = std::getenv("NYBBLE_BESIDE_GPU");
+  if (!has_gpu || (setting != nullptr && std::string_view(setting) == "1")) return false;
+  static std::once_flag said;
+  std::call_once(said, [] {
+    GGML_LOG_WARN("nybble: the backend is not used, so that prompts stay on the GPU; NYBBLE_BESIDE_GPU=1 uses it\n");
+  });
+  return true;
+}
+
 // Weights in another's buffer would have to be packed for every product. Tests ask before there is any buffer.
 bool supports(ggml_backend_dev_t /*device*/, const ggml_tensor* node) {
   if (ggml_op_is_empty(node->op)) return true;
   if (!can_multiply(*node)) return false;
   const ggml_backend_buffer* buffer = node->src[0]->buffer;
-  return buffer == nullptr || buffer->buft == &objects.weights;
+  if (buffer == nullptr) return true;
+  // The loader asks with an empty buffer.
+  return buffer->buft == &objects.weights && (buffer->size != 0 || !leaves_weights_to_a_gpu());
 }
 
 ggml_backend_device make_device() {
   ggml_backend_device_i functions{};
-  functions.get_name = [](ggml_backend_dev_t) { return name; };
+  functions.get_name = [](ggml_backend_dev_t) { return device_name; };
   functions.get_description = [](ggml_backend_dev_t) { return description; };
   functions.get_memory = [](ggml_backend_dev_t, size_t* free, size_t* total) { *free = *total = 0; };
   functions.get_type = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_ACCEL; };
   functions.get_props = [](ggml_backend_dev_t, ggml_backend_dev_props* properties) {
-    properties->name = name;
+    properties->name = device_name;
     properties->description = description;
     properties->type = GGML_BACKEND_DEVICE_TYPE_ACCEL;
   };

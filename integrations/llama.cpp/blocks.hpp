@@ -6,7 +6,7 @@
 
 namespace nybble::ggml {
 
-bool is_4_bit(ggml_type type);
+bool is_taken(ggml_type type);
 
 // One of the tensor's matrices, from `blocks` that start with it.
 QuantizedMatrix read_blocks(const ggml_tensor& tensor, const std::byte* blocks, const Threads& threads);

@@ -1,5 +1,6 @@
-// A buffer is plain memory for most tensors. One that can be packed is kept only in that form: its range of the
-// buffer is never touched, and so takes no pages.
+// A tensor that can be packed is kept only in that form: its range of the buffer is never touched, and so takes no
+// pages. Any other, such as an adapter's, is handed to a CPU buffer over the same memory. ggml would otherwise copy it
+// out for every use.
 #include "weights.hpp"
 
 #include <ggml-backend-impl.h>
@@ -22,6 +23,7 @@ using Slot = std::optional<PackedMatrix>;  // empty until the tensor is written
 
 struct Storage {
   void* memory;
+  ggml_backend_buffer_t as_host;
   std::deque<Slot> slots = {};  // which the tensors' `extra` point to
 };
 
@@ -52,6 +54,7 @@ std::vector<std::byte> unpack_blocks(const ggml_tensor& tensor) {
 
 ggml_status init_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor) {
   tensor->extra = can_pack(*tensor) ? &storage_of(buffer).slots.emplace_back() : nullptr;
+  if (slot_of(whole_of(*tensor)) == nullptr) tensor->buffer = storage_of(buffer).as_host;
   return GGML_STATUS_SUCCESS;
 }
 
@@ -59,9 +62,7 @@ ggml_status init_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor) {
 void set_tensor(ggml_backend_buffer_t /*buffer*/, ggml_tensor* tensor, const void* data, size_t offset, size_t bytes) {
   const ggml_tensor& whole = whole_of(*tensor);
   Slot* slot = slot_of(whole);
-  if (slot == nullptr) {
-    std::memcpy(data_of(*tensor) + offset, data, bytes);
-  } else if (bytes == ggml_nbytes(&whole)) {
+  if (bytes == ggml_nbytes(&whole)) {
     *slot = pack_blocks(whole, static_cast<const std::byte*>(data), {});
   } else {
     std::vector<std::byte> blocks = unpack_blocks(whole);
@@ -71,12 +72,7 @@ void set_tensor(ggml_backend_buffer_t /*buffer*/, ggml_tensor* tensor, const voi
 }
 
 void get_tensor(ggml_backend_buffer_t /*buffer*/, const ggml_tensor* tensor, void* data, size_t offset, size_t bytes) {
-  const ggml_tensor& whole = whole_of(*tensor);
-  if (slot_of(whole) == nullptr) {
-    std::memcpy(data, data_of(*tensor) + offset, bytes);
-  } else {
-    std::memcpy(data, &unpack_blocks(whole)[tensor->view_offs + offset], bytes);
-  }
+  std::memcpy(data, &unpack_blocks(whole_of(*tensor))[tensor->view_offs + offset], bytes);
 }
 
 void memset_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor, uint8_t value, size_t offset, size_t bytes) {
@@ -89,6 +85,7 @@ void clear(ggml_backend_buffer_t buffer, uint8_t value) {
 }
 
 void free_buffer(ggml_backend_buffer_t buffer) {
+  ggml_backend_buffer_free(storage_of(buffer).as_host);
   munmap(storage_of(buffer).memory, buffer->size);
   delete &storage_of(buffer);
 }
@@ -105,7 +102,8 @@ ggml_backend_buffer_t alloc_buffer(ggml_backend_buffer_type_t type, size_t bytes
   functions.get_tensor = get_tensor;
   functions.clear = clear;
   functions.reset = [](ggml_backend_buffer_t buffer) { storage_of(buffer).slots.clear(); };
-  return ggml_backend_buffer_init(type, functions, new Storage{memory}, bytes);
+  return ggml_backend_buffer_init(type, functions, new Storage{memory, ggml_backend_cpu_buffer_from_ptr(memory, bytes)},
+                                  bytes);
 }
 
 }  // namespace
@@ -121,7 +119,7 @@ ggml_backend_buffer_type weights_buffer_type(ggml_backend_dev_t device) {
 }
 
 bool can_pack(const ggml_tensor& tensor) {
-  return is_4_bit(tensor.type) && tensor.op == GGML_OP_NONE && tensor.view_src == nullptr && !ggml_is_empty(&tensor) &&
+  return is_taken(tensor.type) && tensor.op == GGML_OP_NONE && tensor.view_src == nullptr && !ggml_is_empty(&tensor) &&
          ggml_is_contiguous(&tensor) && tensor.ne[2] * tensor.ne[3] <= max_matrices;
 }
 

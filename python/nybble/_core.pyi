@@ -21,6 +21,8 @@ class Arrays:
     subscale_type: int
     scale_span: int
     scales_divide: bool
+    code_bits: int
+    float_codes: bool
     # These are addresses, and 0 for an array that is absent.
     codes: int
     scales: int
@@ -35,13 +37,21 @@ class Arrays:
 class Matrix:
     def __init__(self, arrays: Arrays, /) -> None: ...
     def arrays(self) -> Arrays: ...
+    def wide_arrays(self) -> Arrays: ...
     def dequantize(self, to: View, /) -> None: ...
     def slice_n(self, begin: int, end: int, /) -> Matrix: ...
     def slice_k(self, begin: int, end: int, /) -> Matrix: ...
 
 def join(parts: Sequence[Matrix], /) -> Matrix: ...
 def quantize(
-    weights: View, group_size: int, scale_type: int, zero_points: bool, search_scales: bool, importance: View, /
+    weights: View,
+    group_size: int,
+    scale_type: int,
+    zero_points: bool,
+    search_scales: bool,
+    importance: View,
+    code_bits: int,
+    /,
 ) -> Matrix: ...
 
 class Entry:

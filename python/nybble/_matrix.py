@@ -1,4 +1,4 @@
-"""4-bit matrices on the host."""
+"""Quantized matrices on the host."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ SUBSCALE_TYPES = {"none": 0, "int8": 1, "e4m3": 2, "e8m0": 3}
 class Arrays:
     """A matrix as plain arrays, with the meanings that <nybble/matrix.h> gives them.
 
-    Two nibbles share a byte, the first in its low half. NumPy has no bfloat16, so such scales and offsets are their
-    bits, as uint16.
+    Codes follow each other from the lowest bit up, so two nibbles share a byte with the first in its low half. NumPy
+    has no bfloat16, so such scales and offsets are their bits, as uint16.
     """
 
     k: int
@@ -41,9 +41,11 @@ class Arrays:
     scale_span: int = 1
     scales_divide: bool = False
     signed_codes: bool = False
+    code_bits: int = 4
+    float_codes: bool = False
 
 
-_SETTINGS = ("group_size", "signed_codes", "scale_span", "scales_divide")
+_SETTINGS = ("group_size", "signed_codes", "scale_span", "scales_divide", "code_bits", "float_codes")
 _SCALE_TYPES = {"float32": DTYPES["float32"], "float16": DTYPES["float16"], "uint16": DTYPES["bfloat16"]}
 
 
@@ -56,9 +58,9 @@ def _layouts(fields: _core.Arrays) -> dict[str, tuple[tuple[int, ...], str]]:
     n, k, groups, span = fields.n, fields.k, fields.groups, fields.scale_span
     scales = (n, -(-groups // span) if span > 0 else 1), _name_of(fields.scale_type, _SCALE_TYPES)
     return {
-        "codes": ((n, (k + 1) // 2), "uint8"),
+        "codes": ((n, (k * fields.code_bits + 7) // 8), "uint8"),
         "scales": scales,
-        "zeros": ((n, (groups + 1) // 2), "uint8"),
+        "zeros": ((n, (groups * fields.code_bits + 7) // 8), "uint8"),
         "float_zeros": scales,
         "offsets": scales,
         "table": ((16,), "float32"),
@@ -106,8 +108,8 @@ class QuantizedMatrix:
                 f"the source is a {type(source).__name__}; it must be Arrays. For dense weights, use quantize()"
             )
         self._handle = _make(source) if isinstance(source, Arrays) else source
-        fields = self._handle.arrays()
-        self._n, self._k = fields.n, fields.k
+        fields = self._handle.wide_arrays()
+        self._n, self._k, self._code_bits = fields.n, fields.k, fields.code_bits
 
     @property
     def n(self) -> int:
@@ -117,15 +119,25 @@ class QuantizedMatrix:
     def k(self) -> int:
         return self._k
 
+    @property
+    def code_bits(self) -> int:
+        return self._code_bits
+
     def __repr__(self) -> str:
         return f"QuantizedMatrix(n={self.n}, k={self.k})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return QuantizedMatrix, (self.arrays(),)
+        return QuantizedMatrix, (self.wide_arrays(),)
 
     def arrays(self) -> Arrays:
-        """A copy."""
-        fields = self._handle.arrays()
+        """A copy. It refuses codes of more than 4 bits, so that they are never taken for nibbles."""
+        return self._copy(self._handle.arrays())
+
+    def wide_arrays(self) -> Arrays:
+        """The same for codes of any width."""
+        return self._copy(self._handle.wide_arrays())
+
+    def _copy(self, fields: _core.Arrays) -> Arrays:
         found: dict[str, Any] = {name: getattr(fields, name) for name in _SETTINGS}
         for name, layout in _layouts(fields).items():
             if address := getattr(fields, name):
@@ -168,8 +180,9 @@ def quantize(
     scale_type: Any = "float16",
     search_scales: bool = True,
     importance: Array | None = None,
+    code_bits: int = 4,
 ) -> QuantizedMatrix:
-    """Rounds [n, k] weights to 4 bits, on the CPU. `group_size` is a multiple of 16, or 0 for the whole row.
+    """Rounds [n, k] weights to integers, on the CPU. `group_size` is a multiple of 16, or 0 for the whole row.
 
     `importance`, [k], says how much the search for scales minds each input's errors.
     """
@@ -181,4 +194,6 @@ def quantize(
     scale_code = choose("scale_type", dtype_name(scale_type), DTYPES)
     by_input = np.array([1] * weights.shape[1] if importance is None else importance.tolist(), np.float32)
     importance_view = framework_of("the importance", by_input).view("the importance", by_input, CPU, copies)
-    return QuantizedMatrix(_core.quantize(view, group_size, scale_code, zero_points, search_scales, importance_view))
+    return QuantizedMatrix(
+        _core.quantize(view, group_size, scale_code, zero_points, search_scales, importance_view, code_bits)
+    )

@@ -1,4 +1,4 @@
-"""The 4-bit MatMulNBits layers of an ONNX model. Needs the `onnx` package."""
+"""The 4- and 8-bit MatMulNBits layers of an ONNX model. Needs the `onnx` package."""
 
 from __future__ import annotations
 
@@ -43,8 +43,8 @@ class Checkpoint:
 
     def layer(self, name: str) -> QuantizedMatrix:
         settings = {attribute.name: attribute.i for attribute in self._node(name).attribute}
-        if settings.get("bits", 4) != 4:
-            raise NotImplementedError(f"layer {name!r} has {settings['bits']} bits; nybble runs 4")
+        if (bits := settings.get("bits", 4)) not in (4, 8):
+            raise NotImplementedError(f"layer {name!r} has {bits} bits; nybble runs 4 and 8")
         if settings.get("weight_prepacked", 0) != 0:
             raise NotImplementedError(f"layer {name!r} is already in a kernel's private layout")
         codes, scales, zeros = (self._input(name, position) for position in (_WEIGHTS, _SCALES, _ZERO_POINTS))
@@ -58,8 +58,8 @@ class Checkpoint:
             # Rows are padded to whole blocks, and so may the group index be.
             if (group_index := self._input(name, _GROUP_INDEX)) is not None:
                 points["group_index"] = group_index[:k]
-            codes, scales = codes.reshape(n, -1)[:, : (k + 1) // 2], _bits_if_bfloat16(scales).reshape(n, -1)
-            return QuantizedMatrix(Arrays(k, codes, scales, group_size=settings["block_size"], **points))
+            codes, scales = codes.reshape(n, -1)[:, : (k * bits + 7) // 8], _bits_if_bfloat16(scales).reshape(n, -1)
+            return QuantizedMatrix(Arrays(k, codes, scales, group_size=settings["block_size"], code_bits=bits, **points))
         except ValueError as error:
             raise ValueError(f"layer {name!r}: {error}") from None
 

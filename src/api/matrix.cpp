@@ -23,7 +23,21 @@ nybble_status nybble_matrix_from_gguf(const char* type, const void* blocks, size
 void nybble_matrix_free(nybble_matrix* matrix) { delete matrix; }
 
 nybble_status nybble_matrix_arrays(const nybble_matrix* matrix, nybble_arrays* arrays) {
-  return guarded([&] { write_struct("arrays", arrays, arrays_of(*not_null("the matrix", matrix))); });
+  return guarded([&] {
+    if (const Format& format = not_null("the matrix", matrix)->format; format.is_wide()) {
+      fail(NYBBLE_UNSUPPORTED, "the codes have {} bits, and are not nibbles; to take any width, ask for wide_arrays",
+           format.code_bits);
+    }
+    write_struct("arrays", arrays, arrays_of(*matrix));
+  });
+}
+
+nybble_status nybble_matrix_wide_arrays(const nybble_matrix* matrix, nybble_arrays* arrays) {
+  return guarded([&] {
+    require(size_of_given("arrays", arrays) > offsetof(nybble_arrays, float_codes),
+            "the arrays' struct_size is that of a release without code_bits");
+    write_struct("arrays", arrays, arrays_of(*not_null("the matrix", matrix)));
+  });
 }
 
 nybble_status nybble_matrix_dequantize(const nybble_matrix* matrix, const nybble_view* weights,
@@ -54,9 +68,9 @@ nybble_status nybble_quantize(const nybble_view* weights, const nybble_quantize_
   return create(matrix, [&] {
     const auto given = options_or_defaults(options);
     const View importance = given.importance != nullptr ? read_view("the importance", given.importance) : View{};
-    return quantize(
-        read_view("the weights' view", weights),
-        {given.group_size, static_cast<DType>(given.scale_type), given.zero_points, given.search_scales, importance},
-        read_threads(given.threads));
+    return quantize(read_view("the weights' view", weights),
+                    {given.group_size, static_cast<DType>(given.scale_type), given.zero_points, given.search_scales,
+                     importance, given.code_bits == 0 ? 4 : given.code_bits},
+                    read_threads(given.threads));
   });
 }

@@ -11,6 +11,8 @@ Family family_of(const nybble_arrays& arrays) {
   const int offsets = (arrays.offsets != nullptr) + (arrays.float_zeros != nullptr);
   const int kinds = offsets + (arrays.zeros != nullptr) + (arrays.table != nullptr);
   require(kinds <= 1, "{} of zeros, float_zeros, offsets and table are given; a matrix has at most one", kinds);
+  require(kinds == 0 || !arrays.float_codes, "float codes have no zeros, float_zeros, offsets or table");
+  if (arrays.float_codes) return Family::float8;
   return offsets != 0 ? Family::offset : arrays.table != nullptr ? Family::table : Family::zero_point;
 }
 
@@ -35,7 +37,8 @@ Format format_of(const nybble_arrays& arrays) {
                 .float_zeros = arrays.float_zeros != nullptr,
                 .subscale = static_cast<Subscale>(arrays.subscale_type),
                 .scale_span = arrays.scale_span == whole_row ? groups : arrays.scale_span,
-                .scales_divide = arrays.scales_divide};
+                .scales_divide = arrays.scales_divide,
+                .code_bits = arrays.code_bits == 0 ? 4 : arrays.code_bits};
   require((arrays.subscales != nullptr) == format.has_subscales(),
           "only one of subscales and subscale_type is given; a matrix has both or neither");
   require((arrays.suboffsets != nullptr) == (format.has_subscales() && arrays.offsets != nullptr),
@@ -95,7 +98,10 @@ nybble_arrays arrays_of(const QuantizedMatrix& matrix) {
           .subscales = data_or_null(matrix.planes[subscale_plane]),
           .suboffsets = data_or_null(matrix.planes[suboffset_plane]),
           .scale_span = format.scale_span,
-          .scales_divide = format.scales_divide};
+          .scales_divide = format.scales_divide,
+          .unused = {},
+          .code_bits = format.code_bits,
+          .float_codes = format.family == Family::float8};
 }
 
 }  // namespace nybble::impl

@@ -32,6 +32,15 @@ std::vector<int32_t> first_pieces(const std::vector<int32_t>& pieces, int64_t gr
   return first;
 }
 
+void reorder_wide_row(const QuantizedMatrix& matrix, const ColumnMap& map, int64_t row, QuantizedMatrix& stored) {
+  std::vector<uint8_t> from(matrix.format.k);
+  std::vector<uint8_t> to(stored.format.k);
+  matrix.read_codes(row, 0, from);
+  std::ranges::transform(map.inputs, to.begin(), [&](int32_t input) { return input != no_input ? from[input] : 0; });
+  stored.write_codes(row, 0, to);
+  stored.take_groups(row, 1, matrix, map.groups);
+}
+
 }  // namespace
 
 bool needs_column_map(std::span<const QuantizedMatrix* const> matrices) {
@@ -60,8 +69,8 @@ Format stored_format(std::span<const QuantizedMatrix* const> matrices, const For
     format.k = format.groups * piece_width;
     return format;
   };
-  const std::array candidates{cut_into(128), cut_into(64), cut_into(32), cut_into(16),
-                              cut_into(round_up(widest, group_granule))};
+  const std::array candidates{cut_into(128), cut_into(64), cut_into(32), cut_into(common.granule()),
+                              cut_into(round_up(widest, common.granule()))};
   return std::ranges::min(candidates, {}, &Format::row_bytes);
 }
 
@@ -81,6 +90,10 @@ ColumnMap map_columns(const QuantizedMatrix& matrix, const Format& stored) {
 QuantizedMatrix to_stored_order(const QuantizedMatrix& matrix, const Format& stored, const ColumnMap& map,
                                 const Threads& threads) {
   QuantizedMatrix result(stored);
+  if (stored.is_wide()) {
+    threads.for_each(stored.n, stored.k, [&](int64_t row) { reorder_wide_row(matrix, map, row, result); });
+    return result;
+  }
   // A block of rows is transposed, so that one cache line holds an input's codes in all of them.
   using Column = std::array<Lanes<uint16_t>, 4>;
   constexpr int64_t block_rows = sizeof(Column);
@@ -127,8 +140,9 @@ QuantizedMatrix to_input_order(const QuantizedMatrix& stored, const Format& orig
   threads.for_each(original.n, stored.format.k, [&](int64_t row) {
     const uint8_t* from = stored.code_row(row);
     uint8_t* to = result.code_row(row);
+    const int bits = original.code_bits;
     for (int64_t column = 0; column < stored.format.k; ++column) {
-      if (map.inputs[column] != no_input) set_nibble(to, map.inputs[column], get_nibble(from, column));
+      if (map.inputs[column] != no_input) set_code(to, map.inputs[column], bits, get_code(from, column, bits));
     }
     result.take_groups(row, 1, stored, pieces);
   });

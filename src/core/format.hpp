@@ -21,11 +21,12 @@ inline constexpr int64_t group_granule = 16;
 enum class Family {
   zero_point,  // scale * (code - zero)
   offset,      // scale * code + offset
-  table        // scale * table[code]
+  table,       // scale * table[code]
+  float8       // scale * code, where a code is an E4M3 number
 };
 
 constexpr const char* name_of(Family family) {
-  return family == Family::zero_point ? "integer zero points" : family == Family::offset ? "offsets" : "a table";
+  return std::array{"integer zero points", "offsets", "a table", "float codes"}[static_cast<size_t>(family)];
 }
 
 using Table = std::array<float, 16>;
@@ -76,12 +77,21 @@ struct Format {
   int64_t scale_span = 1;
   bool scales_divide = false;
   Table table = {};
+  int code_bits = 4;  // of zero points too
+
+  constexpr bool is_wide() const { return code_bits > 4; }
+
+  // The zero point of a matrix that has none.
+  constexpr int middle() const { return 1 << (code_bits - 1); }
+
+  // What groups are multiples of. Five bits are stored in runs of 32 columns: see wide_codes.hpp.
+  constexpr int64_t granule() const { return code_bits % 2 == 0 ? group_granule : 2 * group_granule; }
 
   // The inputs in each group but the last, for a matrix without a group index.
   constexpr int64_t group_width() const { return group_size == whole_row ? k : group_size; }
 
-  // A two's complement nibble XOR 8 is its value plus 8. Code and zero both move, so their difference stays.
-  constexpr int sign_flip() const { return signed_codes ? 8 : 0; }
+  // A two's complement code XOR the middle is its value plus that. Code and zero both move, so their difference stays.
+  constexpr int sign_flip() const { return signed_codes ? middle() : 0; }
 
   constexpr bool has_subscales() const { return subscale != Subscale::none; }
 
@@ -91,15 +101,16 @@ struct Format {
     return {absent ? 0 : ceil_div(groups, scale_span), size_of(scale_type), scale_span};
   }
 
-  constexpr int64_t code_row_bytes() const { return nibble_bytes(k); }
-  constexpr int64_t zero_row_bytes() const { return has_zeros ? nibble_bytes(groups) : 0; }
+  constexpr int64_t code_row_bytes() const { return bytes_of_codes(k, code_bits); }
+  constexpr int64_t zero_row_bytes() const { return has_zeros ? bytes_of_codes(groups, code_bits) : 0; }
   constexpr int64_t row_bytes() const {
     int64_t bytes = code_row_bytes() + zero_row_bytes();
     for (const Plane plane : all_planes) bytes += shape_of(plane).row_bytes();
     return bytes;
   }
 
-  constexpr float level(int code, int zero) const {
+  float level(int code, int zero) const {
+    if (family == Family::float8) return e4m3_to_float(static_cast<uint8_t>(code));
     return family == Family::table ? table[code] : static_cast<float>(family == Family::offset ? code : code - zero);
   }
 

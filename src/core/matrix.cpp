@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.hpp"
+#include "core/wide_codes.hpp"
 
 namespace nybble::impl {
 namespace {
@@ -36,7 +37,7 @@ void drop_unused_groups(QuantizedMatrix& matrix) {
 void drop_redundant_index(QuantizedMatrix& matrix) {
   std::vector<int32_t>& index = matrix.group_index;
   const int64_t width = std::ranges::count(index, 0);
-  if (width % group_granule != 0 && width != matrix.format.k) return;
+  if (width % matrix.format.granule() != 0 && width != matrix.format.k) return;
   for (int64_t input = 0; input < matrix.format.k; ++input) {
     if (index[input] != input / width) return;
   }
@@ -51,10 +52,17 @@ void copy_column(const uint8_t* from, int64_t from_stride, int64_t rows, uint8_t
   }
 }
 
-void clear_spare_nibbles(HostBytes& rows, int64_t nibbles_per_row) {
-  if (nibbles_per_row % 2 == 0) return;
-  const auto row_bytes = static_cast<size_t>(nibble_bytes(nibbles_per_row));
-  for (size_t last = row_bytes - 1; last < rows.size(); last += row_bytes) rows[last] &= 15;
+void clear_spare_bits(HostBytes& rows, int64_t codes, int bits) {
+  const int64_t used = codes * bits % 8;
+  const auto row_bytes = static_cast<size_t>(bytes_of_codes(codes, bits));
+  for (size_t last = row_bytes - 1; used != 0 && last < rows.size(); last += row_bytes) rows[last] &= (1 << used) - 1;
+}
+
+// Kernels shift a float code's bits into a wider float, which would make a number of NaN.
+void require_no_nan(const HostBytes& codes) {
+  uint8_t largest = 0;
+  for (const uint8_t code : codes) largest = std::max<uint8_t>(largest, code & 0x7f);
+  require(largest != 0x7f, "one of the float codes is NaN; they must all be numbers");
 }
 
 }  // namespace
@@ -77,8 +85,29 @@ void QuantizedMatrix::normalize() {
   }
   if (format.groups == 1) format.group_size = whole_row;
   format.scale_span = std::min(format.scale_span, format.groups);
-  clear_spare_nibbles(codes, format.k);
-  clear_spare_nibbles(zeros, format.groups);
+  require(!group_index.empty() || format.group_size % format.granule() == 0,
+          "the group size is {}; with {} bits it must be a multiple of {} or span the whole row", format.group_size,
+          format.code_bits, format.granule());
+  clear_spare_bits(codes, format.k, format.code_bits);
+  clear_spare_bits(zeros, format.groups, format.code_bits);
+  if (format.family == Family::float8) require_no_nan(codes);
+}
+
+void QuantizedMatrix::read_codes(int64_t row, int64_t first, std::span<uint8_t> bytes) const {
+  const std::span present = bytes.first(std::clamp<int64_t>(format.k - first, 0, std::ssize(bytes)));
+  if (!present.empty()) unpack_codes(code_row(row) + first / 8 * format.code_bits, format.code_bits, present);
+  const int flip = format.sign_flip();
+  const int shift = 8 - format.code_bits;
+  for (uint8_t& code : present) code = static_cast<uint8_t>((code ^ flip) << shift);
+  std::ranges::fill(bytes.subspan(present.size()), 0);
+}
+
+void QuantizedMatrix::write_codes(int64_t row, int64_t first, std::span<uint8_t> bytes) {
+  const std::span present = bytes.first(std::clamp<int64_t>(format.k - first, 0, std::ssize(bytes)));
+  const int flip = format.sign_flip();
+  const int shift = 8 - format.code_bits;
+  for (uint8_t& code : present) code = static_cast<uint8_t>(code >> shift ^ flip);
+  if (!present.empty()) pack_codes(present, format.code_bits, code_row(row) + first / 8 * format.code_bits);
 }
 
 void QuantizedMatrix::take_groups(int64_t first_row, int64_t rows, const QuantizedMatrix& from,
@@ -96,7 +125,8 @@ void QuantizedMatrix::take_groups(int64_t first_row, int64_t rows, const Quantiz
   for (int64_t row = first_row; format.has_zeros && row < first_row + rows; ++row) {
     const uint8_t* from_zeros = from.zero_row(row);
     uint8_t* to_zeros = zero_row(row);
-    for (int64_t i = 0; i < std::ssize(groups); ++i) set_nibble(to_zeros, i, get_nibble(from_zeros, groups[i]));
+    const int bits = format.code_bits;
+    for (int64_t i = 0; i < std::ssize(groups); ++i) set_code(to_zeros, i, bits, get_code(from_zeros, groups[i], bits));
   }
 }
 

@@ -19,7 +19,7 @@ struct QuantizedMatrix {
   explicit QuantizedMatrix(const Format& format);
 
   // Checks the group index, and brings the matrix to the one form that its weights have: no unused group, no index
-  // that a group size could replace, a lone group as `whole_row`, no span past the row, and zeros in the spare nibbles.
+  // that a group size could replace, a lone group as `whole_row`, no span past the row, and zeros in the spare bits.
   void normalize();
 
   uint8_t* code_row(int64_t row) { return codes.data() + row * format.code_row_bytes(); }
@@ -33,11 +33,22 @@ struct QuantizedMatrix {
     return planes[plane].data() + row * format.shape_of(plane).row_bytes();
   }
 
-  // Codes and zeros as 0 to 15, whether or not they are stored signed.
-  int code(int64_t row, int64_t input) const { return get_nibble(code_row(row), input) ^ format.sign_flip(); }
-  int zero(int64_t row, int64_t group) const {
-    return format.has_zeros ? get_nibble(zero_row(row), group) ^ format.sign_flip() : 8;
+  // Codes and zeros count from 0 here, whether or not they are stored signed.
+  int code(int64_t row, int64_t input) const {
+    return get_code(code_row(row), input, format.code_bits) ^ format.sign_flip();
   }
+  int zero(int64_t row, int64_t group) const {
+    return format.has_zeros ? get_code(zero_row(row), group, format.code_bits) ^ format.sign_flip() : format.middle();
+  }
+  void set_zero(int64_t row, int64_t group, int zero) {
+    set_code(zero_row(row), group, format.code_bits, zero ^ format.sign_flip());
+  }
+
+  // The same for many codes, each in the top bits of a byte. `first` is a multiple of 8. Those past K read as 0, and
+  // are not written. Writing uses up the bytes.
+  void read_codes(int64_t row, int64_t first, std::span<uint8_t> bytes) const;
+  void write_codes(int64_t row, int64_t first, std::span<uint8_t> bytes);
+
   Affine affine(int64_t row, int64_t group) const {
     return format.affine(group, [&](Plane plane, int64_t index) {
       return plane_row(plane, row) + index * format.shape_of(plane).value_bytes;
@@ -65,8 +76,8 @@ struct QuantizedMatrix {
   }
 
   Format format;
-  HostBytes codes;  // [n, k] nibbles
-  HostBytes zeros;  // [n, groups] nibbles, if format.has_zeros
+  HostBytes codes;  // [n, k], of format.code_bits each
+  HostBytes zeros;  // [n, groups] of the same, if format.has_zeros
   std::array<HostBytes, all_planes.size()> planes;
   std::vector<int32_t> group_index;  // [k], or empty if groups are consecutive and even
 };

@@ -18,7 +18,7 @@ void for_each_field(Descriptor& descriptor, const Visit& visit) {
   const auto each = [&](auto&... fields) { (visit(fields), ...); };
   for (Format* f : {&descriptor.original, &descriptor.stored}) {
     each(f->n, f->k, f->group_size, f->groups, f->scale_type, f->signed_codes, f->has_zeros);
-    each(f->family, f->float_zeros, f->subscale, f->scale_span, f->scales_divide);
+    each(f->family, f->float_zeros, f->subscale, f->scale_span, f->scales_divide, f->code_bits);
     std::apply(each, f->table);
   }
   each(descriptor.mapped, descriptor.layout_bytes, descriptor.experts, descriptor.close_scales);

@@ -33,11 +33,12 @@ struct Levels {
   float nearest(float weight) const {
     constexpr float rounder = 0x1.8p23F;
     const float level = weight / (scale == 0 ? INFINITY : scale) + rounder - rounder;
-    return std::min(std::max(level, -zero), 15 - zero);
+    return std::min(std::max(level, -zero), top - zero);
   }
 
   float scale;
   float zero;
+  float top;  // the largest code
 };
 
 // How some levels fit a group.
@@ -51,7 +52,11 @@ struct Fit {
 class Group {
  public:
   Group(std::span<const float> weights, const float* importance, const Format& format)
-      : weights_(weights), importance_(importance), format_(format) {
+      : weights_(weights),
+        importance_(importance),
+        format_(format),
+        middle_(static_cast<float>(format.middle())),
+        top_(2 * middle_ - 1) {
     for (const float weight : weights) {
       low_ = std::min(low_, weight);
       high_ = std::max(high_, weight);
@@ -60,12 +65,13 @@ class Group {
 
   float peak() const { return high_ > -low_ ? high_ : low_; }
 
-  // Around a fixed zero the levels run from -8 to 7, so the scale's sign turns the longer side to the larger weight.
-  float spanning_step() const { return format_.has_zeros ? high_ / 15 - low_ / 15 : peak() / -8; }
+  // Around a fixed zero the levels run from -8 to 7, or the like, so the scale's sign turns the longer side to the
+  // larger weight.
+  float spanning_step() const { return format_.has_zeros ? high_ / top_ - low_ / top_ : peak() / -middle_; }
 
   Levels spanning() const {
     const float scale = storable(spanning_step());
-    return {scale, format_.has_zeros ? Levels{scale, 0}.nearest(-low_) : 8};
+    return {scale, format_.has_zeros ? Levels{scale, 0, top_}.nearest(-low_) : middle_, top_};
   }
 
   Levels best() const {
@@ -73,13 +79,13 @@ class Group {
     if (first.scale == 0) return first;
     Fit best = fit(first);
     const auto consider = [&](float scale, float zero) {
-      const Fit trial = fit({storable(scale), zero});
+      const Fit trial = fit({storable(scale), zero, top_});
       if (trial.squared_error < best.squared_error) best = trial;
     };
     for (const float step : trial_steps) consider(first.scale * step, first.zero);
     consider(best.refitted_scale, first.zero);
     for (const float zero : {first.zero - 1, first.zero + 1}) {
-      if (format_.has_zeros && zero >= 0 && zero <= 15) consider(best.levels.scale, zero);
+      if (format_.has_zeros && zero >= 0 && zero <= top_) consider(best.levels.scale, zero);
     }
     consider(best.refitted_scale, best.levels.zero);
     return best.levels;
@@ -123,6 +129,8 @@ class Group {
   std::span<const float> weights_;  // padded with zeros to a multiple of group_granule
   const float* importance_;
   const Format& format_;
+  float middle_;
+  float top_;
   float low_ = 0;  // the range always holds 0, which then stays exact
   float high_ = 0;
 };
@@ -166,8 +174,12 @@ bool quantize_row(const View& weights, int64_t row, std::span<const float> impor
 
     const Levels levels = search_scales ? group.best() : group.spanning();
     store(format.scale_type, matrix.plane_row(scale_plane, row), index, levels.scale);
-    if (format.has_zeros) set_nibble(matrix.zero_row(row), index, static_cast<int>(levels.zero));
+    if (format.has_zeros) matrix.set_zero(row, index, static_cast<int>(levels.zero));
     const auto code = [&](int64_t input) { return static_cast<int>(levels.nearest(values[input]) + levels.zero); };
+    if (format.is_wide()) {
+      for (int64_t input = first; input < end; ++input) set_code(codes, input, format.code_bits, code(input));
+      continue;
+    }
     for (int64_t pair = first / 2; pair < nibble_bytes(end); ++pair) {
       codes[pair] = static_cast<uint8_t>(code(2 * pair) | code(2 * pair + 1) << 4);
     }
@@ -183,7 +195,8 @@ QuantizedMatrix quantize(const View& weights, const QuantizeOptions& options, co
                           .group_size = options.group_size,
                           .groups = count_groups(weights.columns, options.group_size),
                           .scale_type = options.scale_type,
-                          .has_zeros = options.zero_points});
+                          .has_zeros = options.zero_points,
+                          .code_bits = options.code_bits});
   const std::vector<float> importance = relative_importance(options.importance, weights.columns);
   std::atomic<bool> underflows = false;
   threads.for_each(weights.rows, weights.columns, [&](int64_t row) {

@@ -10,6 +10,7 @@ struct QuantizeOptions {
   bool zero_points = false;
   bool search_scales = true;
   View importance = {};  // empty if all inputs are alike
+  int code_bits = 4;
 };
 
 // Chooses 16 levels for each group, among which is 0, and rounds each weight to the nearest.

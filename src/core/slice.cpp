@@ -46,6 +46,9 @@ Format joined_format(std::span<const QuantizedMatrix* const> parts) {
             format.k, joined.k);
     require(format.family == joined.family, "part {} has {} and part 0 has {}; joined layers must be of one kind", i,
             name_of(format.family), name_of(joined.family));
+    require(format.code_bits == joined.code_bits,
+            "part {} has {} bits and part 0 has {}; joined layers must have one width", i, format.code_bits,
+            joined.code_bits);
     require(format.table == joined.table, "parts 0 and {} have different tables; joined layers must share one", i);
     require(parts[i]->group_index == parts[0]->group_index,
             "parts 0 and {} have different group indices (act-order); joined layers must group their inputs alike", i);
@@ -60,11 +63,18 @@ Format joined_format(std::span<const QuantizedMatrix* const> parts) {
 
 void copy_row(const QuantizedMatrix& from, int64_t from_row, QuantizedMatrix& to, int64_t to_row) {
   const Format& format = to.format;
-  const int flip_both = (from.format.sign_flip() ^ format.sign_flip()) * 0x11;
-  std::transform(from.code_row(from_row), from.code_row(from_row + 1), to.code_row(to_row),
-                 [=](uint8_t pair) { return static_cast<uint8_t>(pair ^ flip_both); });
+  if (from.format.signed_codes == format.signed_codes) {
+    std::copy(from.code_row(from_row), from.code_row(from_row + 1), to.code_row(to_row));
+  } else if (!format.is_wide()) {
+    std::transform(from.code_row(from_row), from.code_row(from_row + 1), to.code_row(to_row),
+                   [](uint8_t pair) { return static_cast<uint8_t>(pair ^ 0x88); });
+  } else {
+    std::vector<uint8_t> bytes(format.k);
+    from.read_codes(from_row, 0, bytes);
+    to.write_codes(to_row, 0, bytes);
+  }
   for (int64_t group = 0; format.has_zeros && group < format.groups; ++group) {
-    set_nibble(to.zero_row(to_row), group, from.zero(from_row, group) ^ format.sign_flip());
+    to.set_zero(to_row, group, from.zero(from_row, group));
   }
   if (same_planes(from.format, format)) {
     for (const Plane plane : all_planes) {
@@ -105,10 +115,10 @@ QuantizedMatrix slice_k(const QuantizedMatrix& matrix, int64_t begin, int64_t en
   for (int64_t row = 0; row < format.n; ++row) {
     const uint8_t* from = matrix.code_row(row);
     uint8_t* to = slice.code_row(row);
-    if (begin % 2 == 0) {
-      std::copy_n(from + begin / 2, format.code_row_bytes(), to);
+    if (const int bits = format.code_bits; begin * bits % 8 == 0) {
+      std::copy_n(from + begin * bits / 8, format.code_row_bytes(), to);
     } else {
-      for (int64_t input = 0; input < format.k; ++input) set_nibble(to, input, get_nibble(from, begin + input));
+      for (int64_t input = 0; input < format.k; ++input) set_code(to, input, bits, get_code(from, begin + input, bits));
     }
   }
   slice.normalize();
@@ -137,6 +147,8 @@ Format stacked_format(std::span<const QuantizedMatrix* const> experts) {
             common.k);
     require(format.family == common.family, "expert {} has {} and expert 0 has {}; a stack is of one kind", i,
             name_of(format.family), name_of(common.family));
+    require(format.code_bits == common.code_bits, "expert {} has {} bits and expert 0 has {}; a stack has one width", i,
+            format.code_bits, common.code_bits);
     require(format.table == common.table, "experts 0 and {} have different tables; a stack has one", i);
     require(mapped || format.group_size == common.group_size,
             "expert {} has groups of {} and expert 0 of {}; a stack has one size", i, format.group_width(),

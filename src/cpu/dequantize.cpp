@@ -30,6 +30,23 @@ void dequantize_row(const PackedMatrix& w, const tiles::Row& row, DType dtype, s
   }
 }
 
+void dequantize_wide_row(const PackedMatrix& w, const tiles::Layout& layout, const tiles::Row& row, DType dtype,
+                         std::byte* out) {
+  const Format& format = w.descriptor.stored;
+  const int32_t* column_map = w.column_map();
+  for (int64_t block = 0; block < layout.blocks; ++block) {
+    const Affine affine = row.affine(block / layout.group_blocks);
+    const int zero = row.zero(block / layout.group_blocks);
+    const auto codes = row.wide_block(block);
+    const int64_t first = block * layout.block_columns;
+    for (int64_t i = 0; i < std::min<int64_t>(layout.block_columns, format.k - first); ++i) {
+      const int64_t input = column_map != nullptr ? column_map[first + i] : first + i;
+      const float level = format.level(codes[i] >> (8 - format.code_bits), zero);
+      if (input != no_input) store(dtype, out, input, affine.scale * level + affine.offset);
+    }
+  }
+}
+
 }  // namespace
 
 void dequantize(const PackedMatrix& w, const View& weights, const Threads& threads) {
@@ -37,8 +54,9 @@ void dequantize(const PackedMatrix& w, const View& weights, const Threads& threa
   const tiles::Layout layout(format);
   const auto of_row = weights.dtype == DType::f32 ? &dequantize_row<uint32_t> : &dequantize_row<uint16_t>;
   threads.for_each(format.n, format.k, [&](int64_t row) {
-    of_row(w, tiles::Row(w.blob.data(), format, layout, row), weights.dtype,
-           weights.row(w.descriptor.gate.source_row(row, format.n)));
+    const tiles::Row from(w.blob.data(), format, layout, row);
+    std::byte* to = weights.row(w.descriptor.gate.source_row(row, format.n));
+    format.is_wide() ? dequantize_wide_row(w, layout, from, weights.dtype, to) : of_row(w, from, weights.dtype, to);
   });
 }
 

@@ -13,6 +13,7 @@
 #include "core/column_map.hpp"
 #include "core/operation.hpp"
 #include "core/tiles.hpp"
+#include "core/wide_codes.hpp"
 
 namespace nybble::impl::cpu {
 
@@ -42,15 +43,17 @@ constexpr int64_t block_bytes(Activations activations) {
   return activations == Activations::int16 ? sizeof(IntegerBlock<2>) : sizeof(IntegerBlock<1>);
 }
 
-// What the codes stand for. A table's levels are brought below 16, like those of integers, and the scales take the
-// rest.
-struct Levels {
-  static constexpr float byte_step = 0.125F;
+// What a pass multiplies. Five and six bits have become bytes by then.
+enum class Codes { nibbles, table, bytes, float8 };
 
-  Table floats = {};
-  std::array<int8_t, 16> bytes = {};  // a table's are in those steps
-  bool fit_bytes = true;              // as FP4's and IQ4's do
+// What the codes stand for. All levels are brought below 16, like those of nibbles, and the scales take the rest.
+struct Levels {
+  Codes codes = Codes::nibbles;
   float unit = 1;
+  float step = 1;         // of the whole numbers that stand for levels
+  bool fit_bytes = true;  // as FP4's and IQ4's do
+  Table floats = {};      // these two for 4 bits
+  std::array<int8_t, 16> bytes = {};
 };
 
 struct Job {

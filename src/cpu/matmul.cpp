@@ -16,17 +16,21 @@ constexpr int64_t min_extra_task_products = 1 << 19;
 constexpr int64_t tasks_per_worker = 8;
 
 Levels levels_of(const Format& format) {
+  if (format.family == Family::float8) return {.codes = Codes::float8, .unit = e4m3_per_f16, .fit_bytes = false};
+  if (format.is_wide())
+    return {.codes = Codes::bytes, .unit = static_cast<float>(format.middle()) / 8, .step = 0x1p-4F};
   Levels levels;
   if (format.family != Family::table) {
     for (int code = 0; code < 16; ++code) levels.floats[code] = levels.bytes[code] = static_cast<int8_t>(code - 8);
     return levels;
   }
+  levels = {.codes = Codes::table, .step = 0x1p-3F};
   float largest = 8 * std::numeric_limits<float>::min();
   for (const float entry : format.table) largest = std::max(largest, std::abs(entry));
   levels.unit = std::ldexp(1.0F, std::ilogb(largest) - 3);
   for (size_t code = 0; code < format.table.size(); ++code) {
     levels.floats[code] = format.table[code] / levels.unit;
-    const float whole = levels.floats[code] / Levels::byte_step;
+    const float whole = levels.floats[code] / levels.step;
     levels.fit_bytes = levels.fit_bytes && whole == std::trunc(whole) && std::abs(whole) <= 127;
     levels.bytes[code] = static_cast<int8_t>(levels.fit_bytes ? whole : 0);
   }

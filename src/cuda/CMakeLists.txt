@@ -2,6 +2,7 @@
 target_sources(nybble_internal PRIVATE
   layout/layout.cpp
   layout/tail.cpp
+  layout/wide_words.cpp
   plan/gemm_model.cpp
   plan/gemm_planner.cpp
   plan/gemv_model.cpp
@@ -35,7 +36,7 @@ if(CMAKE_UNITY_BUILD)
   set(parts 0_1_2_3_4_5_10 6_7_8_9)
 endif()
 foreach(part IN LISTS parts)
-  string(REGEX REPLACE "([0-9]+)_?" "template GemmKernels instantiate_gemm<\\1>();\n" instances ${part})
+  string(REGEX REPLACE "([0-9]+)_?" "template std::vector<GemmKernel> instantiate_gemm<\\1>();\n" instances ${part})
   file(CONFIGURE OUTPUT gemm_shape_${part}.cu CONTENT [[
 #include "cuda/gemm/kernel.cuh"
 namespace nybble::impl::cuda {

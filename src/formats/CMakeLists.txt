@@ -1,6 +1,7 @@
 target_sources(nybble_internal PRIVATE
   awq.cpp
   bitsandbytes.cpp
+  bytes.cpp
   checkpoint.cpp
   comfy.cpp
   compressed_tensors.cpp

@@ -15,11 +15,13 @@ constexpr std::array packings{recognize_gguf,         recognize_torchao,
                               recognize_gptq,         recognize_compressed_tensors,
                               recognize_bitsandbytes, recognize_quark_integers,
                               recognize_modelopt,     recognize_gpt_oss,
-                              recognize_mlx,          recognize_other};
+                              recognize_mlx,          recognize_bytes,
+                              recognize_other};
 
 constexpr const char* supported =
     "; nybble multiplies 4-bit GPTQ, AWQ (gemm), compressed-tensors, AutoRound, Quark, bitsandbytes, MLX, torchao, "
-    "gpt-oss, ModelOpt's and ComfyUI's FP4, and GGUF's Q4_0, Q4_1, Q4_K, IQ4_NL, IQ4_XS, MXFP4 and NVFP4";
+    "gpt-oss, and ModelOpt's and ComfyUI's FP4; 8-bit GPTQ, compressed-tensors and MLX, 5- and 6-bit MLX, and FP8; and "
+    "GGUF's Q4_0, Q4_1, Q4_K, IQ4_NL, IQ4_XS, MXFP4, NVFP4, Q5_0, Q5_1, Q5_K, Q6_K and Q8_0";
 
 constexpr std::string_view weight_suffix = ".weight";
 
@@ -61,6 +63,8 @@ std::optional<Entry> layer_entry(const Module& module, const Writer& writer) {
     if (part != "bias") entry.bytes += tensor->bytes;
   }
   if (entry.problem) entry.bias = nullptr;
+  const Tensor* weight = module.find("weight");
+  if (!entry.problem && weight != nullptr && weight->in_blocks && reads_as_numbers(*weight)) entry.dense = weight;
   return entry;
 }
 
@@ -81,9 +85,10 @@ Entry tensor_entry(const Tensor& tensor, const char* effect) {
               .dense = tensor.problem ? nullptr : &tensor,
               .problem = tensor.problem ? std::optional(about(tensor.name, *tensor.problem)) : std::nullopt};
   if (effect != nullptr && !entry.problem) {
-    entry.problem = Error(NYBBLE_UNSUPPORTED,
-                          fmt::format("tensor '{}' belongs to no 4-bit layer, but changes the model's arithmetic: {}",
-                                      tensor.name, effect));
+    entry.problem =
+        Error(NYBBLE_UNSUPPORTED,
+              fmt::format("tensor '{}' belongs to no quantized layer, but changes the model's arithmetic: {}",
+                          tensor.name, effect));
   }
   return entry;
 }
@@ -106,6 +111,8 @@ Checkpoint::Checkpoint(const std::filesystem::path& path)
     : path_(path.string()), model_(open_model(path)), writer_(identify_writer(model_)) {
   for (const Module& module : modules_of(model_.tensors)) {
     if (auto entry = layer_entry(module, writer_)) {
+      // An engine may take GGUF's wider types for plain tensors, and then their biases too.
+      if (entry->dense != nullptr && entry->bias != nullptr) entries_.push_back(tensor_entry(*entry->bias, nullptr));
       entries_.push_back(std::move(*entry));
     } else {
       for (const auto& [part, tensor] : module.parts) {
@@ -186,7 +193,7 @@ void Checkpoint::read_bias(std::string_view name, const View& bias) const {
 void Checkpoint::read_tensor(std::string_view name, const View& values, const Threads& threads) const {
   const Entry& entry = find(name);
   if (entry.problem && entry.dense == nullptr) throw Error(*entry.problem);
-  require(entry.dense != nullptr, "'{}' is a 4-bit layer; read it as a matrix, and dequantize that", entry.name);
+  require(entry.dense != nullptr, "'{}' is a quantized layer; read it as a matrix, and dequantize that", entry.name);
   read_dense(*entry.dense, values, threads);
 }
 

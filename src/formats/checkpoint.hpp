@@ -21,7 +21,8 @@ struct Entry {
   Layer layer = {};
   uint64_t bytes = 0;
   const Tensor* bias = nullptr;
-  const Tensor* dense = nullptr;  // with a problem too, if it is readable but must not be overlooked
+  const Tensor* dense =
+      nullptr;  // what read_tensor reads; also of some layers, and of tensors that must not be overlooked
   std::optional<Error> problem = {};
 };
 

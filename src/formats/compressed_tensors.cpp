@@ -1,5 +1,6 @@
 // compressed-tensors. Its integer layout has w = weight_scale * (weight_packed - weight_zero_point), with codes packed
-// along K and zero points along N, both plus 8. Its others are MXFP4, and NVFP4 with a global scale that divides.
+// along K and zero points along N, both plus 8, or 128 with 8 bits. Its others are MXFP4, and NVFP4 with a global scale
+// that divides.
 #include <algorithm>
 #include <cstring>
 
@@ -46,25 +47,20 @@ int64_t inputs_of(const Tensor& shape, int64_t rows) {
   return from_end(1);
 }
 
-void require_4_bits(const Tensor& codes, Layer& layer) {
+int bits_of(const Tensor& codes, Layer& layer, const Writer& writer) {
   for (const int64_t bits : {4, 8, 2, 3, 5, 6, 7, 1}) {
     // Older writers leave the top bits of a word unused where the width does not divide it.
     const int64_t words = codes.shape.back();
     if (words != ceil_div<int64_t>(layer.k() * bits, 32) && words != ceil_div(layer.k(), 32 / bits)) continue;
-    if (bits == 4) return;
-    layer.format += fmt::format(" {}-bit", bits);
-    fail(NYBBLE_UNSUPPORTED, "it is {}-bit compressed-tensors", bits);
+    if (bits == 4) return 4;
+    // Four codes of 7 bits then look like four of 8.
+    const int64_t width = bits == 8 && writer.code_bits.contains(7) ? 7 : bits;
+    layer.format += fmt::format(" {}-bit", width);
+    if (width == 8) return 8;
+    fail(NYBBLE_UNSUPPORTED, "it is {}-bit compressed-tensors", width);
   }
   fail(NYBBLE_BAD_FILE, "tensor '{}' is {}, which does not hold rows of {} codes", codes.name, codes.type_and_shape(),
        layer.k());
-}
-
-// Scales and zero points may serve a block of rows, or all of them.
-int64_t rows_per_block(int64_t n, int64_t blocks, const Writer& writer) {
-  if (blocks == n || blocks == 1) return n / blocks;
-  if (const auto rows = labelled_size(n, blocks, writer.group_sizes.of_blocks)) return *rows;
-  fail(NYBBLE_BAD_FILE, "its {} outputs have {} rows of scales; it needs a config with a block_structure that fits", n,
-       blocks);
 }
 
 struct IntegerLayer {
@@ -83,11 +79,14 @@ struct IntegerLayer {
 
   void read_zeros(const uint8_t* from, int64_t row, uint8_t* to) const {
     const bool packed = zeros->type == "I32";
+    const int bits = format.code_bits;
+    const int in_word = 32 / bits;
     for (int64_t group = 0; group < format.groups; ++group) {
-      const int zero = packed ? get_nibble(from, 8 * (row / 8 * format.groups + group) + row % 8)
-                              : static_cast<int8_t>(from[row / block_rows * format.groups + group]) + 8;
-      if (zero < 0 || zero > 15) fail(NYBBLE_BAD_FILE, "it has a zero point of {}; it must be from -8 to 7", zero - 8);
-      set_nibble(to, group, zero);
+      const int zero = packed ? get_code(from, in_word * (row / in_word * format.groups + group) + row % in_word, bits)
+                              : static_cast<int8_t>(from[row / block_rows * format.groups + group]) + format.middle();
+      if (zero < 0 || zero >= 1 << bits)
+        fail(NYBBLE_BAD_FILE, "it has a zero point of {}; it must be from -8 to 7", zero - 8);
+      set_code(to, group, bits, zero);
     }
   }
 
@@ -100,12 +99,13 @@ struct IntegerLayer {
   const Tensor* group_index;
 };
 
-const Tensor* find_zeros(const Module& module, const Writer& writer, const Tensor& scales, const Layer& layer) {
+const Tensor* find_zeros(const Module& module, const Writer& writer, const Tensor& scales, const Layer& layer,
+                         int bits) {
   const Tensor* zeros = module.find("weight_zero_point");
   if (zeros == nullptr && !writer.always_has_zeros) return nullptr;
   if (zeros != nullptr && zeros->type == "I8") return &module.get("weight_zero_point", "I8", scales.shape);
   Shape shape = layer.with_columns(scales.shape.size() < 2 ? 1 : scales.shape.back());
-  shape[shape.size() - 2] = ceil_div<int64_t>(layer.n(), 8);
+  shape[shape.size() - 2] = ceil_div<int64_t>(layer.n(), 32 / bits);
   return &module.get("weight_zero_point", "I32", shape);
 }
 
@@ -124,7 +124,7 @@ void recognize_integers(const Module& module, const Writer& writer, const Tensor
   words.set_shape(codes.shape);
   const Shape shape = words.with_columns(inputs_of(module.get("weight_shape"), words.n()));
   layer.set_shape(shape);
-  require_4_bits(codes, layer);
+  const int bits = bits_of(codes, layer, writer);
 
   const Tensor& scales = module.get("weight_scale");
   const bool one_scale = scales.elements() == 1 && layer.experts() == 1;
@@ -136,10 +136,11 @@ void recognize_integers(const Module& module, const Writer& writer, const Tensor
   }
   const int64_t groups = one_scale ? 1 : scales.shape.back();
   const Tensor* group_index = find_group_index(module, layer);
-  const Tensor* zeros = find_zeros(module, writer, scales, layer);
+  const Tensor* zeros = find_zeros(module, writer, scales, layer, bits);
   const Format format = layer.complete({.group_size = group_size_of(layer.k(), groups, group_index != nullptr, writer),
                                         .scale_type = scales.float_type().value(),
-                                        .has_zeros = zeros != nullptr},
+                                        .has_zeros = zeros != nullptr,
+                                        .code_bits = bits},
                                        groups);
   const int64_t block_rows = rows_per_block(layer.n(), one_scale ? 1 : scales.shape[rank - 2], writer);
   layer.read = IntegerLayer{format, layer.experts(), block_rows, &codes, &scales, zeros, group_index};

@@ -78,7 +78,7 @@ void set_fp4_reader(const Format& kind, const Fp4Tensors& tensors, Layer& layer)
   require_subscales(tensors, kind, layer);
   const GlobalScale global(tensors.global_scale, layer, tensors.global_divisor);
   const int64_t experts = layer.experts();
-  const int64_t stored_row_bytes = layer.k() / 2;
+  const int64_t stored_row_bytes = layer.k() * kind.code_bits / 8;
   const int64_t stored_groups = ceil_div(layer.k(), kind.group_size);
   if (!tensors.true_shape.empty()) layer.set_shape(tensors.true_shape);
   const Format format = layer.complete(kind);

@@ -1,4 +1,5 @@
 // What MXFP4 and NVFP4 share, whoever writes them: w = E2M1[code] * subscale, and perhaps a scale for the whole matrix.
+// MXFP8 has the same tensors, with float codes.
 #pragma once
 
 #include "formats/packing.hpp"
@@ -18,6 +19,12 @@ constexpr Format fp4_format(int64_t group_size, Subscale subscale) {
 
 inline constexpr Format mxfp4 = fp4_format(32, Subscale::e8m0);
 inline constexpr Format nvfp4 = fp4_format(16, Subscale::e4m3);
+inline constexpr Format mxfp8{.group_size = 32,
+                              .scale_type = DType::f32,
+                              .family = Family::float8,
+                              .subscale = Subscale::e8m0,
+                              .scale_span = whole_row,
+                              .code_bits = 8};
 
 // One number for a layer or one for each expert; 1 if there is no such tensor.
 class GlobalScale {

@@ -12,8 +12,6 @@ using Bytes = std::array<uint8_t, count>;
 // 2 * count codes: the first half in the low nibbles, and the second in the high ones.
 template <size_t count>
 struct SplitCodes {
-  int operator[](size_t i) const { return i < count ? bytes[i] & 15 : bytes[i - count] >> 4; }
-
   Bytes<count> bytes;
 };
 
@@ -105,7 +103,7 @@ struct BlockQ6_K {
 struct BlockQ8_0 {
   static constexpr int weights = 32;
   uint16_t scale;
-  std::array<int8_t, 32> codes;
+  Bytes<32> codes;  // signed
 };
 
 #pragma pack(pop)

@@ -1,4 +1,5 @@
-// GGUF's 4-bit types. A row is a run of blocks, and reading it unpacks each block's fields into the matrix's arrays.
+// GGUF's quantized types. A row is a run of blocks, and reading it unpacks each block's fields into the matrix's
+// arrays.
 #include "formats/gguf_layers.hpp"
 
 #include <fmt/ranges.h>
@@ -7,6 +8,7 @@
 #include <cstring>
 
 #include "core/transpose.hpp"
+#include "core/wide_codes.hpp"
 #include "formats/fp4.hpp"
 #include "formats/gguf_blocks.hpp"
 #include "formats/packing.hpp"
@@ -42,6 +44,11 @@ class RowWriter {
     codes_ += count;
   }
 
+  template <size_t count>
+  void add_codes(const Bytes<count>& codes, int bits) {
+    pack_codes(codes, bits, std::exchange(codes_, codes_ + count * bits / 8));
+  }
+
  private:
   uint8_t* codes_;
   std::array<uint8_t*, all_planes.size()> planes_;
@@ -58,13 +65,18 @@ void unpack_block(const BlockQ4_1& block, RowWriter& row) {
   row.add_codes(block.codes);
 }
 
-void unpack_block(const BlockQ4_K& block, RowWriter& row) {
+template <class Block>
+void unpack_six_bit_pairs(const Block& block, RowWriter& row) {
   row.add(scale_plane, block.scale);
   row.add(offset_plane, block.offset);
   for (int i = 0; i < 8; ++i) {
     row.add<int8_t>(subscale_plane, block.pairs.subscale(i));
     row.add<int8_t>(suboffset_plane, -block.pairs.minimum(i));
   }
+}
+
+void unpack_block(const BlockQ4_K& block, RowWriter& row) {
+  unpack_six_bit_pairs(block, row);
   for (const auto& codes : block.codes) row.add_codes(codes);
 }
 
@@ -89,6 +101,65 @@ void unpack_block(const BlockNVFP4& block, RowWriter& row) {
     row.add<uint8_t>(subscale_plane, subscale == 0x7f ? 0 : subscale & 0x7f);
   }
   for (const auto& codes : block.codes) row.add_codes(codes);
+}
+
+// Writes a byte for each of these nibbles, with `high(i)` above the i-th.
+template <size_t count, class High>
+void widen(const SplitCodes<count>& nibbles, const High& high, uint8_t* codes) {
+  for (size_t i = 0; i < count; ++i) {
+    codes[i] = static_cast<uint8_t>((nibbles.bytes[i] & 15) | high(i) << 4);
+    codes[count + i] = static_cast<uint8_t>(nibbles.bytes[i] >> 4 | high(count + i) << 4);
+  }
+}
+
+template <class Block>
+void unpack_five_bit_codes(const Block& block, RowWriter& row) {
+  Bytes<32> codes;
+  widen(
+      block.codes, [&](size_t i) { return block.high_bits[i / 8] >> i % 8 & 1; }, codes.data());
+  row.add_codes(codes, 5);
+}
+
+void unpack_block(const BlockQ5_0& block, RowWriter& row) {
+  row.add(scale_plane, block.scale);
+  unpack_five_bit_codes(block, row);
+}
+
+void unpack_block(const BlockQ5_1& block, RowWriter& row) {
+  row.add(scale_plane, block.scale);
+  row.add(offset_plane, block.offset);
+  unpack_five_bit_codes(block, row);
+}
+
+void unpack_block(const BlockQ5_K& block, RowWriter& row) {
+  unpack_six_bit_pairs(block, row);
+  Bytes<256> codes;
+  for (size_t part = 0; part < 4; ++part) {
+    widen(
+        block.codes[part], [&](size_t i) { return block.high_bits[i % 32] >> (2 * part + i / 32) & 1; },
+        &codes[64 * part]);
+  }
+  row.add_codes(codes, 5);
+}
+
+void unpack_block(const BlockQ6_K& block, RowWriter& row) {
+  row.add(scale_plane, block.scale);
+  row.add(subscale_plane, block.subscales);
+  Bytes<256> codes;
+  for (size_t half = 0; half < 2; ++half) {
+    Bytes<128> high;
+    for (size_t quarter = 0; quarter < 4; ++quarter) {
+      for (size_t i = 0; i < 32; ++i) high[32 * quarter + i] = block.high_bits[half][i] >> 2 * quarter & 3;
+    }
+    widen(
+        block.codes[half], [&](size_t i) { return high[i]; }, &codes[128 * half]);
+  }
+  row.add_codes(codes, 6);
+}
+
+void unpack_block(const BlockQ8_0& block, RowWriter& row) {
+  row.add(scale_plane, block.scale);
+  row.add_codes(block.codes, 8);
 }
 
 template <class Block>
@@ -126,6 +197,13 @@ constexpr std::array layer_types{
         {.group_size = 32, .family = Family::table, .subscale = Subscale::int8, .scale_span = 8, .table = iq4_table}),
     LayerType::of<BlockMXFP4>("MXFP4", mxfp4),
     LayerType::of<BlockNVFP4>("NVFP4", nvfp4),
+    LayerType::of<BlockQ5_0>("Q5_0", {.group_size = 32, .code_bits = 5}),
+    LayerType::of<BlockQ5_1>("Q5_1", {.group_size = 32, .family = Family::offset, .code_bits = 5}),
+    LayerType::of<BlockQ5_K>(
+        "Q5_K",
+        {.group_size = 32, .family = Family::offset, .subscale = Subscale::int8, .scale_span = 8, .code_bits = 5}),
+    LayerType::of<BlockQ6_K>("Q6_K", {.group_size = 16, .subscale = Subscale::int8, .scale_span = 16, .code_bits = 6}),
+    LayerType::of<BlockQ8_0>("Q8_0", {.group_size = 32, .signed_codes = true, .code_bits = 8}),
 };
 
 QuantizedMatrix read_rows(const LayerType& type, const Format& format, const uint8_t* blocks, const Threads& threads) {
@@ -134,7 +212,21 @@ QuantizedMatrix read_rows(const LayerType& type, const Format& format, const uin
   return matrix;
 }
 
+// A wider type also reads as a plain tensor, and stays one unless it is plainly a layer.
+bool is_plain_layer(const Module& module, const Tensor& weight) {
+  const Shape& shape = weight.shape;
+  if (shape.size() != 2 && (shape.size() != 3 || shape[0] == 1)) return false;
+  const Tensor* bias = module.find("bias");
+  const bool has_bias = bias != nullptr && bias->float_type() && bias->shape == Shape(shape.begin(), shape.end() - 1);
+  return weight.elements() > 0 && module.nested == nullptr && module.parts.size() == (has_bias ? 2 : 1);
+}
+
 }  // namespace
+
+bool is_wide_gguf_type(std::string_view type_name) {
+  const LayerType* type = std::ranges::find(layer_types, type_name, &LayerType::name);
+  return type != layer_types.end() && type->format.is_wide();
+}
 
 QuantizedMatrix read_gguf_blocks(std::string_view type_name, std::span<const uint8_t> blocks, int64_t n, int64_t k,
                                  const Threads& threads) {
@@ -163,7 +255,7 @@ bool recognize_gguf(const Module& module, const Writer& /*writer*/, Layer& layer
   const Tensor* weight = module.find("weight");
   if (weight == nullptr || !weight->in_blocks) return false;
   const LayerType* type = std::ranges::find(layer_types, weight->type, &LayerType::name);
-  if (type == layer_types.end()) return false;
+  if (type == layer_types.end() || (type->format.is_wide() && !is_plain_layer(module, *weight))) return false;
   layer.format = weight->type;
 
   // Writers differ on whether they keep leading dimensions of 1.

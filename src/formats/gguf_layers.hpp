@@ -11,4 +11,7 @@ namespace nybble::impl::formats {
 QuantizedMatrix read_gguf_blocks(std::string_view type_name, std::span<const uint8_t> blocks, int64_t n, int64_t k,
                                  const Threads& threads);
 
+// Of those that have more than 4 bits.
+bool is_wide_gguf_type(std::string_view type_name);
+
 }  // namespace nybble::impl::formats

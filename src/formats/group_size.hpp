@@ -17,4 +17,7 @@ int64_t even_group_size(int64_t k, int64_t groups);
 // Where the last may be short. With a group index the size is only for show.
 int64_t group_size_of(int64_t k, int64_t groups, bool has_index, const Writer& writer);
 
+// Scales and zero points may serve a block of rows, or all of them.
+int64_t rows_per_block(int64_t n, int64_t blocks, const Writer& writer);
+
 }  // namespace nybble::impl::formats

@@ -24,9 +24,9 @@ Shape Layer::with_columns(int64_t columns) const {
 }
 
 Format Layer::complete(Format kind, std::optional<int64_t> groups) {
-  if (kind.group_size < k() && kind.group_size % group_granule != 0) {
+  if (kind.group_size < k() && kind.group_size % kind.granule() != 0) {
     fail(NYBBLE_UNSUPPORTED, "it has groups of {}, which is neither a multiple of {} nor the whole row",
-         kind.group_size, group_granule);
+         kind.group_size, kind.granule());
   }
   kind.n = n();
   kind.k = k();

@@ -43,6 +43,7 @@ bool recognize_quark_integers(const Module& module, const Writer& writer, Layer&
 bool recognize_modelopt(const Module& module, const Writer& writer, Layer& layer);
 bool recognize_gpt_oss(const Module& module, const Writer& writer, Layer& layer);
 bool recognize_mlx(const Module& module, const Writer& writer, Layer& layer);
+bool recognize_bytes(const Module& module, const Writer& writer, Layer& layer);
 bool recognize_other(const Module& module, const Writer& writer, Layer& layer);
 
 // Whether a module that no packing has recognized may yet be quantized, by a writer whose tensors are not known.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 #include "core/error.hpp"
 #include "core/tiles.hpp"
@@ -27,10 +28,12 @@ int threads_of(const Traits& traits, int most) {
 }
 
 // Widest first. A wider N block shares x among more lanes, and a narrower one splits K more ways.
-std::vector<GemvShape> gemv_shapes(const Variant& variant, int block_words, const Traits& traits) {
+std::vector<GemvShape> gemv_shapes(const Variant& variant, const tiles::Layout& layout, const Traits& traits) {
+  const int block_words = layout.block_words();
+  const int least_words = 4 / std::gcd(layout.code_bits, 4);  // whose codes fill whole 32 bits
   std::vector<GemvShape> shapes;
   if (variant.sub_group != 0) shapes.push_back({threads_of(traits, most_gemv_threads), variant.sub_group, block_words});
-  for (int words = block_words; words >= 1; words /= 2) {
+  for (int words = block_words; words >= least_words; words /= 2) {
     GemvShape shape{threads_of(traits, most_gemv_threads), 2 * words, words};
     while (shape.threads > std::max(shape.quads, variant.sub_group) && local_x_bytes(shape) > traits.local_bytes) {
       shape.threads /= 2;
@@ -106,8 +109,7 @@ Plan make_plan(const Format& stored, int64_t blob_offset, const Traits& traits,
   variant.image = variant.image && blob_offset + layout.groups_offset(0) <= traits.max_image_bytes;
 
   const int gemm = setting(forced, "gemm");
-  return {variant,
-          choose_shape(gemv_shapes(variant, layout.block_words(), traits), stored.n, setting(forced, "quads"), traits),
+  return {variant, choose_shape(gemv_shapes(variant, layout, traits), stored.n, setting(forced, "quads"), traits),
           threads_of(traits, most_gemm_threads),
           gemm < 0 ? std::nullopt : std::optional(gemm == 1 ? Method::gemm : Method::gemv)};
 }

@@ -13,6 +13,8 @@ constexpr const char* probe_cl = "WORK_GROUP kernel void probe(global uint* size
 
 const char* dequantizer_of(const Format& format) {
   if (format.family == Family::table) return "TABLE_DEQUANTIZER";
+  if (format.family == Family::float8) return "FLOAT8_DEQUANTIZER";
+  if (format.is_wide()) return "AFFINE_DEQUANTIZER";
   const bool short_scales = format.scale_type != DType::f32 && !format.has_subscales();
   return format.family == Family::zero_point && short_scales ? "FUSED_DEQUANTIZER" : "AFFINE_DEQUANTIZER";
 }
@@ -67,8 +69,8 @@ std::vector<int> Programs::sub_group_sizes(int max_threads) const {
 }
 
 Kernels Programs::kernels_for(const Plan& plan, const Format& stored) const {
-  const std::string dequantizing =
-      fmt::format("-DDEQUANTIZER={} -DIMAGE={:d}", dequantizer_of(stored), plan.variant.image);
+  const std::string dequantizing = fmt::format("-DDEQUANTIZER={} -DBITS={} -DIMAGE={:d}", dequantizer_of(stored),
+                                               stored.code_bits, plan.variant.image);
   const auto [threads, quads, words] = plan.gemv;
   const int sub_group = plan.variant.sub_group;
   const std::string gemv_options =

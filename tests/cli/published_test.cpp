@@ -62,7 +62,7 @@ TEST_P(PublishedSlice, IsTimedOnTheBestKernel) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Program, PublishedSlice,
-                         testing::Values("q4_0.gguf", "gptq", "awq", "q4_k.gguf", "iq4_xs.gguf", "nf4"),
+                         testing::Values("q4_0.gguf", "gptq", "awq", "q4_k.gguf", "q6_k.gguf", "iq4_xs.gguf", "nf4"),
                          [](const auto& info) { return std::filesystem::path(info.param).stem().string(); });
 
 }  // namespace

@@ -68,6 +68,21 @@ TEST_P(Cpu, Int16MovesNoInputByMoreThanHalfAStep) {
   }
 }
 
+TEST_P(Cpu, NoSumOfWideCodesSaturates) {
+  for (const int bits : {5, 6, 8}) {
+    for (const uint8_t bytes : {0x00, 0xff}) {
+      MatrixData data = random_matrix_data({.n = 32, .k = 64, .code_bits = bits}, 3);
+      std::ranges::fill(data.codes, bytes);
+      const QuantizedMatrix matrix = data.matrix();
+      HostArray x(DType::f32, 18, matrix.k());
+      for (int64_t i = 0; i < x.rows() * matrix.k(); ++i) x.set(i % x.rows(), i / x.rows(), i % 2 == 0 ? 0.7 : -0.7);
+      for (const Activations activations : all_activations) {
+        EXPECT_LE(error_with(activations, x, matrix, target().pack(matrix)), 1e-6) << bits;
+      }
+    }
+  }
+}
+
 // The largest products that a block can have, which narrow sums must hold.
 TEST_P(Cpu, NoSumSaturates) {
   for (const Levels levels : {Levels::integers, Levels::table}) {

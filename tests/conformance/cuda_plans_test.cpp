@@ -64,13 +64,14 @@ struct GemmShape {
   int block_m;
   int warp_tiles;
   int most_warpgroups;
+  bool takes_wide_codes = true;
 };
 
 std::vector<GemmShape> gemm_shapes(const Target& target, DType x_type) {
   const bool wgmma = target.kernel == "hopper";
   if (x_type == DType::f32) return {{wgmma ? 64 : 32, 1, wgmma ? 3 : 2}};
-  if (wgmma) return {{32, 1, 4}, {64, 1, 4}, {128, 1, 4}, {192, 1, 3}, {256, 1, 2}};
-  return {{16, 1, 4}, {32, 1, 4}, {64, 1, 3}, {64, 2, 2}};
+  if (wgmma) return {{32, 1, 4}, {64, 1, 4}, {128, 1, 4}, {192, 1, 3, false}, {256, 1, 2}};
+  return {{16, 1, 4, false}, {32, 1, 4}, {64, 1, 3, false}, {64, 2, 2}};
 }
 
 // With the shortest pipeline, so that it goes round many times.
@@ -168,12 +169,19 @@ TEST_P(CudaPlans, OfTheGemmAgreeInF16WhateverTheSpreadOfScales) {
   }
 }
 
-// Every instantiation for offsets and for tables.
+// Every instantiation for offsets, for tables and for wide codes.
 TEST_P(CudaPlans, OfOtherFamiliesAreRight) {
   Random random(7);
   const NamedFormat small_offsets{"", {.group_size = 16, .levels = Levels::offsets}};
   const NamedFormat large_offsets{"", {.group_size = 192, .levels = Levels::float_zeros}};
-  for (const NamedFormat& named : {q4_k, small_offsets, large_offsets, mxfp4, nvfp4}) {
+  std::vector formats{q4_k, small_offsets, large_offsets, mxfp4, nvfp4};
+  std::ranges::copy_if(named_formats, std::back_inserter(formats),
+                       [](const NamedFormat& one) { return one.format.code_bits > 4; });
+  for (const auto& [levels, bits] :
+       {std::pair{Levels::offsets, 6}, {Levels::offsets, 8}, {Levels::integers, 8}, {Levels::float8, 8}}) {
+    formats.push_back({"", {.group_size = 16, .levels = levels, .code_bits = bits}});
+  }
+  for (const NamedFormat& named : formats) {
     const QuantizedMatrix matrix = random_matrix(named.of_shape(random.between(130, 200), 520), random.bits());
     const PackedMatrix packed = pack(matrix, device());
     const auto split_k = [&] { return random.one_in(2) ? std::min(2, most_split_k(target())) : 1; };
@@ -184,6 +192,7 @@ TEST_P(CudaPlans, OfOtherFamiliesAreRight) {
             << describe(named.format);
       }
       for (const GemmShape& shape : gemm_shapes(target(), type)) {
+        if (named.format.code_bits > 4 && !shape.takes_wide_codes) continue;
         const std::string plan = gemm_plan(target(), shape, random.between(1, shape.most_warpgroups), split_k());
         ASSERT_TRUE(computes(matrix, unstable::force(packed, plan), {.kind = {shape.block_m - 3, type, type, true}}))
             << describe(named.format);

@@ -24,6 +24,8 @@ TEST_P(Experts, EachPairMeetsItsExpert) {
                                     {{166, 512}, 40, Gate{}, DType::bf16},
                                     {shuffled, 6, {}, DType::f32},
                                     {q4_k.of_shape(33, 512), 3},
+                                    {q6_k.of_shape(33, 512), 3},
+                                    {fp8.of_shape(66, 300), 4, Gate{}},
                                     {mxfp4.of_shape(72, 288), 4, gpt_oss_gate, DType::f16}}) {
     const Stack w(target(), format);
     for (const int64_t tokens : {1, 3, 16, 45, 210}) {
@@ -62,14 +64,18 @@ TEST_P(Experts, BlocksAgreeWithFloat64) {
     int64_t intermediate;
     Gate gate;
     std::optional<DType> bias_type;
+    std::optional<MatrixFormat> down = {};
   };
   for (const Form& form : {Form{{.k = 512}, 512, {}, {}},
                            {shuffled, 300, {.activation = GateActivation::gelu}, DType::f32},
-                           {mxfp4.of_shape(0, 288), 288, gpt_oss_gate, DType::bf16}}) {
+                           {mxfp4.of_shape(0, 288), 288, gpt_oss_gate, DType::bf16},
+                           {q4_k.of_shape(0, 256), 256, {}, {}, q6_k.format},
+                           {int8.of_shape(0, 256), 256, {}, {}, q5_k.format}}) {
     const int64_t hidden = form.matrix.k;
     const Stack gate_up(target(), {of_shape(form.matrix, 2 * form.intermediate, hidden), 4, form.gate, form.bias_type},
                         1);
-    const Stack down(target(), {of_shape(form.matrix, hidden, form.intermediate), 4, {}, form.bias_type}, 2);
+    const Stack down(target(),
+                     {of_shape(form.down.value_or(form.matrix), hidden, form.intermediate), 4, {}, form.bias_type}, 2);
     for (const CallKind& kind : {CallKind{1}, {9, DType::f32, DType::f32}, {40, DType::bf16, DType::bf16}}) {
       const HostRouting routing = random_routing(kind.m, 2, 4, Spread::skewed, 2);
       const HostArray x = gaussian(kind.x_type, kind.m, hidden, 2);
@@ -213,6 +219,7 @@ TEST_P(Stacks, RefuseExpertsThatDiffer) {
   EXPECT_TRUE(refuses(stacking({9, 512}), "one shape"));
   EXPECT_TRUE(refuses(stacking({8, 512, 32}), "groups of 32"));
   EXPECT_TRUE(refuses(stacking(q4_k.of_shape(8, 512)), "one kind"));
+  EXPECT_TRUE(refuses(stacking(int8.of_shape(8, 512)), "one width"));
   EXPECT_TRUE(refuses([&] { pack_experts({}, device()); }, "there are 0 experts"));
   EXPECT_TRUE(refuses([&] { pack_experts(std::vector(1025, random_matrix({1, 16}, 0)), device()); }, "1025 experts"));
 }
@@ -253,7 +260,7 @@ TEST_P(Stacks, RefuseBadCalls) {
 
 CONFORMANCE_SUITE(LargeRouting, every_device());
 
-TEST_P(LargeRouting, IsTakenInTurns) {
+TEST_P(LargeRouting, IsTakenInMicroBatches) {
   const Stack w(target(), {{20, 32}, 9});
   const HostRouting routing = random_routing(12'000, 3, 9, Spread::skewed, 8);
   const HostArray x = gaussian(DType::f32, routing.tokens(), 32, 8);

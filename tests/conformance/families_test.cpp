@@ -1,4 +1,4 @@
-// Weights with offsets, tables or subscales.
+// Weights with offsets, tables, subscales or wide codes.
 #include <algorithm>
 
 #include "conformance/product.hpp"
@@ -29,7 +29,16 @@ std::vector<MatrixFormat> each_family(int64_t n, int64_t k) {
        .scale_span = whole_row,
        .scales_divide = true},
       {.group_size = 48, .levels = Levels::table, .subscale_type = SubscaleType::e8m0, .scale_span = 3},
-      {.group_size = whole_row, .levels = Levels::offsets}};
+      {.group_size = whole_row, .levels = Levels::offsets},
+      {.group_size = 96, .zero_points = true, .signed_codes = true, .code_bits = 5},
+      {.group_size = 48,
+       .zero_points = true,
+       .subscale_type = SubscaleType::e4m3,
+       .scale_span = 3,
+       .scales_divide = true,
+       .code_bits = 6},
+      {.group_size = 16, .scale_type = DType::f32, .levels = Levels::float_zeros, .code_bits = 8},
+      {.group_size = 48, .scale_type = DType::bf16, .levels = Levels::float8, .code_bits = 8}};
   for (const NamedFormat& named : named_formats) all.push_back(named.format);
   for (MatrixFormat& format : all) std::tie(format.n, format.k) = std::pair(n, k);
   return all;
@@ -123,7 +132,7 @@ TEST_P(Families, AreAccurate) {
 }
 
 TEST_P(Families, KeepRowsApart) {
-  for (const NamedFormat& named : {q4_k, mxfp4, nvfp4}) {
+  for (const NamedFormat& named : {q4_k, mxfp4, nvfp4, q5_k, q6_k, int8, fp8}) {
     const PackedMatrix packed = target().pack(random_matrix(named.of_shape(40, 1100), 5));
     for (const CallKind& kind :
          {CallKind{8, DType::bf16, DType::f32}, {7, DType::f32, DType::f32}, {35, DType::f16, DType::f32, true}}) {
@@ -135,7 +144,7 @@ TEST_P(Families, KeepRowsApart) {
 
 // A block of zeros has the smallest scale there is in MXFP4 files, and a scale of 0 in others.
 TEST_P(Families, TakeRowsOfZeros) {
-  for (const NamedFormat& named : {q4_k, mxfp4, nvfp4}) {
+  for (const NamedFormat& named : {q4_k, mxfp4, nvfp4, q5_k, q6_k}) {
     MatrixData data = random_matrix_data(named.of_shape(20, 512), 6);
     std::ranges::fill(data.subscales, 0);
     std::ranges::fill(data.suboffsets, 0);

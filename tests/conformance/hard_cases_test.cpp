@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "conformance/product.hpp"
+#include "harness/named_formats.hpp"
 
 namespace nybble::conformance {
 namespace {
@@ -111,6 +112,7 @@ TEST_P(HardCases, AShardCutsAGroup) {
   expect_shards_sum_to_whole(target(), {.n = 20, .k = 29568, .zero_points = true}, 4);
   expect_shards_sum_to_whole(target(), {.n = 20, .k = 1001, .group_size = 32}, 7);
   expect_shards_sum_to_whole(target(), {.n = 20, .k = 1001, .group_size = whole_row}, 3);
+  for (const NamedFormat& named : {q5_k, q6_k, fp8}) expect_shards_sum_to_whole(target(), named.of_shape(20, 1001), 7);
 }
 
 TEST_P(HardCases, ActOrderThenSharded) {
@@ -124,6 +126,9 @@ TEST_P(HardCases, JoinedLayersKeepTheirOwnWeights) {
       join({random_matrix({37, 640, 64, DType::f16}, 1), random_matrix({5, 640, 64, DType::bf16, true}, 2),
             random_matrix({9, 640, 64, DType::f16, true, true}, 3)});
   EXPECT_TRUE(computes(joined, target().pack(joined), {.kind = {4}}));
+  const QuantizedMatrix wide = join({random_matrix({.n = 5, .k = 99, .signed_codes = true, .code_bits = 6}, 4),
+                                     random_matrix({.n = 9, .k = 99, .zero_points = true, .code_bits = 6}, 5)});
+  EXPECT_TRUE(computes(wide, target().pack(wide), {.kind = {4}}));
 }
 
 TEST_P(HardCases, NoOverflowOfF16OnTheWay) {
@@ -160,6 +165,37 @@ TEST_P(HardCases, NoOverflowOfF32OnTheWay) {
   }
 }
 
+// A wide code's largest levels are 16 to 56 times a nibble's.
+TEST_P(HardCases, WideCodesAtTheirEnds) {
+  struct End {
+    Levels levels;
+    int bits;
+    uint8_t bytes;
+    double level;
+  };
+  for (const End& end : {End{Levels::integers, 5, 0xff, 15},
+                         {Levels::integers, 6, 0, -32},
+                         {Levels::integers, 8, 0xff, 127},
+                         {Levels::integers, 8, 0, -128},
+                         {Levels::float8, 8, 0xfe, -448},
+                         {Levels::float8, 8, 1, 0x1p-9}}) {
+    MatrixData data = random_matrix_data(
+        {.n = 4, .k = 512, .scale_type = DType::f32, .levels = end.levels, .code_bits = end.bits}, 0);
+    std::ranges::fill(data.codes, end.bytes);
+    data.scales.fill(0x1p-100);
+    for (const DType type : {DType::bf16, DType::f32})
+      expect_constant(target(), data, type, 0x1p127, end.level * 0x1p36);
+    data.scales.fill(0x1p10);
+    expect_constant(target(), data, DType::f16, 0x1p-14, end.level * 32);
+  }
+}
+
+TEST_P(HardCases, WideCodesRunOnTheirOwnKernel) {
+  for (const NamedFormat& named : named_formats) {
+    if (named.format.code_bits > 4) expect_on_own_kernel(target(), named.of_shape(40, 576));
+  }
+}
+
 TEST_P(HardCases, ScalesOutsideTheRangeOfX) {
   struct Ranges {
     DType scale_type;
@@ -186,8 +222,11 @@ TEST_P(HardCases, ScalesOutsideTheRangeOfX) {
 
 // As in layers that were joined: no one factor brings all the rows into the range of f16.
 TEST_P(HardCases, RowsOfEveryMagnitude) {
-  for (const bool zero_points : {false, true}) {
-    MatrixData data = random_matrix_data({61, 512, 64, DType::f32, zero_points}, 3);
+  for (const MatrixFormat& format : {MatrixFormat{61, 512, 64, DType::f32},
+                                     {61, 512, 64, DType::f32, true},
+                                     {.n = 61, .k = 512, .scale_type = DType::f32, .code_bits = 8},
+                                     fp8.of_shape(61, 512)}) {
+    MatrixData data = random_matrix_data(format, 3);
     for (int row = 0; row < data.scales.rows(); ++row) {
       for (int64_t group = 0; group < data.scales.columns(); ++group) {
         data.scales.set(row, group, row == 30 ? 0 : std::ldexp(data.scales.get(row, group), 3 * row - 90));

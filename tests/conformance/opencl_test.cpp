@@ -15,12 +15,19 @@ namespace {
 
 using test::refuses;
 
-// One for each dequantizer, and the last has short groups.
-constexpr std::array decoders{MatrixFormat{.group_size = 32, .zero_points = true}, q4_k.format, nvfp4.format};
+// One for each dequantizer and each run of codes. NVFP4 and Q6_K have short groups.
+constexpr std::array dequantizers{MatrixFormat{.group_size = 32, .zero_points = true},
+                                  q4_k.format,
+                                  nvfp4.format,
+                                  q5_k.format,
+                                  q6_k.format,
+                                  fp8.format};
 
 // Every width of N block that the variant has for this format.
 std::vector<std::string> gemv_plans(const std::string& kernel, const MatrixFormat& format) {
-  std::vector<int> widths{2, 4};
+  std::vector<int> widths;
+  if (format.code_bits % 4 == 0) widths.push_back(2);
+  if (format.code_bits % 2 == 0) widths.push_back(4);
   if (format.group_size % 32 == 0) widths.push_back(8);
   if (kernel.starts_with("subgroup")) widths.push_back(std::stoi(kernel.substr(std::size("subgroup") - 1)));
   std::vector<std::string> plans;
@@ -35,7 +42,7 @@ CONFORMANCE_SUITE(OpenClPlans, every_kernel(Backend::opencl));
 TEST_P(OpenClPlans, EachComputesASmallProduct) {
   const Placement bare{.guard_bytes = 0};
   int turn = 0;
-  for (MatrixFormat format : decoders) {
+  for (MatrixFormat format : dequantizers) {
     format.n = 35;
     format.k = 1099;
     format.act_order = format.levels == Levels::offsets;

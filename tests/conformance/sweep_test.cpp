@@ -31,6 +31,15 @@ MatrixFormat draw_format(Random& random) {
           .act_order = random.one_in(5)};
 }
 
+MatrixFormat widened(MatrixFormat format, Random& random) {
+  format.code_bits = random.pick({5, 6, 8, 8});
+  if (format.code_bits == 5) format.group_size = (format.group_size + 31) / 32 * 32;
+  if (format.zero_points || format.signed_codes) return format;
+  format.levels =
+      random.pick({Levels::integers, Levels::offsets, format.code_bits == 8 ? Levels::float8 : Levels::integers});
+  return format;
+}
+
 enum class Use { input, output };
 
 Placement draw_placement(Random& random, int64_t columns, Use use) {
@@ -66,7 +75,7 @@ Call draw_call(Random& random, const MatrixFormat& format) {
 void sweep(const Target& target, uint64_t seed, int cases) {
   for (int i = 0; i < cases && !enough_failures(); ++i) {
     Random random(seed, i);
-    const MatrixFormat format = draw_format(random);
+    const MatrixFormat format = i % 3 == 2 ? widened(draw_format(random), random) : draw_format(random);
     EXPECT_TRUE(computes(target, format, draw_call(random, format)));
   }
 }
@@ -104,7 +113,7 @@ TEST_P(Sweep, AlphaZero) {
                        {.kind = {3}, .alpha = 0, .beta = 2, .c = Addend::separate, .bias_type = DType::bf16}));
 }
 
-// More blocks than a GPU runs at once.
+// More CTAs than a GPU runs at once.
 TEST_P(Sweep, WideMatrix) {
   EXPECT_TRUE(computes(target(), {.n = 35011, .k = 136, .group_size = 64}, {.kind = {3}, .bias_type = DType::f16}));
 }

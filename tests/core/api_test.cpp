@@ -123,7 +123,7 @@ TEST(CApi, StructsKeepTheirLayout) {
   expect(sizeof(nybble_view), offsetof(nybble_view, offset), 56, 48);
   expect(sizeof(nybble_threads), offsetof(nybble_threads, context), 32, 24);
   expect(sizeof(nybble_device_info), offsetof(nybble_device_info, problem), 40, 32);
-  expect(sizeof(nybble_arrays), offsetof(nybble_arrays, scales_divide), 152, 144);
+  expect(offsetof(nybble_arrays, code_bits), offsetof(nybble_arrays, scales_divide), 152, 144);
   expect(offsetof(nybble_quantize_options, importance), offsetof(nybble_quantize_options, threads), 32, 24);
   expect(sizeof(nybble_gate), offsetof(nybble_gate, sharpness), 24, 20);
   expect(sizeof(nybble_pack_options), offsetof(nybble_pack_options, gate), 56, 48);

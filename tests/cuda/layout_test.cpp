@@ -149,7 +149,7 @@ TEST(CudaLayout, HasAsManySlotsAsAnyChunkNeeds) {
     }
     EXPECT_EQ(layout.groups.slots, needed) << "groups of " << group_size;
     EXPECT_EQ(layout.chunk_bytes % copy_bytes, 0);
-    EXPECT_LE(Layout(format_of(1, group_size * 16, group_size, DType::f32, true)).chunk_bytes, max_chunk_bytes);
+    EXPECT_LE(Layout(format_of(1, group_size * 16, group_size, DType::f32, true)).chunk_bytes, max_chunk_bytes(4));
   }
 }
 

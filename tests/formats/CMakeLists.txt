@@ -14,5 +14,5 @@ nybble_add_test(formats_test
     quark_test.cpp
     safetensors_test.cpp
     torchao_test.cpp
-    writers_test.cpp
+    wide_test.cpp writers_test.cpp
   LIBRARIES nybble_harness nybble_internal nybble_test_support)

@@ -132,7 +132,7 @@ TEST_F(Entries, DenseTensorsAreReadAsNumbers) {
   EXPECT_EQ(std::string(static_cast<const char*>(checkpoint.find("scalar").data), 4), bytes_of(7.0F));
   EXPECT_TRUE(fails([&] { tensor_values(checkpoint, "cube", 2, 3); }, NYBBLE_INVALID_ARGUMENT, {"view"}));
   EXPECT_TRUE(fails([&] { tensor_values(checkpoint, "positions", 1, 2); }, NYBBLE_UNSUPPORTED, {"I64"}));
-  EXPECT_TRUE(fails([&] { tensor_values(checkpoint, "up", 16, 64); }, NYBBLE_INVALID_ARGUMENT, {"4-bit layer"}));
+  EXPECT_TRUE(fails([&] { tensor_values(checkpoint, "up", 16, 64); }, NYBBLE_INVALID_ARGUMENT, {"quantized layer"}));
 }
 
 TEST_F(Entries, MatrixOutlivesItsCheckpointOnAnyThreads) {

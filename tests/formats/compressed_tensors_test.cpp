@@ -98,7 +98,7 @@ TEST_F(CompressedTensors, RefusesWhatItCannotReadExactly) {
   const auto with_codes = [&](int64_t words) {
     return model({blank_words("a.weight_packed", 16, words), tensors[1], tensors[2]});
   };
-  EXPECT_TRUE(refuses_layer(with_codes(16), "a", NYBBLE_UNSUPPORTED, {"8-bit compressed-tensors"}));
+  EXPECT_TRUE(refuses_layer(with_codes(4), "a", NYBBLE_UNSUPPORTED, {"2-bit compressed-tensors"}));
   EXPECT_TRUE(refuses_layer(with_codes(6), "a", NYBBLE_UNSUPPORTED, {"3-bit compressed-tensors"}));
   EXPECT_TRUE(refuses_layer(with_codes(9), "a", NYBBLE_BAD_FILE, {"rows of 64 codes"}));
   EXPECT_TRUE(refuses_layer(model({tensors[0], tensors[1]}), "a", NYBBLE_BAD_FILE, {"weight_shape tensor is missing"}));

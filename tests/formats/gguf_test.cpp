@@ -55,7 +55,6 @@ TEST_F(Gguf, OtherTypesAreNamedAndSpareTheRest) {
             blank_tensor("fork.weight", "140", {1, 32}, 9), blank_tensor("narrow.weight", "Q3_K", {1, 256}, 110),
             blank_tensor("ragged.weight", "Q4_0", {2, 48}, 54), tensor});
   EXPECT_TRUE(refuses_layer(checkpoint, "old", NYBBLE_UNSUPPORTED, {"old.weight", "retired type 31", "Q4_0"}));
-  EXPECT_TRUE(refuses_layer(checkpoint, "output", NYBBLE_UNSUPPORTED, {"output.weight", "dense Q6_K", "Q4_0"}));
   EXPECT_TRUE(refuses_layer(checkpoint, "fork", NYBBLE_UNSUPPORTED, {"unknown type 140"}));
   EXPECT_TRUE(refuses_layer(checkpoint, "narrow", NYBBLE_UNSUPPORTED, {"narrow.weight", "Q3_K"}));
   EXPECT_TRUE(refuses_layer(checkpoint, "ragged", NYBBLE_BAD_FILE, {"rows of 48", "blocks of 32"}));

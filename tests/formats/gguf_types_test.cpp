@@ -104,12 +104,12 @@ TEST_P(GgufType, FollowsItsFormula) {
   }
   const Checkpoint checkpoint = gguf({{"w.weight", type.name, {n, k}, bytes}});
   const Entry entry = checkpoint.find("w");
-  const bool four_bits = type.name.find('4') != std::string::npos;
-  EXPECT_EQ(entry.kind, four_bits ? EntryKind::layer : EntryKind::dense);
+  EXPECT_EQ(entry.kind, EntryKind::layer);
   EXPECT_EQ(entry.format, type.name);
-  EXPECT_EQ(four_bits ? weights_of(checkpoint.layer("w")) : tensor_values(checkpoint, "w", n, k), expected);
-  if (four_bits) {
-    EXPECT_EQ(weights_of(from_gguf(type.name.c_str(), std::as_bytes(std::span(bytes)), n, k)), expected);
+  EXPECT_EQ(weights_of(checkpoint.layer("w")), expected);
+  EXPECT_EQ(weights_of(from_gguf(type.name.c_str(), std::as_bytes(std::span(bytes)), n, k)), expected);
+  if (checkpoint.layer("w").code_bits() > 4) {
+    EXPECT_EQ(tensor_values(checkpoint, "w", n, k), expected);
   }
 }
 
@@ -117,7 +117,7 @@ TEST(GgufBlocks, AreRefusedUnlessTheirTypeShapeAndSizeAgree) {
   const std::vector<std::byte> blocks(2 * 144);
   EXPECT_NO_THROW(from_gguf("Q4_K", blocks, 2, 256));
   EXPECT_TRUE(
-      refuses([&] { from_gguf("Q6_K", blocks, 2, 256); }, "'Q6_K'; it must be one of Q4_0", NYBBLE_UNSUPPORTED));
+      refuses([&] { from_gguf("Q3_K", blocks, 2, 256); }, "'Q3_K'; it must be one of Q4_0", NYBBLE_UNSUPPORTED));
   EXPECT_TRUE(refuses([&] { from_gguf("Q4_K", blocks, 4, 128); }, "multiple of 256"));
   EXPECT_TRUE(refuses([&] { from_gguf("Q4_K", blocks, 3, 256); }, "288 bytes; 3 x 256 weights of Q4_K take 432"));
   EXPECT_TRUE(refuses([&] { from_gguf("Q4_K", blocks, 0, 256); }, "is 0"));

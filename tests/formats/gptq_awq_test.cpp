@@ -79,7 +79,7 @@ TEST_F(Gptq, WarnsOfZeroPointsThatContradictSym) {
   const TestLayer layer = with_zeros({9, 9, 9, 9, 9, 9, 9, 8});
   const Checkpoint checkpoint = model(gptq_tensors("a", layer), R"({"sym": true})", "quantize_config.json");
   EXPECT_TRUE(holds(checkpoint, "a", layer));
-  EXPECT_TRUE(warns(checkpoint, "not all 8"));
+  EXPECT_TRUE(warns(checkpoint, "not all the middle code"));
 }
 
 TEST_F(Gptq, ZeroPointsOf0And15) {
@@ -187,11 +187,11 @@ TEST_F(Gptq, OtherWidthsAndLayoutsAreNamedAndSpareTheRest) {
   const TestLayer layer = random_layer();
   const Checkpoint checkpoint = model(
       gptq_tensors("a", layer) + gptq_tensors("fine", random_layer({.group_size = 8})) + gptq_tensors("scaled", layer) +
-          TestTensors{blank_halves("scaled.pre_quant_scale", 1, 64), blank_words("wide.qweight", 16, 32),
-                      blank_words("wide.qzeros", 2, 8), blank_halves("wide.scales", 2, 32)},
+          TestTensors{blank_halves("scaled.pre_quant_scale", 1, 64), blank_words("narrow.qweight", 6, 32),
+                      blank_words("narrow.qzeros", 2, 3), blank_halves("narrow.scales", 2, 32)},
       R"({"quantization_config": {"bits": 8, "group_size": 8}})");
-  EXPECT_TRUE(refuses_layer(checkpoint, "wide", NYBBLE_UNSUPPORTED, {"'wide'", "8-bit GPTQ", "4-bit GPTQ"}));
-  EXPECT_EQ(checkpoint.find("wide").shape, (std::vector<int64_t>{32, 64}));
+  EXPECT_TRUE(refuses_layer(checkpoint, "narrow", NYBBLE_UNSUPPORTED, {"'narrow'", "3-bit GPTQ", "4-bit GPTQ"}));
+  EXPECT_EQ(checkpoint.find("narrow").shape, (std::vector<int64_t>{32, 64}));
   EXPECT_TRUE(refuses_layer(checkpoint, "fine", NYBBLE_UNSUPPORTED, {"groups of 8", "multiple of 16"}));
   EXPECT_TRUE(refuses_layer(checkpoint, "scaled", NYBBLE_UNSUPPORTED, {"scaled.pre_quant_scale"}));
   EXPECT_TRUE(holds(checkpoint, "a", layer));

@@ -130,7 +130,7 @@ TEST_F(Fp4, MlxModeIsToldByTheScales) {
                                        blank_tensor("wide.scales", "U8", {1, 1}, 1)});
   EXPECT_EQ(weights_of(checkpoint.layer("mx")), mxfp4());
   EXPECT_EQ(weights_of(checkpoint.layer("nv")), nvfp4(1, 1));
-  EXPECT_TRUE(refuses_layer(checkpoint, "wide", NYBBLE_UNSUPPORTED, {"mxfp8"}));
+  EXPECT_EQ(checkpoint.find("wide").format, "MLX MXFP8");
 }
 
 using Mlx = FilesTest;
@@ -149,8 +149,8 @@ TEST_F(Mlx, AffineLayerTakesItsBitsFromTheConfig) {
     EXPECT_EQ(weights_of(model(tensors, config).layer("Up")), expected);
     EXPECT_EQ(model(tensors, config).bias("Up"), std::nullopt);
   }
-  EXPECT_TRUE(refuses_layer(model(tensors, R"({"quantization": {"bits": 4, "Up": {"bits": 8}}})"), "Up",
-                            NYBBLE_UNSUPPORTED, {"8-bit MLX"}));
+  EXPECT_TRUE(refuses_layer(model(tensors, R"({"quantization": {"bits": 4, "Up": {"bits": 3}}})"), "Up",
+                            NYBBLE_UNSUPPORTED, {"3-bit MLX"}));
   EXPECT_TRUE(refuses_layer(model(tensors), "Up", NYBBLE_BAD_FILE, {"config.json"}));
 }
 
@@ -161,7 +161,7 @@ TEST_F(Mlx, OnlyItsOwnSettingsCountAndMustFitTheShapes) {
       model(tensors, R"({"quantization_config": {"quant_method": "awq", "bits": 4, "zero_point": true},
                          "quantization": {"bits": 8, "group_size": 32, "a": true, "b.gate": false}})");
   EXPECT_TRUE(is_by(converted, "MLX"));
-  EXPECT_TRUE(refuses_layer(converted, "a", NYBBLE_UNSUPPORTED, {"8-bit MLX"}));
+  EXPECT_EQ(converted.find("a").format, "MLX 8-bit");
   EXPECT_TRUE(refuses_layer(configured(tensors, R"("bits": 4, "group_size": 32, "x.a": {"bits": 8})"), "a",
                             NYBBLE_UNSUPPORTED, {"groups of 32"}));
   EXPECT_TRUE(refuses_layer(configured(tensors, R"("bits": 4, "a": {"mode": "nf4"})"), "a", NYBBLE_UNSUPPORTED,

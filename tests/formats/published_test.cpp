@@ -134,6 +134,8 @@ TEST_F(Published, GemvFilesGiveTheirStoredOutputs) {
 TEST_F(Published, SixBitSliceHasItsStoredWeights) {
   EXPECT_TRUE(tensor_values(Checkpoint(data / "slices/q6_k.gguf"), "layer", 256, 256) ==
               read_npy(data / "slices/q6_k.weights.npy"));
+  EXPECT_TRUE(weights_of(Checkpoint(data / "slices/q6_k.gguf").layer("layer")) ==
+              read_npy(data / "slices/q6_k.weights.npy"));
 }
 
 // Both layers have zero points, so that they can be read only if the config is understood.

@@ -34,6 +34,13 @@ std::vector<std::string> seeds() {
   const std::string torchao = R"(#a.weight {"_type":)";
   return {
       "a.qweight I32 4 8\na.qzeros I32 2 1\na.scales F16 2 8\na.g_idx I32 32 =\1\na.bias F32 8",
+      "a.qweight I32 8 8\na.qzeros I32 2 2\na.scales F16 2 8",
+      "a.weight_packed I32 8 8\na.weight_scale F16 8 2\na.weight_zero_point I32 2 2" + shape,
+      "a.weight F8_E4M3 2 4 32\na.weight_scale_inv F32 2 1 2\nb.weight F8_E4M3 2 32\nb.weight_scale U8 2 1",
+      "a.weight I8 2 32\na.weight_scale F16 2 1\na.weight_zero_point I8 2 1\n"
+      R"(#quantization_config {"method":"sparseml"})",
+      "a.weight U32 2 6\na.scales F16 2 1\na.biases F16 2 1\n"
+      R"(#quantization_config {"bits":6})",
       "a.qweight I32 32 1\na.qzeros I32 2 1\na.scales F16 2 8",
       "a.weight_packed I32 8 4\na.weight_scale F16 8 2\na.weight_zero_point I32 1 2\na.weight_g_idx I32 32 =\1" + shape,
       "a.weight_packed I32 2 8 4\na.weight_scale F32 2 1 1\na.weight_zero_point I8 2 1 1 =\1" + shape,

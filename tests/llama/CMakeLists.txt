@@ -8,6 +8,6 @@ set_source_files_properties(backend_test.cpp PROPERTIES COMPILE_DEFINITIONS
 add_dependencies(llama_test ggml-nybble)
 
 # It also succeeds if the backend was not loaded, or took nothing.
-add_test(NAME test-backend-ops COMMAND ${NYBBLE_LLAMA_PROGRAMS}/test-backend-ops test -b nybble -o MUL_MAT,MUL_MAT_ID)
+add_test(NAME test-backend-ops COMMAND ${NYBBLE_LLAMA_PROGRAMS}/test-backend-ops test -o MUL_MAT,MUL_MAT_ID)
 set_tests_properties(test-backend-ops PROPERTIES ENVIRONMENT GGML_BACKEND_PATH=$<TARGET_FILE:ggml-nybble>
-                     PASS_REGULAR_EXPRESSION "[1-9][0-9]* tests passed\n *Backend nybble: [^\n]*OK")
+                     PASS_REGULAR_EXPRESSION "[1-9][0-9]* tests passed\n *Backend nybble[^\n]*OK")

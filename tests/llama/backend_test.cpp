@@ -1,5 +1,6 @@
 // What ggml's test-backend-ops leaves out: the buffers, the scheduler, and a ggml that does not fit.
 #include <dlfcn.h>
+#include <ggml-backend-impl.h>
 #include <ggml-cpp.h>
 #include <gtest/gtest.h>
 #include <sys/mman.h>
@@ -37,8 +38,8 @@ using Floats = std::vector<float>;
 ggml_backend_dev_t device() {
   static ggml_backend_dev_t loaded = [] {
     ggml_backend_load_all_from_path(PROGRAMS);
-    ggml_backend_load(BACKEND_PATH);
-    return ggml_backend_dev_by_name("nybble");
+    ggml_backend_reg_t registration = ggml_backend_load(BACKEND_PATH);
+    return registration != nullptr ? ggml_backend_reg_dev_get(registration, 0) : nullptr;
   }();
   if (loaded == nullptr) throw std::runtime_error("the backend did not load");
   return loaded;
@@ -165,7 +166,8 @@ TEST_P(Types, AreMultipliedBetweenTheCpusOperations) {
 
 INSTANTIATE_TEST_SUITE_P(Llama, Types,
                          testing::Values(GGML_TYPE_Q4_0, GGML_TYPE_Q4_1, GGML_TYPE_Q4_K, GGML_TYPE_IQ4_NL,
-                                         GGML_TYPE_IQ4_XS, GGML_TYPE_MXFP4, GGML_TYPE_NVFP4),
+                                         GGML_TYPE_IQ4_XS, GGML_TYPE_MXFP4, GGML_TYPE_NVFP4, GGML_TYPE_Q5_0,
+                                         GGML_TYPE_Q5_1, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K, GGML_TYPE_Q8_0),
                          [](const auto& info) { return ggml_type_name(info.param); });
 
 TEST(Llama, DeclinesOtherTypesAndOperations) {
@@ -174,12 +176,46 @@ TEST(Llama, DeclinesOtherTypesAndOperations) {
   const auto takes = [](const ggml_tensor* node) { return ggml_backend_dev_supports_op(device(), node); };
   ggml_tensor* x = matrix(GGML_TYPE_F32);
   EXPECT_TRUE(takes(ggml_mul_mat(context.get(), matrix(GGML_TYPE_Q4_0), x)));
-  for (const ggml_type type : {GGML_TYPE_F16, GGML_TYPE_Q8_0, GGML_TYPE_Q6_K, GGML_TYPE_Q3_K}) {
+  for (const ggml_type type : {GGML_TYPE_F16, GGML_TYPE_Q2_K, GGML_TYPE_Q3_K}) {
     EXPECT_FALSE(takes(ggml_mul_mat(context.get(), matrix(type), x))) << ggml_type_name(type);
   }
   EXPECT_FALSE(takes(ggml_add(context.get(), x, x)));
   EXPECT_FALSE(
       takes(ggml_get_rows(context.get(), matrix(GGML_TYPE_Q4_0), ggml_new_tensor_1d(context.get(), GGML_TYPE_I32, 1))));
+}
+
+// As a LoRA adapter's are, which take the buffers of the weights that they adapt.
+TEST(Llama, OtherTensorsInItsBuffersAreTheCpus) {
+  const Weights adapter(GGML_TYPE_F16, 1);
+  EXPECT_TRUE(ggml_backend_buffer_is_host(adapter.tensor->buffer));
+  EXPECT_EQ(contents<Bytes>(adapter.tensor), adapter.blocks);
+}
+
+TEST(Llama, CannotBeNamedInAListOfDevices) {
+  EXPECT_TRUE(std::string_view(ggml_backend_dev_name(device())).starts_with("nybble,"));
+  EXPECT_EQ(ggml_backend_dev_by_name("nybble"), nullptr);
+}
+
+// A device stays registered, so this runs in a child.
+TEST(Llama, LeavesTheWeightsToAGpu) {
+  const auto is_offered_and_takes = [] {
+    const ggml_context_ptr context = new_context();
+    const ggml_backend_buffer_ptr empty(ggml_backend_buft_alloc_buffer(ggml_backend_dev_buffer_type(device()), 0));
+    ggml_tensor* weights = ggml_new_tensor_2d(context.get(), GGML_TYPE_Q4_0, inputs, outputs);
+    weights->buffer = empty.get();
+    ggml_tensor* x = ggml_new_tensor_1d(context.get(), GGML_TYPE_F32, inputs);
+    return ggml_backend_dev_supports_op(device(), ggml_mul_mat(context.get(), weights, x));
+  };
+  EXPECT_TRUE(is_offered_and_takes());
+  const auto beside_a_gpu = [&](const char* setting) {
+    static ggml_backend_device gpu = *device();
+    gpu.iface.get_type = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_GPU; };
+    ggml_backend_device_register(&gpu);
+    setenv("NYBBLE_BESIDE_GPU", setting, 1);
+    std::_Exit(is_offered_and_takes() ? 1 : 0);
+  };
+  EXPECT_EXIT(beside_a_gpu(""), testing::ExitedWithCode(0), "prompts stay on the GPU");
+  EXPECT_EXIT(beside_a_gpu("1"), testing::ExitedWithCode(1), "");
 }
 
 std::string refusal() {

@@ -42,6 +42,9 @@ class Arrays(ctypes.Structure):
         *_fields(c_void_p, "subscales suboffsets"),
         ("scale_span", c_int64),
         ("scales_divide", c_bool),
+        ("unused", c_bool * 7),
+        ("code_bits", c_int32),
+        ("float_codes", c_bool),
     ]
 
 
@@ -100,8 +103,8 @@ def assert_reads_as(path, expected, **where):
     torch.testing.assert_close(ours.to(expected.dtype), expected, rtol=0, atol=0)
 
 
-def array_weights(shape, group_size, code_row_stride, **arrays):
+def array_weights(shape, group_size, code_row_stride, code_bits=4, **arrays):
     pointers = {name: array.ctypes.data for name, array in arrays.items()}
-    sizes = {"group_size": group_size, "code_row_stride": code_row_stride, "scale_span": 1}
+    sizes = {"group_size": group_size, "code_row_stride": code_row_stride, "scale_span": 1, "code_bits": code_bits}
     described = Arrays(ctypes.sizeof(Arrays), *shape, scale_type=F32, **sizes, **pointers)
     return _receive(shape, "matrix_dequantize", _make("matrix_create", byref(described)))

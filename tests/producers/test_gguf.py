@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 gguf = pytest.importorskip("gguf")
 
 N, K = 24, 768
-LAYERS = ["Q4_0", "Q4_1", "Q4_K", "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4"]
+LAYERS = ["Q4_0", "Q4_1", "Q4_K", "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q8_0"]
 DENSE = ["Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q8_0", "BF16"]
 
 
@@ -26,14 +26,15 @@ def write(path, tensors, kind, **options):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("name", LAYERS + DENSE)
-def test_every_type(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "read"), [(one, layer_weights) for one in LAYERS] + [(one, dense_weights) for one in DENSE]
+)
+def test_every_type(tmp_path, name, read):
     kind = gguf.GGMLQuantizationType[name]
     blocks = random_blocks(kind, N, K)
     if name.endswith("FP4"):
         blocks %= 255  # the formats define a scale of 0xff as NaN, which the package does not
     write(tmp_path / "model.gguf", {"layer.weight": blocks}, kind)
-    read = layer_weights if name in LAYERS else dense_weights
     assert_array_equal(read(tmp_path, (N, K)), gguf.dequantize(blocks, kind))
 
 

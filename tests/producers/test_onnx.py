@@ -12,13 +12,13 @@ quantizer = pytest.importorskip("onnxruntime.quantization.matmul_nbits_quantizer
 N = 24
 
 
-def quantized_matmul(k, block_size, symmetric):
+def quantized_matmul(k, block_size, symmetric, bits=4):
     helper = onnx.helper
     weights = onnx.numpy_helper.from_array(np.random.default_rng(1).standard_normal((k, N), np.float32), "w")
     x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in "xy")
     graph = helper.make_graph([helper.make_node("MatMul", ["x", "w"], ["y"], "layer")], "model", [x], [y], [weights])
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
-    job = quantizer.MatMulNBitsQuantizer(model, block_size=block_size, is_symmetric=symmetric)
+    job = quantizer.MatMulNBitsQuantizer(model, bits=bits, block_size=block_size, is_symmetric=symmetric)
     job.process()
     return job.model.model
 
@@ -34,10 +34,11 @@ def weights_of(model, k):
 
 @pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize(("k", "block_size"), [(256, 128), (160, 32), (100, 16), (2, 32)])
-def test_integer_zero_points(k, block_size, symmetric):
-    model = quantized_matmul(k, block_size, symmetric)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_integer_zero_points(k, block_size, symmetric, bits):
+    model = quantized_matmul(k, block_size, symmetric, bits)
     arrays = dict(zip(["codes", "scales", "zeros"], map(onnx.numpy_helper.to_array, inputs_of(model)), strict=False))
-    assert_array_equal(array_weights((N, k), block_size, arrays["codes"][0].size, **arrays), weights_of(model, k))
+    assert_array_equal(array_weights((N, k), block_size, arrays["codes"][0].size, bits, **arrays), weights_of(model, k))
 
 
 def test_float_zero_points():

@@ -57,7 +57,7 @@ def test_mixed_schemes(quark, llama, export, tmp_path, scheme, scheme_of_up):
     empty = copy.deepcopy(llama)
     export(quark.LLMTemplate.get("llama").get_config(scheme, layer_config=layers))
     imported = quark.import_model_from_safetensors(empty, str(tmp_path))
-    for name in (UP, DOWN):
+    for name in (UP, DOWN, "model.layers.0.self_attn.q_proj"):
         layer = imported.get_submodule(name)
         assert_reads_as(tmp_path, layer.weight_quantizer(layer.weight.data), name=name)
 

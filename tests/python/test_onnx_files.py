@@ -45,7 +45,16 @@ def test_reads_matmulnbits(tmp_path, zeros, external):
 
 def test_refusals_name_the_layer(tmp_path):
     arrays = {"B": np.zeros((N, 1, 16), np.uint8), "scales": np.ones(N * 3, np.float32)}
-    with pytest.raises(NotImplementedError, match="'proj' has 8 bits"):
-        write_model(tmp_path / "wide.onnx", arrays, bits=8).layer("proj")
+    with pytest.raises(NotImplementedError, match="'proj' has 2 bits"):
+        write_model(tmp_path / "narrow.onnx", arrays, bits=2).layer("proj")
     with pytest.raises(ValueError, match="layer 'proj': codes is"):
         write_model(tmp_path / "short.onnx", arrays).layer("proj")
+
+
+def test_reads_8_bits(tmp_path):
+    random, groups = np.random.default_rng(0), -(-K // BLOCK)
+    codes, zeros = (random.integers(0, 256, shape, np.uint8) for shape in ((N, groups, BLOCK), (N, groups)))
+    scales = random.random((N, groups), np.float32)
+    layer = write_model(tmp_path / "wide.onnx", {"B": codes, "scales": scales, "zeros": zeros}, bits=8).layer("proj")
+    weights = scales[..., None] * (codes.astype(np.float32) - zeros[..., None])
+    assert np.array_equal(layer.dequantize(), weights.reshape(N, -1)[:, :K])

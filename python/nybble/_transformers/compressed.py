@@ -39,11 +39,12 @@ class _Scheme(NamedTuple):
     group_size: int  # 0 for the whole row
     has_zeros: bool
     has_index: bool
+    bits: int
 
     def weights(self) -> dict[str, Any]:
         grouping = {"strategy": "group", "group_size": self.group_size} if self.group_size else {"strategy": "channel"}
         order = {"actorder": "group"} if self.has_index else {}
-        return {"num_bits": 4, "type": "int", "symmetric": not self.has_zeros, **grouping, **order}
+        return {"num_bits": self.bits, "type": "int", "symmetric": not self.has_zeros, **grouping, **order}
 
 
 def packed_modules(model: Any) -> dict[str, PackedModule]:
@@ -67,9 +68,10 @@ def _schemes(model: Any, tensors: dict[str, Tensor]) -> dict[_Scheme, list[str]]
     for name, module in packed.items():
         parts = {part for part in _saving.NAMES if f"{name}.{part}" in tensors}
         if not parts <= _STANDARD:
-            raise NotImplementedError(f"{name} is not in whole groups with integer zero points; save the state_dict")
+            raise NotImplementedError(f"{name} is not 4- or 8-bit integers in whole groups; save the state_dict")
         group_size = -(-module._shape[-1] // groups[name]) if max(groups.values()) > 1 else 0
-        schemes[_Scheme(group_size, "weight_zero_point" in parts, "weight_g_idx" in parts)].append(name)
+        bits = _saving.implied_bits(module._shape[-1], tensors[f"{name}.weight_packed"].shape[-1])
+        schemes[_Scheme(group_size, "weight_zero_point" in parts, "weight_g_idx" in parts, bits)].append(name)
     return schemes
 
 
@@ -100,7 +102,7 @@ def for_transformers_itself(
     """The tensors and the quantization_config in the one form that transformers reads rightly."""
     scheme, *others = _schemes(model, tensors)
     if others or scheme.has_index:
-        raise CannotReopen("its layers have act-order, or differ in their groups or zero points")
+        raise CannotReopen("its layers have act-order, or differ in their widths, groups or zero points")
     if getattr(model.config, "nybble_added_biases", False):
         raise CannotReopen("its layers have biases that the model lacks")
     names, packed = _Names(model), packed_modules(model)

@@ -18,9 +18,10 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
     Args:
         quantize: whether to quantize the 16-bit layers. By default they are quantized only if the checkpoint has no
-            4-bit layer. Embeddings, heads and routers never are. A mapping means yes, and holds `options`.
+            quantized layer. Embeddings, heads and routers never are. A mapping means yes, and holds `options`.
         ignore: layers whose names hold any of these texts stay, or become, ordinary ones.
         fuse: join q, k and v into `qkv_proj`, and gate and up into `gate_up_proj`, where they allow it. For inference.
+        head_bits: 8 or 4, to quantize a 16-bit output layer too. A tied embedding keeps its own weights.
         options: those of `nybble.quantize`. Without a `group_size`, the groups are of 32, and have zero points unless
             the model has experts.
     """
@@ -32,6 +33,7 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
     device: torch.device | None = None
     widened_from: torch.dtype | None = None  # the checkpoint's type, if it was loaded as float32 without being asked
     reads_whole_folder = False  # since its weights have names that transformers does not know
+    gguf: tuple[str, dict[str, Any]] | None = None  # a file, and the state_dict that transformers takes in its place
 
     def __init__(
         self,
@@ -39,6 +41,7 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
         quantize: bool | Mapping[str, Any] | None = None,
         ignore: Sequence[str] = (),
         fuse: bool = False,
+        head_bits: int | None = None,
         **options: Any,
     ) -> None:
         self.quant_method = METHOD
@@ -46,13 +49,16 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
         self.options = {**quantize, **options} if isinstance(quantize, Mapping) else options
         self.ignore = [ignore] if isinstance(ignore, str) else list(ignore)
         self.fuse = fuse
+        self.head_bits = head_bits
+        if head_bits not in (None, 4, 8):
+            raise ValueError(f"head_bits is {head_bits!r}; it must be 8, 4 or None")
         inspect.signature(_matrix.quantize).bind(None, **self.options)
         if self.options.get("group_size", 0) is None:
             raise TypeError("group_size is None; leave it out for the default, or give 0 for whole rows")
 
     def get_loading_attributes(self) -> dict[str, Any]:
         """What transformers keeps of this config, if the checkpoint has its own."""
-        return {name: getattr(self, name) for name in ("quantize", "options", "ignore", "fuse")}
+        return {name: getattr(self, name) for name in ("quantize", "options", "ignore", "fuse", "head_bits")}
 
     def get(self, key: str, default: Any = None) -> Any:
         """transformers takes it for a dict if a loaded model's config is given to `from_pretrained`."""
@@ -62,6 +68,7 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
         if self.of_files is not None:
             return copy.deepcopy(dict(self.of_files))
         options = {name: one if isinstance(one, int) else str(one) for name, one in self.options.items()}
+        options |= {"head_bits": self.head_bits} if self.head_bits else {}
         return {"quant_method": METHOD, "quantize": self.quantize, "ignore": self.ignore, "fuse": self.fuse, **options}
 
     @classmethod

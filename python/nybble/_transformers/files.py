@@ -37,12 +37,14 @@ class Stored:
 
 
 class Files:
+    conversions: list[Any] | None = None  # in place of the model's own
+
     def __init__(self, paths: Sequence[str], extra_names: Sequence[str], whole_folder: bool) -> None:
         self.folder = os.path.dirname(paths[0])
         self.tensors: dict[str, Stored] = {}
         self.writer: str | None = None
         self._float_matrices: set[str] = set()
-        if paths[0].endswith(".safetensors"):
+        if paths[0].endswith((".safetensors", ".gguf")):
             self._open_checkpoint(self.folder if whole_folder else paths[0])
             paths = [path for path in paths if os.path.basename(path) in extra_names]
         for path in paths:

@@ -16,6 +16,7 @@ from nybble._transformers.config import NybbleConfig
 from nybble._transformers.experts import fused_gate_of, replace_experts, stacks_of
 from nybble._transformers.files import Files, Stored
 from nybble._transformers.fusing import fuse_layers
+from nybble._transformers.head import quantize_head
 from nybble._transformers.plan import Plan
 from nybble._transformers.routes import Route
 from nybble._transformers.rows import dequantize_rows, parts_of, take_rows
@@ -80,6 +81,7 @@ class Loading:
         self._model = model
         self._files = files
         self._fuse = config.fuse
+        self._head_bits = config.head_bits
         self._device_of = device_of
         self._packed: dict[str, PackedModule] = {}
         plan = self.plan = Plan(model, files, conversions, config)
@@ -157,6 +159,8 @@ class Loading:
         is_dispatched = hasattr(model, "hf_device_map")
         for name, weights in self.plan.modules.items():
             model.set_submodule(name, self._replacement(name, weights, is_dispatched))
+        if self._head_bits:
+            quantize_head(model, self._head_bits, is_dispatched)
         if self._fuse:
             fuse_layers(model)
         if is_dispatched:

@@ -13,11 +13,12 @@ from nybble._transformers import checks, choosing
 from nybble._transformers.config import NybbleConfig
 from nybble._transformers.experts import is_transposed, stacks_of
 from nybble._transformers.files import Files
+from nybble._transformers.head import untie
 from nybble._transformers.routes import Route, Routes
 from nybble._transformers.rows import Recipe, Tracer
 
 
-def _has_4_bits(route: Route) -> list[bool]:
+def _are_quantized(route: Route) -> list[bool]:
     return [source.layer is not None for source in route.sources]
 
 
@@ -90,11 +91,12 @@ class Plan:
         if layers := [source.layer for source in sources if source.layer is not None]:
             return sum(layer.bytes for layer in layers) / sum(math.prod(layer.shape) for layer in layers)
         group_size: int = self.options["group_size"] or self.shape(name)[-1]
-        return 0.5 + (2.5 if self.options["zero_points"] else 2) / group_size
+        code_bytes: float = self.options.get("code_bits", 4) / 8
+        return code_bytes + (2 + code_bytes * bool(self.options["zero_points"])) / group_size
 
     def _routes_by_rows(self) -> dict[Route, list[list[Recipe]]]:
         """A square stack would fit even if its groups ran along the outputs, so a block's stacks must all fit."""
-        routes = [route for route in self.routes.all if all(_has_4_bits(route))]
+        routes = [route for route in self.routes.all if all(_are_quantized(route))]
         traced = {route: self._tracer.trace(route, [*map(self.shape, route.targets)], None) for route in routes}
         misfits = {self.owner(route.targets[0]) for route in routes if traced[route] is None}
         return {route: one for route, one in traced.items() if one and self.owner(route.targets[0]) not in misfits}
@@ -110,12 +112,10 @@ class Plan:
                 checks.require_shape(source.name, source.shape, self.routes.wanted[target].shape)
 
     def _untie_head(self) -> None:
-        """A head with 4-bit weights of its own keeps them. The config has one switch for all ties."""
+        """A head with quantized weights of its own keeps them."""
         tied, by_target = self._model.all_tied_weights_keys, self.routes.by_target
         if len(tied) == 1 and by_target.get(*tied) in self.by_rows and by_target.get(*tied.values()):
-            tied.clear()
-            for config in (self._model.config, self._model.config.get_text_config()):
-                config.tie_word_embeddings = False
+            untie(self._model)
 
     def _can_pack(self, module: str, weights: list[str], quantizing: dict[str, Any] | None) -> bool:
         if not all(name in self.routes.by_target for name in weights):
@@ -126,12 +126,13 @@ class Plan:
         if not others:
             return True
         # What has been rounded once is not rounded again.
-        if quantizing is None or any(any(_has_4_bits(self.routes.by_target[name])) for name in others):
+        if quantizing is None or any(any(_are_quantized(self.routes.by_target[name])) for name in others):
             return False
         return choosing.is_worth_quantizing(self._model, module, [self.shape(name)[-1] for name in others], quantizing)
 
     def _warn_of_layers(self, config: NybbleConfig, is_quantizing: bool) -> None:
         dequantized = [route for route in self.routes.all if not self.packed.issuperset(route.targets)]
+        dequantized = [one for one in dequantized if not isinstance(self.owner(one.targets[0]), torch.nn.Embedding)]
         names = [source.name for route in dequantized for source in route.sources if source.layer is not None]
         checks.warn_of(names, "layers that were dequantized")
         names = [name.removesuffix(".weight") for name in self.routes.wanted]

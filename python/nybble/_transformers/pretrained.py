@@ -26,21 +26,25 @@ def from_pretrained(
     quantize: bool | Mapping[str, Any] | None = None,
     ignore: Sequence[str] = (),
     fuse: bool = False,
+    head_bits: int | None = None,
     auto_class: Any = None,
     **options: Any,
 ) -> Any:
     """An ordinary transformers model, whose 4-bit layers run on nybble.
 
     Args:
-        name_or_path: a model's folder, or its name on the Hugging Face Hub.
+        name_or_path: a model's folder, its name on the Hugging Face Hub, or a GGUF file.
         device: by default CUDA if there is one, unless there is a `device_map`.
         dtype: of the activations and the other weights. By default the config's, but float32 on the CPU.
-        quantize, ignore, fuse: as in `NybbleConfig`.
+        quantize, ignore, fuse, head_bits: as in `NybbleConfig`.
         auto_class: the kind of model. By default the one that the checkpoint names.
         options: those of transformers' `from_pretrained`.
     """
+    if os.fspath(name_or_path).endswith(".gguf") and os.path.isfile(file := os.path.expanduser(name_or_path)):
+        name_or_path, options["gguf_file"] = os.path.split(os.path.abspath(file))
     name = _resolve(name_or_path)
-    settings = _settings(options.pop("quantization_config", None), quantize, ignore, fuse)
+    ours = {"quantize": quantize, "ignore": ignore, "fuse": fuse, "head_bits": head_bits}
+    settings = _settings(options.pop("quantization_config", None), ours)
     if options.get("device_map") is None:
         settings.device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
     elif device is not None:
@@ -49,7 +53,8 @@ def from_pretrained(
 
     hub = {option: value for option in _HUB_OPTIONS if (value := options.pop(option, None)) is not None}
     base, base_hub = _base_model(name, hub, options.get("adapter_kwargs") or {})
-    config, options = _read_config(options.pop("config", None) or base, base_hub, options)
+    gguf = {"gguf_file": file} if (file := options.pop("gguf_file", None)) else {}
+    config, options = _read_config(options.pop("config", None) or base, base_hub | gguf, options)
     stored = next(filter(None, (getattr(one, "quantization_config", None) for one in with_text_config(config))), None)
     if isinstance(stored, (dict, NybbleConfig)):
         settings.of_files = NybbleConfig.from_dict(stored if isinstance(stored, dict) else stored.to_dict()).of_files
@@ -68,7 +73,10 @@ def from_pretrained(
     if dtype is None and _is_on_cpu(settings.device or options["device_map"]):
         dtype, settings.widened_from = torch.float32, config.dtype
     model_class = auto_class or _class_of(config, options.get("trust_remote_code"))
-    options |= {"config": config, "dtype": dtype, "quantization_config": settings, **hub}
+    options |= {"config": config, "dtype": dtype, "quantization_config": settings}
+    if gguf:
+        return _load_gguf(model_class, cached_file(base, gguf["gguf_file"], **base_hub), model_arguments, options)
+    options |= hub
     try:
         return model_class.from_pretrained(name, *model_arguments, **options)
     except OSError as error:
@@ -78,6 +86,20 @@ def from_pretrained(
     for one in with_text_config(config):
         one.transformers_weights = os.path.basename(files[0])
     return model_class.from_pretrained(name, *model_arguments, **options)
+
+
+def _load_gguf(model_class: Any, path: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    """transformers lets no other quantizer have a GGUF file, so it gets a state_dict that ours fills."""
+    from nybble._transformers.gguf_files import add_rope_factors
+
+    config, settings = options["config"], options["quantization_config"]
+    add_rope_factors(config, path)
+    settings.of_files, settings.gguf = None, (path, {})
+    if options["dtype"] in (None, "auto"):
+        options["dtype"] = torch.bfloat16
+    if hasattr(model_class, "_model_mapping"):
+        model_class = model_class._model_mapping[type(config)]
+    return model_class.from_pretrained(None, *arguments, state_dict=settings.gguf[1], **options)
 
 
 def _any_safetensors(name: str, hub: dict[str, Any]) -> list[str]:
@@ -99,13 +121,13 @@ def _resolve(name_or_path: str | os.PathLike[str]) -> str:
     return name
 
 
-def _settings(given: Any, quantize: bool | Mapping[str, Any] | None, ignore: Sequence[str], fuse: bool) -> NybbleConfig:
+def _settings(given: Any, ours: dict[str, Any]) -> NybbleConfig:
     if given is None:
-        return NybbleConfig(quantize=quantize, ignore=ignore, fuse=fuse)
+        return NybbleConfig(**ours)
     if not isinstance(given, NybbleConfig):
         raise TypeError(f"the quantization_config is a {type(given).__name__}; it must be a nybble.NybbleConfig")
-    if quantize is not None or ignore or fuse:
-        raise ValueError("with a quantization_config, give quantize, ignore and fuse in it")
+    if ours["quantize"] is not None or any(ours.values()):
+        raise ValueError("with a quantization_config, give quantize, ignore, fuse and head_bits in it")
     return copy.copy(given)
 
 

@@ -68,16 +68,25 @@ class NybbleQuantizer(HfQuantizer):  # type: ignore[misc]
     update_tp_plan = update_attn_implementation  # its name in transformers 5.17
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: list[str] | None, **_: Any) -> None:
+        self._model = model
+        if self.quantization_config.gguf is not None:
+            from nybble._transformers.gguf_files import GgufFiles
+
+            (path, state_dict), self.quantization_config.gguf = self.quantization_config.gguf, None
+            self._files: Files = GgufFiles(path, model)
+            state_dict |= dict.fromkeys(self._files.tensors, torch.empty(0))
+            return
         if not checkpoint_files:
             raise NotImplementedError("nybble loads a model from its files, and not from a state_dict")
-        self._model = model
         whole_folder = self.quantization_config.reads_whole_folder
         if whole_folder:  # transformers goes on to read this very list
             checkpoint_files[:] = safetensors_in(os.path.dirname(checkpoint_files[0]))
         self._files = Files(checkpoint_files, getattr(model.config, "extra_files", ()), whole_folder)
 
     def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
-        if self._has_own_names:
+        if self._files.conversions is not None:
+            conversions = self._files.conversions
+        elif self._has_own_names:
             conversions = [one for one in conversions if isinstance(one, PrefixChange)]
         self._loading = Loading(self._model, self._files, conversions, self.quantization_config, self._device_of)
         return self._loading.conversions

@@ -20,7 +20,7 @@ from nybble._matrix import QuantizedMatrix, join
 from nybble._transformers.files import Stored
 from nybble._transformers.routes import Route, Routes
 
-_COLUMNS = 6  # enough to show a cut in two or three, or an interleaving
+STAND_IN_COLUMNS = 6  # enough to show a cut in two or three, or an interleaving
 
 
 class Recipe(NamedTuple):
@@ -49,13 +49,15 @@ class Tracer:
 
     def _run(self, route: Route, shapes: Sequence[tuple[int, ...]], turned: bool | None) -> list[list[Recipe]] | None:
         counts = [math.prod(source.shape[:-1]) for source in route.sources]
-        numbers = torch.arange(sum(counts) * _COLUMNS, device="cpu").view(-1, _COLUMNS).split(counts)
-        stand_ins = [one.view(*source.shape[:-1], _COLUMNS) for source, one in zip(route.sources, numbers, strict=True)]
+        numbers = torch.arange(sum(counts) * STAND_IN_COLUMNS, device="cpu").view(-1, STAND_IN_COLUMNS).split(counts)
+        stand_ins = [
+            one.view(*source.shape[:-1], STAND_IN_COLUMNS) for source, one in zip(route.sources, numbers, strict=True)
+        ]
         try:
             arranged = self._routes.arrange(route, stand_ins)
         except ValueError:
             return None
-        rows = [_whole_rows(arranged[name], shape, turned) for name, shape in zip(route.targets, shapes, strict=True)]
+        rows = [whole_rows(arranged[name], shape, turned) for name, shape in zip(route.targets, shapes, strict=True)]
         recipes = [_recipes(route.sources, one) for one in rows if one is not None]
         return recipes if len(recipes) == len(shapes) else None
 
@@ -67,13 +69,13 @@ def _has_inputs(source: Stored, k: int) -> bool:
     return 0 <= source.shape[-1] - k < (source.layer.group_size or source.shape[-1])
 
 
-def _whole_rows(arranged: Tensor, shape: tuple[int, ...], turned: bool | None) -> NDArray[np.int64] | None:
+def whole_rows(arranged: Tensor, shape: tuple[int, ...], turned: bool | None) -> NDArray[np.int64] | None:
     if arranged.ndim < 2 or arranged.dtype != torch.int64:
         return None
     for is_turned, numbers in ((False, arranged), (True, arranged.mT)):
-        if turned in (None, is_turned) and numbers.shape == (*shape[:-1], _COLUMNS):
-            rows = numbers.numpy()[..., 0] // _COLUMNS
-            if np.array_equal(numbers.numpy(), rows[..., None] * _COLUMNS + np.arange(_COLUMNS)):
+        if turned in (None, is_turned) and numbers.shape == (*shape[:-1], STAND_IN_COLUMNS):
+            rows = numbers.numpy()[..., 0] // STAND_IN_COLUMNS
+            if np.array_equal(numbers.numpy(), rows[..., None] * STAND_IN_COLUMNS + np.arange(STAND_IN_COLUMNS)):
                 return np.asarray(rows.reshape(-1, shape[-2]))
     return None
 
@@ -113,6 +115,6 @@ def take_rows(recipe: Recipe, parts: Sequence[QuantizedMatrix]) -> QuantizedMatr
         raise ValueError(f"{error}. To dequantize them instead, name their module in ignore") from None
     if isinstance(rows, range):
         return matrix if len(rows) == matrix.n else matrix.slice_n(rows.start, rows.stop)
-    arrays = matrix.arrays()
+    arrays = matrix.wide_arrays()
     by_row = {name: one[rows] for name, one in vars(arrays).items() if np.ndim(one) == 2}
     return QuantizedMatrix(dataclasses.replace(arrays, **by_row))

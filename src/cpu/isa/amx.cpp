@@ -66,6 +66,8 @@ void prepare_for_team(const Job& job, int64_t token, Range blocks) {
 template <int Parts, bool HasCentres>
 class MatrixPasses {
  public:
+  static constexpr bool takes_bytes = true;
+
   MatrixPasses(const Job& job, Range tokens)
       : job_(job),
         tokens_(tokens),
@@ -99,9 +101,16 @@ class MatrixPasses {
   }
 
   // AMX wants four columns of each row side by side, which is what half a word's nibbles are.
-  void dequantize(const KSlice& slice, int vector) {
+  [[gnu::always_inline]] void dequantize(const KSlice& slice, int vector) {
     const std::byte* codes = slice.codes + vector * sizeof(Ints);
     for (int block = 0; block < slice.blocks; ++block) {
+      if (job_.levels.codes == Codes::bytes) {
+        for (Ints& levels : levels_[block]) {
+          levels = Ints(load_vector<Avx512::Words>(codes) ^ 0x80808080);
+          codes += tile_word_bytes;
+        }
+        continue;
+      }
       for (int word = 0; word < max_block_columns / word_columns; ++word, codes += tile_word_bytes) {
         const auto nibbles = load_vector<Ints>(codes);
         levels_[block][2 * word] = Avx512::look_up(nibbles & 0x0f0f0f0f, table_);

@@ -12,7 +12,7 @@ struct Avx2 : Vectors<8> {
   static constexpr int vectors = 2;
   static constexpr int x_rows = 4;
   static constexpr bool has_integers = true;
-  static constexpr int table_bias = Vnni ? 128 : 0;
+  static constexpr int byte_bias = Vnni ? 128 : 0;
 
   static Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
   static Floats from_f16(const uint16_t* from) { return _mm256_cvtph_ps(load_vector<__m128i>(from)); }

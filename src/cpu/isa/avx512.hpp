@@ -12,7 +12,7 @@ struct Avx512 : Vectors<16> {
   static constexpr int vectors = 2;
   static constexpr int x_rows = 8;
   static constexpr bool has_integers = true;
-  static constexpr int table_bias = 128;
+  static constexpr int byte_bias = 128;
 
   static Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
   static Floats from_f16(const uint16_t* from) { return _mm512_maskz_cvtph_ps(0xffff, load_vector<__m256i>(from)); }

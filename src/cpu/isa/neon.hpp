@@ -12,7 +12,7 @@ struct Neon : Vectors<4> {
   static constexpr int vectors = 4;
   static constexpr int x_rows = 4;
   static constexpr bool has_integers = true;
-  static constexpr int table_bias = 0;
+  static constexpr int byte_bias = 0;
 
   static Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
   static Floats from_f16(const uint16_t* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }

@@ -76,15 +76,14 @@ class Preparer {
       sum += whole;
     }
 
-    const bool is_table = job.format.family == Family::table;
-    const int32_t bias = is_table ? Isa::table_bias : 8;
+    const int32_t bias = job.levels.codes == Codes::nibbles ? 8 : Isa::byte_bias;
     for (int part = 0; part < Parts; ++part) {
       for (int i = 0; i < width; i += 16) store_vector(block.parts[part] + i, evens_first(parts[part] + i));
       block.starts[part] = -bias * (part == 0 ? high_sum : sum - radix * high_sum);
     }
-    block.scale =
-        finite ? (is_table ? Levels::byte_step : 1) / sum_unit / factor : std::numeric_limits<float>::quiet_NaN();
-    block.sum = static_cast<float>(sum) * block.scale;
+    const float scale = finite ? 1 / sum_unit / factor : std::numeric_limits<float>::quiet_NaN();
+    block.scale = scale * job.levels.step;
+    block.sum = static_cast<float>(sum) * scale;
   }
 
   // What brings the largest value to `limit`; or the power of two below that, if it leaves nothing to round. It is 0 if

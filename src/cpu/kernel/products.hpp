@@ -7,16 +7,17 @@
 
 namespace nybble::impl::cpu {
 
-template <class Isa, int Parts, bool IsTable>
+template <class Isa, int Parts, Codes Kind>
 class IntegerProducts {
  public:
   using Block = IntegerBlock<Parts>;
   using Floats = typename Isa::Floats;
+  static constexpr Codes kind = Kind;
   static constexpr int max_tokens = Isa::x_rows / Parts;
 
   explicit IntegerProducts(const Job& job) {
     uint8_t levels[sizeof table_];
-    for (size_t i = 0; i < sizeof levels; ++i) levels[i] = job.levels.bytes[i % 16] + Isa::table_bias;
+    for (size_t i = 0; i < sizeof levels; ++i) levels[i] = job.levels.bytes[i % 16] + Isa::byte_bias;
     table_ = load_vector<Ints>(levels);
   }
 
@@ -26,22 +27,20 @@ class IntegerProducts {
     constexpr int x_rows = Tokens * Parts;
     Ints sums[x_rows][Isa::vectors];
     NYBBLE_UNROLLED for (int i = 0; i < x_rows; ++i) {
-      NYBBLE_UNROLLED for (Ints& sum : sums[i]) sum = Isa::template begin<IsTable>(x[i / Parts]->starts[i % Parts]);
+      NYBBLE_UNROLLED for (Ints& sum : sums[i]) sum = Isa::template begin<is_wide>(x[i / Parts]->starts[i % Parts]);
     }
 
     int word = 0;
     do {
-      NYBBLE_UNROLLED for (int nibble = 0; nibble < 2; ++nibble) {
+      NYBBLE_UNROLLED for (int odd = 0; odd < 2; ++odd) {
         Ints levels[Isa::vectors];
-        NYBBLE_UNROLLED for (int v = 0; v < Isa::vectors; ++v) {
-          levels[v] = load_vector<Ints>(codes + word * tile_word_bytes + v * sizeof(Ints)) >> 4 * nibble & 0x0f0f0f0f;
-          if constexpr (IsTable) levels[v] = Isa::look_up(levels[v], table_);
-        }
+        NYBBLE_UNROLLED for (int v = 0; v < Isa::vectors; ++v) levels[v] =
+            load_levels(codes + v * sizeof(Ints), word, odd);
         NYBBLE_UNROLLED for (int i = 0; i < x_rows; ++i) {
           const auto four =
-              broadcast<Ints>(load_vector<int32_t>(x[i / Parts]->parts[i % Parts] + word * word_columns + 4 * nibble));
+              broadcast<Ints>(load_vector<int32_t>(x[i / Parts]->parts[i % Parts] + word * word_columns + 4 * odd));
           NYBBLE_UNROLLED for (int v = 0; v < Isa::vectors; ++v) sums[i][v] =
-              Isa::template dot<IsTable>(sums[i][v], levels[v], four);
+              Isa::template dot<is_wide>(sums[i][v], levels[v], four);
         }
       }
     } while (++word < words);
@@ -60,19 +59,31 @@ class IntegerProducts {
 
  private:
   using Ints = typename Isa::Ints;
+  static constexpr bool is_wide = Kind != Codes::nibbles;
+
+  // Of the even or the odd ones among eight columns.
+  [[gnu::always_inline]] Ints load_levels(const std::byte* codes, int word, int odd) const {
+    if constexpr (Kind == Codes::bytes) {
+      constexpr auto to_bias = static_cast<int32_t>((128U - Isa::byte_bias) * 0x01010101U);
+      return load_vector<Ints>(codes + (2 * word + odd) * tile_word_bytes) ^ to_bias;
+    }
+    const Ints nibbles = load_vector<Ints>(codes + word * tile_word_bytes) >> 4 * odd & 0x0f0f0f0f;
+    return Kind == Codes::table ? Isa::look_up(nibbles, table_) : nibbles;
+  }
 
   [[gnu::always_inline]] static Floats to_float(Ints sums, int32_t start) {
-    return __builtin_convertvector(Isa::template end<IsTable>(sums, start), Floats);
+    return __builtin_convertvector(Isa::template end<is_wide>(sums, start), Floats);
   }
 
   Ints table_;
 };
 
-template <class Isa, bool IsTable>
+template <class Isa, Codes Kind>
 class FloatProducts {
  public:
   using Block = FloatBlock;
   using Floats = typename Isa::Floats;
+  static constexpr Codes kind = Kind;
   static constexpr int max_tokens = Isa::x_rows;
 
   explicit FloatProducts(const Job& job) : table_(job.levels.floats) {}
@@ -84,21 +95,25 @@ class FloatProducts {
         Floats{};
     int word = 0;
     do {
-      Ints nibbles[Isa::vectors];
-      NYBBLE_UNROLLED for (int v = 0; v < Isa::vectors; ++v) nibbles[v] =
-          load_vector<Ints>(codes + word * tile_word_bytes + v * sizeof(Ints));
-#pragma GCC unroll 2
-      for (int column = 0; column < word_columns; ++column) {
-        Floats levels[Isa::vectors];
-        NYBBLE_UNROLLED for (int v = 0; v < Isa::vectors; ++v) {
-          levels[v] =
-              looks_up ? Isa::look_up(nibbles[v], table_.data()) : __builtin_convertvector(nibbles[v] & 15, Floats) - 8;
-          nibbles[v] >>= 4;
-        }
-        NYBBLE_UNROLLED for (int t = 0; t < Tokens; ++t) {
-          const auto value = broadcast<Floats>(x[t]->values[word * word_columns + column]);
-          NYBBLE_UNROLLED for (int v = 0; v < Isa::vectors; ++v) products[t][v] =
-              Isa::multiply_add(levels[v], value, products[t][v]);
+      Ints bits[parts][Isa::vectors];
+      NYBBLE_UNROLLED for (int i = 0; i < parts * Isa::vectors; ++i) {
+        const int part = i / Isa::vectors;
+        const int v = i % Isa::vectors;
+        bits[part][v] = load_vector<Ints>(codes + (parts * word + part) * tile_word_bytes + v * sizeof(Ints));
+      }
+#pragma GCC unroll 1
+      for (int pair = 0; pair < word_columns; pair += 2) {
+        NYBBLE_UNROLLED for (int odd = 0; odd < 2; ++odd) {
+          Floats levels[Isa::vectors];
+          NYBBLE_UNROLLED for (int v = 0; v < Isa::vectors; ++v) {
+            levels[v] = lowest_level(bits[odd % parts][v]);
+            bits[odd % parts][v] >>= 4 * parts;
+          }
+          NYBBLE_UNROLLED for (int t = 0; t < Tokens; ++t) {
+            const auto value = broadcast<Floats>(x[t]->values[word * word_columns + pair + odd]);
+            NYBBLE_UNROLLED for (int v = 0; v < Isa::vectors; ++v) products[t][v] =
+                Isa::multiply_add(levels[v], value, products[t][v]);
+          }
         }
       }
     } while (++word < words);
@@ -107,8 +122,26 @@ class FloatProducts {
  private:
   using Ints = typename Isa::Ints;
 
-  // Where one vector holds a table, that is also the fastest way to convert a code.
-  static constexpr bool looks_up = IsTable || Isa::lanes == 16;
+  using Words = typename Isa::Words;
+  static constexpr int parts = Kind == Codes::bytes || Kind == Codes::float8 ? 2 : 1;  // words for eight columns
+
+  [[gnu::always_inline]] Floats lowest_level(Ints codes) const {
+    if constexpr (Kind == Codes::float8) {
+      // Shifted bits alone would be subnormal floats, which are slow. So all get a leading one, and the smallest lose
+      // it.
+      const auto magnitude = Floats((Words(codes) << 20 & 0x07f00000) | 0x38000000);
+      const Floats without_one = Isa::multiply_add(magnitude, broadcast<Floats>(2.0F), broadcast<Floats>(-0x1p-14F));
+      return Floats(Words(without_one < magnitude ? without_one : magnitude) | (Words(codes) << 24 & 0x80000000));
+    } else if constexpr (Kind == Codes::bytes) {
+      return Isa::multiply_add(__builtin_convertvector(codes & 0xff, Floats), broadcast<Floats>(0x1p-4F),
+                               broadcast<Floats>(-8.0F));
+    } else if constexpr (Kind == Codes::table || Isa::lanes == 16) {
+      // Where one vector holds a table, that is also the fastest way to convert a nibble.
+      return Isa::look_up(codes, table_.data());
+    } else {
+      return __builtin_convertvector(codes & 15, Floats) - 8;
+    }
+  }
 
   Table table_;
 };

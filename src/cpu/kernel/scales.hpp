@@ -6,7 +6,7 @@
 
 namespace nybble::impl::cpu {
 
-// A weight is scale * level + centre, where the level of an integer code is code - 8. That serves zero points too.
+// A weight is scale * level + centre, where integer levels count from the middle code. That serves zero points too.
 struct alignas(64) BlockScales {
   float scales[tile_rows];
   float centres[tile_rows];
@@ -55,24 +55,30 @@ class ScaleReader {
       if (has_offsets) refine(suboffset_plane, shared_offsets_, centres);
     }
 
-    if constexpr (!HasCentres) {
-      NYBBLE_UNROLLED for (Floats& scale : scales) scale *= level_unit_;
-    } else if (!has_offsets) {
-      const uint8_t* zeros = fetch(layout_.zeros_offset + group_ * zero_bytes, zero_bytes);
-      NYBBLE_UNROLLED for (int v = 0; v < vectors; ++v) {
-        const int row = v * Isa::lanes;
-        const Ints zero = Isa::from_bytes(zeros + row % zero_bytes) >> row / zero_bytes * 4 & 15;
-        centres[v] = __builtin_convertvector(8 - zero, Floats) * scales[v];
+    if constexpr (HasCentres) {
+      const float middle = 8 * level_unit_;
+      if (!has_offsets) read_zeros(centres);
+      if (!has_offsets || format_.float_zeros) {
+        NYBBLE_UNROLLED for (int v = 0; v < vectors; ++v) centres[v] = (middle - centres[v]) * scales[v];
+      } else {
+        NYBBLE_UNROLLED for (int v = 0; v < vectors; ++v) centres[v] += middle * scales[v];
       }
-    } else if (format_.float_zeros) {
-      NYBBLE_UNROLLED for (int v = 0; v < vectors; ++v) centres[v] = (8 - centres[v]) * scales[v];
-    } else {
-      NYBBLE_UNROLLED for (int v = 0; v < vectors; ++v) centres[v] += 8 * scales[v];
     }
 
     NYBBLE_UNROLLED for (int v = 0; v < vectors; ++v) {
-      store_vector(out.scales + v * Isa::lanes, scales[v]);
+      store_vector(out.scales + v * Isa::lanes, scales[v] * level_unit_);
       if constexpr (HasCentres) store_vector(out.centres + v * Isa::lanes, centres[v]);
+    }
+  }
+
+  [[gnu::always_inline]] void read_zeros(Values& out) const {
+    constexpr int half = tile_rows / 2;
+    const uint8_t* zeros = fetch(layout_.zeros_offset + group_ * layout_.zero_bytes, half);
+    NYBBLE_UNROLLED for (int v = 0; v < vectors; ++v) {
+      const int row = v * Isa::lanes;
+      const Ints zero = format_.is_wide() ? Isa::from_bytes(zeros + row) & 0xff
+                                          : Isa::from_bytes(zeros + row % half) >> row / half * 4 & 15;
+      out[v] = __builtin_convertvector(zero, Floats);
     }
   }
 

@@ -39,10 +39,33 @@ struct KSlice {
   BlockScales scales[max_blocks];
   int64_t first_block;
   int blocks;
-  const std::byte* codes;
+  const std::byte* codes;  // nibbles or bytes
+  int block_bytes;
   Prefetcher prefetcher;
   int pass_pairs;  // to prefetch with each block of a pass
 };
+
+// One block of five or six bits to bytes, which then serve all the tokens.
+template <class Isa, int Bits>
+[[gnu::always_inline]] inline void expand_block(const std::byte* codes, int columns, std::byte* bytes) {
+  using Run = WideRun<Bits>;
+  using Words = typename Isa::Words;
+  for (; columns > 0; columns -= 4 * Run::words) {
+    NYBBLE_UNROLLED for (size_t at = 0; at < tile_word_bytes; at += sizeof(Words)) {
+      Words stored[Run::stored_words];
+      Words expanded[Run::words];
+      NYBBLE_UNROLLED for (int i = 0; i < Run::stored_words; ++i) {
+        stored[i] = load_vector<Words>(codes + i * tile_word_bytes + at);
+      }
+      Run::expand(stored, expanded);
+      NYBBLE_UNROLLED for (int i = 0; i < Run::words; ++i) {
+        store_vector(bytes + i * tile_word_bytes + at, expanded[i] & Run::code_mask);
+      }
+    }
+    codes += Run::stored_words * tile_word_bytes;
+    bytes += Run::words * tile_word_bytes;
+  }
+}
 
 using Totals = float[max_batch_tokens][tile_rows];
 
@@ -52,9 +75,13 @@ void multiply_tiles(const Job& job, Range tokens, Range tiles) {
   Passes passes(job, tokens);
   KSlice slice;
   alignas(64) Totals totals;
-  // A quarter of the prefetching goes with the scales. Of narrow blocks, every other then asks for a pair.
+  alignas(64) std::byte expanded[Passes::takes_bytes ? KSlice::max_blocks * max_block_columns * tile_rows : 1];
+  const bool expands = Passes::takes_bytes && (layout.code_bits == 5 || layout.code_bits == 6);
+  slice.block_bytes = expands ? layout.block_columns * tile_rows : layout.block_bytes();
+  // A quarter of the prefetching goes with the scales, or more with expanding. Of narrow blocks, every other then asks
+  // for a pair.
   const int block_pairs = layout.block_bytes() / cache_line / 2;
-  const int scale_pairs = block_pairs / 4;
+  const int scale_pairs = expands ? 2 * block_pairs / 3 : block_pairs / 4;
   slice.pass_pairs = ceil_div(block_pairs - scale_pairs, passes.count());
 
   for (int64_t tile = tiles.first; tile < tiles.end; ++tile) {
@@ -64,13 +91,19 @@ void multiply_tiles(const Job& job, Range tokens, Range tiles) {
       const int blocks = static_cast<int>(std::min<int64_t>(KSlice::max_blocks, layout.blocks - first));
       slice.first_block = first;
       slice.blocks = blocks;
-      slice.codes = job.blob + layout.codes_offset(tile) + first * layout.block_bytes();
-      const uintptr_t ahead = reinterpret_cast<uintptr_t>(slice.codes) + KSlice::max_blocks * layout.block_bytes();
+      const std::byte* codes = job.blob + layout.codes_offset(tile) + first * layout.block_bytes();
+      slice.codes = expands ? expanded : codes;
+      const uintptr_t ahead = reinterpret_cast<uintptr_t>(codes) + KSlice::max_blocks * layout.block_bytes();
       const uintptr_t half = blocks * layout.block_bytes() / 2;
       Prefetcher prefetcher{ahead, ahead + half, half};
       for (int block = 0; block < blocks; ++block) {
         prefetcher.ask_for(std::max(scale_pairs, block % 2));
         reader.read_next(slice.scales[block], slice.scales[(block + KSlice::max_blocks - 1) % KSlice::max_blocks]);
+        if (!expands) continue;
+        const std::byte* from = codes + block * layout.block_bytes();
+        std::byte* to = expanded + block * slice.block_bytes;
+        layout.code_bits == 5 ? expand_block<Isa, 5>(from, layout.block_columns, to)
+                              : expand_block<Isa, 6>(from, layout.block_columns, to);
       }
       slice.prefetcher = prefetcher;
       if (first + blocks == layout.blocks) prefetch_outputs(job.epilogue, tokens, tile * tile_rows);

@@ -10,6 +10,8 @@ namespace nybble::impl::cpu {
 template <class Isa, class Products, bool HasCentres>
 class VectorPasses {
  public:
+  static constexpr bool takes_bytes = Products::kind == Codes::bytes;
+
   static void multiply(const Job& job, Range tokens, Range tiles) {
     multiply_tiles<Isa, HasCentres, VectorPasses>(job, tokens, tiles);
   }
@@ -36,7 +38,7 @@ class VectorPasses {
   template <int Tokens>
   [[gnu::noinline]] void pass(KSlice& slice, int token, int row, Totals& totals) const {
     const int words = job_.layout.block_words();
-    const int block_bytes = job_.layout.block_bytes();
+    const int block_bytes = slice.block_bytes;
     const Block* x[Tokens];
     NYBBLE_UNROLLED for (int t = 0; t < Tokens; ++t) {
       x[t] = reinterpret_cast<const Block*>(job_.blocks) + (tokens_.first + token + t) * job_.layout.blocks +
@@ -79,24 +81,29 @@ class VectorPasses {
   Products products_;
 };
 
-template <class Isa, bool IsTable, bool HasCentres>
-void multiply_family(const Job& job, Range tokens, Range tiles) {
+template <class Isa, Codes Kind, bool HasCentres>
+void multiply_codes(const Job& job, Range tokens, Range tiles) {
   if (job.activations == Activations::f32) {
-    VectorPasses<Isa, FloatProducts<Isa, IsTable>, HasCentres>::multiply(job, tokens, tiles);
-  } else if constexpr (Isa::has_integers) {
+    VectorPasses<Isa, FloatProducts<Isa, Kind>, HasCentres>::multiply(job, tokens, tiles);
+  } else if constexpr (Isa::has_integers && Kind != Codes::float8) {
     if (job.activations == Activations::int16) {
-      VectorPasses<Isa, IntegerProducts<Isa, 2, IsTable>, HasCentres>::multiply(job, tokens, tiles);
+      VectorPasses<Isa, IntegerProducts<Isa, 2, Kind>, HasCentres>::multiply(job, tokens, tiles);
     } else {
-      VectorPasses<Isa, IntegerProducts<Isa, 1, IsTable>, HasCentres>::multiply(job, tokens, tiles);
+      VectorPasses<Isa, IntegerProducts<Isa, 1, Kind>, HasCentres>::multiply(job, tokens, tiles);
     }
   }
 }
 
 template <class Isa>
 void multiply_in_vectors(const Job& job, Range tokens, Range tiles) {
-  if (job.format.family == Family::table) return multiply_family<Isa, true, false>(job, tokens, tiles);
-  if (job.has_centres()) return multiply_family<Isa, false, true>(job, tokens, tiles);
-  multiply_family<Isa, false, false>(job, tokens, tiles);
+  using enum Codes;
+  const Codes codes = job.levels.codes;
+  if (codes == table) return multiply_codes<Isa, table, false>(job, tokens, tiles);
+  if (codes == float8) return multiply_codes<Isa, float8, false>(job, tokens, tiles);
+  if (codes == bytes && job.has_centres()) return multiply_codes<Isa, bytes, true>(job, tokens, tiles);
+  if (codes == bytes) return multiply_codes<Isa, bytes, false>(job, tokens, tiles);
+  if (job.has_centres()) return multiply_codes<Isa, nibbles, true>(job, tokens, tiles);
+  multiply_codes<Isa, nibbles, false>(job, tokens, tiles);
 }
 
 template <class Isa>

@@ -11,7 +11,7 @@
 // and, if it `has_integers`:
 //
 //   look_up(codes, bytes)           the same for each byte, which holds only a nibble
-//   table_bias                      what its products want added to a table's signed levels
+//   byte_bias                       what its products want added to levels that are signed bytes
 //   begin<Wide>(start), dot<Wide>(sums, levels, x), end<Wide>(sums, start)
 //                                   start plus up to eight products of four bytes in each lane; levels are nibbles
 //                                   unless they are Wide
@@ -41,6 +41,7 @@ struct Vectors {
   static constexpr int lanes = Lanes;
   typedef float Floats __attribute__((vector_size(4 * Lanes)));
   typedef int32_t Ints __attribute__((vector_size(4 * Lanes)));
+  typedef uint32_t Words __attribute__((vector_size(4 * Lanes)));
 };
 
 template <class Vector>

@@ -7,7 +7,8 @@
 //   Fused<T>       those weights in one instruction, without zero points          the same
 //
 // Where a kernel gets levels, it scales their sums afterwards. A group is made from the rows' scales and offsets
-// (scales.cuh) and their zero points as they lie. The codecs are in zero_point.cuh, offset.cuh and table.cuh.
+// (scales.cuh) and their zero points as they lie. The codecs are in zero_point.cuh, offset.cuh, table.cuh and
+// float8.cuh.
 #pragma once
 
 #include "cuda/dequant/codes.cuh"
@@ -20,6 +21,7 @@ struct GroupKind {
   using Codec = OfCodec;
   using Operand = OperandType;
   static constexpr bool takes_zeros = TakesZeros;
+  static constexpr bool is_fused = false;
   static constexpr int most_scale_exponent = Operand::most_scale_exponent;
 };
 

@@ -20,15 +20,19 @@ __device__ inline const Lookups& lookups_of(const Weights& w) {
   return *reinterpret_cast<const Lookups*>(w.blob + w.layout.lookups_offset());
 }
 
+// Such a codec needs no lookup, and has no subscales.
+template <class Codec>
+inline constexpr bool has_plain_scales = Codec::family == Family::zero_point&& Codec::Codes::bits == 4;
+
 class SharedLookups {
  public:
   __device__ SharedLookups(ptx::SharedAddress address, int lane)
       : subscales_(address), levels_(address + subscale_lookup_bytes + lane * 4) {}
 
   // For all the consumer threads of a CTA.
-  template <class Operand, Family family>
+  template <class Operand, class Codec>
   __device__ static void fill(const Weights& w, ptx::SharedAddress address, int thread, int threads) {
-    if (family == Family::zero_point || !w.layout.has_lookups()) return;
+    if (has_plain_scales<Codec> || !w.layout.has_lookups()) return;
     const Lookups& lookups = lookups_of(w);
     float level = lookups.levels[thread % 16] / Operand::unit;
     if (w.remainders) level -= __low2float(Operand::round(level, 0));
@@ -37,7 +41,7 @@ class SharedLookups {
       const float* four = &lookups.subscales[at / 4];
       ptx::store_floats(address + at, {four[0], four[1], four[2], four[3]});
     }
-    if constexpr (family == Family::table) {
+    if constexpr (Codec::family == Family::table) {
 #pragma unroll 4
       for (int at = thread * 16; at < level_lookup_bytes; at += threads * 16) {
         const unsigned byte = at / pitch;

@@ -16,13 +16,12 @@ struct OffsetCodec {
 
   template <class Operand>
   __device__ static void levels(Word word, uint32_t (&operand)[4]) {
-    const auto minus_middle = Codes::template minus_middle<Operand>();
-    ZeroPointCodec<Bits>::template levels<Operand>(word, minus_middle.x, minus_middle.y, operand);
+    ZeroPointCodec<Bits>::template levels<Operand>(word, operand);
   }
 
   template <int Rows>
   __device__ static float centre(const Affines<Rows>& rows, int row) {
-    return __fmaf_rn(Codes::middle, rows.scales[row], rows.offsets[row]);
+    return __fmaf_rn(8.0F, rows.scales[row], rows.offsets[row]);
   }
 
   template <class Operand>

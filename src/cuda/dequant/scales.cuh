@@ -23,7 +23,7 @@ __device__ inline Affine load_affine(const Weights& w, const std::byte* bytes, i
   return affine_of(layout, layout.has_subscales, coarse, fine);
 }
 
-// For a table, the scales are those of Lookups::levels.
+// The scales are those of levels below 16: see level_unit_of, and Lookups::levels.
 template <int Rows>
 struct Affines {
   __device__ auto& plane(int which) { return which == scale_plane ? scales : offsets; }
@@ -36,7 +36,7 @@ struct Affines {
 // cheap because the four lanes that share rows each read the groups of other steps, once a chunk, and hand them round.
 //
 // Rows is 2 for a lane's share of a tile, and 4 for that of a strip. Lane i of a quad reads for steps 2i and 2i + 1.
-template <Family family, int Rows>
+template <class Codec, int Rows>
 class AffineReader {
  public:
   // `row` is the first of them, and may lie past the matrix.
@@ -60,8 +60,7 @@ class AffineReader {
     for (int i = 0; i < 2; ++i) {
       const int step = lane_ % 4 * 2 + i;
       indices_ += layout_.groups.slot(chunk, step) * strip_rows << 8 * i;
-      if constexpr (family != Family::zero_point)
-        indices_ += layout_.spans.slot(chunk, step) * strip_rows << 8 * (2 + i);
+      if constexpr (!is_plain) indices_ += layout_.spans.slot(chunk, step) * strip_rows << 8 * (2 + i);
     }
   }
 
@@ -72,8 +71,8 @@ class AffineReader {
   template <int Steps>
   __device__ void read(ptx::SharedAddress chunk, const SharedLookups& lookups, Affines<Rows> (&affines)[Steps]) const {
     uint32_t subscales[Steps][planes] = {};
-    const bool has_subscales = family != Family::zero_point && layout_.has_subscales;
-    if constexpr (family != Family::zero_point) {
+    const bool has_subscales = !is_plain && layout_.has_subscales;
+    if constexpr (!is_plain) {
       for_each<Steps>([&](int i, int plane) {
         const ptx::SharedAddress from =
             __dp4a(indices_, 1U << 8 * i, chunk + layout_.plane_offsets[subscale_plane + plane]);
@@ -93,12 +92,13 @@ class AffineReader {
     } else {
       const bool f32 = layout_.scale_type == DType::f32;
       for_each<Steps>([&](int i, int plane) {
-        const int byte = family == Family::zero_point ? i : 2 + i;
-        const ptx::SharedAddress first = chunk + (plane == 0 ? chunk_code_bytes : layout_.plane_offsets[offset_plane]);
+        const int byte = is_plain ? i : 2 + i;
+        const ptx::SharedAddress first =
+            chunk + (plane == 0 ? chunk_code_bytes(bits) : layout_.plane_offsets[offset_plane]);
         ptx::load_floats(affines[i].plane(plane), __dp4a(indices_, (f32 ? 4U : 2U) << 8 * byte, first), f32,
                          layout_.scale_type == DType::f16);
       });
-      if (family != Family::zero_point && __builtin_expect(layout_.scales_divide, 0)) {
+      if (!is_plain && __builtin_expect(layout_.scales_divide, 0)) {
         each_value([](float& value, int, int, int) { value = ptx::reciprocal(value); });
       }
       if constexpr (family == Family::table)
@@ -114,10 +114,35 @@ class AffineReader {
         if (plane == offset_plane) value = __fmul_rn(value, -affines[i].scales[row]);
       });
     }
+
+    if constexpr (bits > 4) {
+#pragma unroll
+      for (int i = 0; i < Steps; ++i) {
+        if (family == Family::offset && layout_.family == Family::zero_point) offsets_of_zeros(chunk, i, affines[i]);
+#pragma unroll
+        for (float& scale : affines[i].scales) scale *= level_unit_of(family, bits);
+      }
+    }
   }
 
  private:
+  static constexpr Family family = Codec::family;
+  static constexpr int bits = Codec::Codes::bits;
+  static constexpr bool is_plain = has_plain_scales<Codec>;
   static constexpr int planes = family == Family::offset ? 2 : 1;
+
+  __device__ void offsets_of_zeros(ptx::SharedAddress chunk, int i, Affines<Rows>& rows) const {
+    constexpr uint32_t middles = 0x01010101U << (bits - 1);
+    const ptx::SharedAddress from = chunk + layout_.zeros_offset + group_index(i);
+    const uint32_t zeros = Rows == 4 ? ptx::load_word_or(layout_.has_zeros, from, middles)
+                                     : ptx::load_half_word_or(layout_.has_zeros, from, middles);
+#pragma unroll
+    for (int row = 0; row < Rows; ++row) {
+      // The byte becomes the end of a float's mantissa, since converting is slow.
+      const float minus_zero = 0x1p23F - __uint_as_float(__byte_perm(zeros, 0x4b000000, 0x7440 + row));
+      rows.offsets[row] = __fmul_rn(minus_zero, rows.scales[row]);
+    }
+  }
 
   template <int Steps, class Visit>
   __device__ static void for_each(const Visit& visit) {

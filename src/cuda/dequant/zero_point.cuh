@@ -21,6 +21,13 @@ struct ZeroPointCodec {
     Codes::template multiply_add<Operand>(word, Codes::template magnifiers<Operand>(), first, second, operand);
   }
 
+  // With the middle code for both.
+  template <class Operand>
+  __device__ static void levels(Word word, uint32_t (&operand)[4]) {
+    const auto minus_middle = Codes::template minus_middle<Operand>();
+    levels<Operand>(word, minus_middle.x, minus_middle.y, operand);
+  }
+
   template <class Operand>
   struct Exact : GroupKind<ZeroPointCodec, Operand, true> {
     __device__ static Exact make(const Affines<2>& rows, uint32_t zeros) {
@@ -55,6 +62,7 @@ struct ZeroPointCodec {
   // for scales below 2, and weights stay normal only from 1/32: the matrix must have close scales.
   template <class Operand>
   struct Fused : GroupKind<ZeroPointCodec, Operand> {
+    static constexpr bool is_fused = true;
     static constexpr int most_scale_exponent = Operand::is_f16 ? 0 : Operand::most_scale_exponent;
 
     __device__ static Fused make(const Affines<2>& rows, uint32_t /*zeros*/) {

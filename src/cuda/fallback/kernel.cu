@@ -4,6 +4,7 @@
 #include "cuda/common/blob_guard.cuh"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/gather.cuh"
+#include "cuda/dequant/float8.cuh"
 #include "cuda/dequant/table.cuh"
 #include "cuda/dequant/zero_point.cuh"
 #include "cuda/fallback/launch.hpp"
@@ -31,15 +32,14 @@ __device__ void for_each_step(const Weights& w, int tile, int chunk, int lane, c
   int previous_slot = -1;
 #pragma unroll 1
   for (int step = 0; step < chunk_steps; ++step) {
-    const auto word =
-        *reinterpret_cast<const typename Codes::Word*>(bytes + Codes::word_offset(tile % strip_tiles, step, lane));
+    const auto word = Codes::read(bytes, tile % strip_tiles, step, lane);
     if (const int slot = layout.groups.slot(chunk, step); slot != previous_slot) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = tile * tile_rows + Layout::nibble_row(lane, half);
         affines[half] = load_affine(w, bytes, chunk, step, row);
         const int index = Layout::group_index(slot, row % strip_rows);
-        const int implied = layout.family == Family::offset ? 0 : Codes::middle;
+        const int implied = layout.family == Family::offset ? 0 : 1 << (Bits - 1);
         zeros[half] = layout.has_zeros ? Codes::zero(bytes + layout.zeros_offset, index) : implied;
       }
       previous_slot = slot;
@@ -51,8 +51,10 @@ __device__ void for_each_step(const Weights& w, int tile, int chunk, int lane, c
       for (int i = 0; i < 8; ++i)
         weights[i] = __fadd_rn(__fmul_rn(affines[i % 2].scale, level_of(i)), affines[i % 2].offset);
     };
-    if (layout.family == Family::table) {
-      weigh([&](int i) { return TableCodec<Bits>::level(word, i, lookups_of(w).table); });
+    if (Bits == 4 && layout.family == Family::table) {
+      if constexpr (Bits == 4) weigh([&](int i) { return TableCodec<Bits>::level(word, i, lookups_of(w).table); });
+    } else if (Bits == 8 && layout.family == Family::float8) {
+      if constexpr (Bits == 8) weigh([&](int i) { return Float8Codec::level(word, i); });
     } else {
       weigh([&](int i) { return ZeroPointCodec<Bits>::level(word, i, zeros[i % 2]); });
     }
@@ -61,6 +63,7 @@ __device__ void for_each_step(const Weights& w, int tile, int chunk, int lane, c
 }
 
 // A CTA multiplies one tile by eight tokens. Its warps take the chunks in turn.
+template <int Bits>
 __global__ void __launch_bounds__(cta_threads, 2)
     fallback_kernel(View x, Weights stack, Epilogue epilogue, Batches batches) {
   __shared__ float warp_x[cta_warps][fallback_pass_tokens][chunk_columns];
@@ -86,7 +89,7 @@ __global__ void __launch_bounds__(cta_threads, 2)
       }
     }
     __syncwarp();
-    for_each_step<code_bits>(w, tile, chunk, lane, [&](int step, const float(&weights)[8]) {
+    for_each_step<Bits>(w, tile, chunk, lane, [&](int step, const float(&weights)[8]) {
 #pragma unroll
       for (int token = 0; token < fallback_pass_tokens; ++token) {
         if (token == tokens) break;
@@ -125,12 +128,13 @@ __global__ void __launch_bounds__(cta_threads, 2)
 }
 
 // A CTA takes one tile, and its warps the chunks in turn.
+template <int Bits>
 __global__ void __launch_bounds__(cta_threads, 2) dequantize_kernel(Weights w, Gate gate, View out) {
   StampCheck(w, threadIdx.x < warp_lanes).require();
   const int lane = threadIdx.x % warp_lanes;
   const int tile = blockIdx.x;
   for (int chunk = threadIdx.x / warp_lanes; chunk < w.layout.chunks; chunk += cta_warps) {
-    for_each_step<code_bits>(w, tile, chunk, lane, [&](int step, const float(&weights)[8]) {
+    for_each_step<Bits>(w, tile, chunk, lane, [&](int step, const float(&weights)[8]) {
 #pragma unroll
       for (int nibble = 0; nibble < 8; ++nibble) {
         const int row = tile * tile_rows + Layout::nibble_row(lane, nibble);
@@ -144,23 +148,39 @@ __global__ void __launch_bounds__(cta_threads, 2) dequantize_kernel(Weights w, G
   }
 }
 
+struct FallbackKernels {
+  int bits;
+  decltype(&fallback_kernel<4>) multiply;
+  decltype(&dequantize_kernel<4>) dequantize;
+};
+
+template <int... Bits>
+constexpr std::array fallback_kernels_of{FallbackKernels{Bits, fallback_kernel<Bits>, dequantize_kernel<Bits>}...};
+constexpr auto fallback_kernels = fallback_kernels_of<4, 5, 6, 8>;
+
+const FallbackKernels& fallback_for(const Weights& w) {
+  return *std::ranges::find(fallback_kernels, w.layout.code_bits, &FallbackKernels::bits);
+}
+
 }  // namespace
 
 void load_fallback_kernels() {
   cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, dequantize_kernel), "loading nybble's kernels");
-  check(cudaFuncGetAttributes(&attributes, fallback_kernel), "loading nybble's kernels");
+  for (const FallbackKernels& kernels : fallback_kernels) {
+    check(cudaFuncGetAttributes(&attributes, kernels.dequantize), "loading nybble's kernels");
+    check(cudaFuncGetAttributes(&attributes, kernels.multiply), "loading nybble's kernels");
+  }
 }
 
 void launch_fallback(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches,
                      cudaStream_t stream) {
   const dim3 grid(ceil_div(w.layout.rows, tile_rows), batches.count(x.rows, fallback_pass_tokens));
-  launch(fallback_kernel, {.grid = grid, .threads = cta_threads, .stream = stream}, x, w, epilogue, batches);
+  launch(fallback_for(w).multiply, {.grid = grid, .threads = cta_threads, .stream = stream}, x, w, epilogue, batches);
 }
 
 void launch_dequantize(const Weights& w, const Gate& gate, const View& weights, cudaStream_t stream) {
   const dim3 grid(ceil_div(w.layout.rows, tile_rows));
-  launch(dequantize_kernel, {.grid = grid, .threads = cta_threads, .stream = stream}, w, gate, weights);
+  launch(fallback_for(w).dequantize, {.grid = grid, .threads = cta_threads, .stream = stream}, w, gate, weights);
 }
 
 }  // namespace nybble::impl::cuda

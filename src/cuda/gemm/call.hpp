@@ -3,6 +3,8 @@
 
 #include <cuda.h>
 
+#include <vector>
+
 #include "core/operation.hpp"
 #include "cuda/common/batches.hpp"
 #include "cuda/plan/gemm_plan.hpp"
@@ -21,18 +23,17 @@ struct GemmCall {
   CUtensorMap x_tensor_map;  // only for TMA copies of x
 };
 
-// A shape's kernels, by family and by whether x is f16. Null where there is none.
-struct GemmKernels {
-  using GemmKernel = void (*)(GemmCall);
-  using BySize = std::array<GemmKernel, 2>;  // first where no group ends inside a chunk
-
-  std::array<BySize, 2> zero_point = {};
-  std::array<BySize, 2> fused_scales = {};
-  std::array<GemmKernel, 2> offset = {};
-  std::array<GemmKernel, 2> table = {};
+struct GemmKernel {
+  Family family;
+  int bits;
+  bool f16_x;
+  bool one_group;  // no group ends inside a chunk
+  bool is_fused;   // see ZeroPointCodec::Fused
+  void (*function)(GemmCall);
 };
 
+// A shape's kernels. Of those that can serve a call, the first is the fastest.
 template <int Shape>
-GemmKernels instantiate_gemm();
+std::vector<GemmKernel> instantiate_gemm();
 
 }  // namespace nybble::impl::cuda

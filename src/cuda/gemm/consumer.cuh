@@ -95,7 +95,10 @@ class GemmConsumer {
   static constexpr int sum_steps = Form::one_group ? chunk_steps : 1;
 
   // A commit group of wgmma is dequantized while the one before it runs, so it takes twice its registers.
-  static constexpr int commit_steps = Form::f32_x && sum_steps == 1 ? 1 : Form::commit_steps;
+  // Wide codes take more too, which a narrow M block does not have to spare.
+  static constexpr bool is_tight = Codes::bits > 4 && !Form::one_group && Form::block_m <= 32;
+  static constexpr int commit_steps =
+      Form::f32_x && sum_steps == 1 ? 1 : std::min(Form::commit_steps, is_tight ? 2 : 4);
   static_assert(Form::wgmma || commit_steps == 1);
 
   // ptxas moves no load across a wgmma, so a lone warp would wait for each shuffle and lookup in turn.

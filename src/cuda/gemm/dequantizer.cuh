@@ -24,7 +24,7 @@ class RowFactors {
       const uint2 pair = __ldcg(bounds + min(row, w.layout.rows - 1U) / 2);
       const DType type = w.layout.scale_type;
       const bool exact = (type == DType::bf16 || (Operand::is_f16 && type == DType::f16)) &&
-                         (Form::family == Family::zero_point || !(w.layout.has_subscales || w.layout.rounds_table));
+                         (has_plain_scales<typename Form::Codec> || !(w.layout.has_subscales || w.layout.rounds_table));
       factors_ = {factor_for(pair.x, exact), factor_for(pair.y, exact)};
     }
   }
@@ -130,7 +130,7 @@ class GemmDequantizer {
   }
 
   const Layout& layout_;
-  AffineReader<Form::family, 2> reader_;
+  AffineReader<typename Form::Codec, 2> reader_;
   RowFactors<Form> factors_;
   Group own_[2] = {};
   Group group_;

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "cuda/common/blob_guard.cuh"
+#include "cuda/dequant/float8.cuh"
 #include "cuda/dequant/offset.cuh"
 #include "cuda/dequant/table.cuh"
 #include "cuda/dequant/zero_point.cuh"
@@ -124,9 +125,9 @@ __global__ void __maxnreg__(Form::registers) gemm_kernel(const __grid_constant__
       if (splits_k) ptx::sync_cluster();
     } else {
       if constexpr (shifts_registers) ptx::raise_registers<consumer_registers>();
-      SharedLookups::fill<typename Form::Operand, Form::family>(call.w, shared + call.geometry.lookups_offset,
-                                                                threadIdx.x - warpgroup_threads,
-                                                                blockDim.x - warpgroup_threads);
+      SharedLookups::fill<typename Form::Operand, typename Form::Codec>(call.w, shared + call.geometry.lookups_offset,
+                                                                        threadIdx.x - warpgroup_threads,
+                                                                        blockDim.x - warpgroup_threads);
       Pipeline pipeline = pipeline_of(call, shared);
       for_each_cta_tile<Form>(
           call, [&](const CtaTile<Form>& cta_tile) { multiply_cta_tile(call, cta_tile, shared, pipeline); });
@@ -135,29 +136,51 @@ __global__ void __maxnreg__(Form::registers) gemm_kernel(const __grid_constant__
 }
 
 template <int Shape>
-GemmKernels instantiate_gemm() {
-  using ZeroPoints = ZeroPointCodec<code_bits>;
-  using Offsets = OffsetCodec<code_bits>;
-  using Tables = TableCodec<code_bits>;
-  const auto any_groups = []<class Group>(Group) { return gemm_kernel<GemmForm<Shape, Group, false>>; };
-  const auto by_size = [=]<class Group>(Group group) {
-    return GemmKernels::BySize{gemm_kernel<GemmForm<Shape, Group, true>>, any_groups(group)};
-  };
-  if constexpr (gemm_shapes[Shape].f32_x) {
-    return {.zero_point = {by_size(ZeroPoints::Exact<BF16>{})},
-            .offset = {any_groups(Offsets::Exact<BF16>{})},
-            .table = {any_groups(Tables::Exact<BF16>{})}};
-  } else {
-    GemmKernels kernels{.zero_point = {by_size(ZeroPoints::Rounded<BF16>{}), by_size(ZeroPoints::Rounded<F16>{})},
-                        .fused_scales = {by_size(ZeroPoints::Fused<BF16>{})},
-                        .offset = {any_groups(Offsets::Rounded<BF16>{}), any_groups(Offsets::Rounded<F16>{})},
-                        .table = {any_groups(Tables::Rounded<BF16>{}), any_groups(Tables::Rounded<F16>{})}};
-    // The bits are the same either way, so f16 has it only where dequantizing is a large share of the time.
-    if constexpr (gemm_shapes[Shape].wgmma && gemm_shapes[Shape].block_m <= 128) {
-      kernels.fused_scales[1] = by_size(ZeroPoints::Fused<F16>{});
+std::vector<GemmKernel> instantiate_gemm() {
+  constexpr GemmShape shape = gemm_shapes[Shape];
+  constexpr std::false_type any_groups;
+  constexpr std::true_type by_size;  // also has a kernel for one group
+  std::vector<GemmKernel> kernels;
+  const auto add = [&]<class Group>(Group, auto has_one_group) {
+    const GemmKernel kind{Group::Codec::family,   Group::Codec::Codes::bits,
+                          Group::Operand::is_f16, false,
+                          Group::is_fused,        gemm_kernel<GemmForm<Shape, Group, false>>};
+    if constexpr (decltype(has_one_group)::value) {
+      kernels.push_back(kind);
+      kernels.back().one_group = true;
+      kernels.back().function = gemm_kernel<GemmForm<Shape, Group, true>>;
     }
-    return kernels;
+    kernels.push_back(kind);
+  };
+  const auto add_codec = [&]<class Codec>(Codec, auto has_one_group) {
+    if constexpr (gemm_shapes[Shape].f32_x) {
+      add(typename Codec::template Exact<BF16>{}, has_one_group);
+    } else if constexpr (Codec::family == Family::zero_point) {
+      add(typename Codec::template Fused<BF16>{}, has_one_group);
+      // The bits are the same either way, so f16 has it only where dequantizing is a large share of the time.
+      if constexpr (Codec::Codes::bits == 4 && gemm_shapes[Shape].wgmma && gemm_shapes[Shape].block_m <= 128) {
+        add(typename Codec::template Fused<F16>{}, has_one_group);
+      }
+      if constexpr (Codec::Codes::bits == 4) add(typename Codec::template Rounded<BF16>{}, has_one_group);
+      add(typename Codec::template Rounded<F16>{}, has_one_group);
+    } else {
+      add(typename Codec::template Rounded<BF16>{}, has_one_group);
+      add(typename Codec::template Rounded<F16>{}, has_one_group);
+    }
+  };
+
+  add_codec(ZeroPointCodec<4>{}, by_size);
+  add_codec(OffsetCodec<4>{}, any_groups);
+  add_codec(TableCodec<4>{}, any_groups);
+  if constexpr (shape.takes_wide_codes()) {
+    add_codec(OffsetCodec<5>{}, any_groups);
+    add_codec(ZeroPointCodec<6>{}, any_groups);
+    add_codec(OffsetCodec<6>{}, any_groups);
+    add_codec(ZeroPointCodec<8>{}, by_size);
+    add_codec(OffsetCodec<8>{}, any_groups);
+    add_codec(Float8Codec{}, by_size);
   }
+  return kernels;
 }
 
 }  // namespace nybble::impl::cuda

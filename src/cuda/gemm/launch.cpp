@@ -9,23 +9,25 @@
 namespace nybble::impl::cuda {
 namespace {
 
-const GemmKernels& kernels_of(int shape) {
-  static const auto all = []<int... Shapes>(std::integer_sequence<int, Shapes...>) {
-    return std::array{instantiate_gemm<Shapes>()...};
+const std::vector<GemmKernel>& kernels_of(int shape) {
+  // Never freed, so that it serves at exit too.
+  static const auto& all = *[]<int... Shapes>(std::integer_sequence<int, Shapes...>) {
+    return new std::array{instantiate_gemm<Shapes>()...};
   }
   (std::make_integer_sequence<int, gemm_shapes.size()>());
   return all[shape];
 }
 
 auto choose_kernel(const GemmCall& call) {
-  const GemmKernels& all = kernels_of(call.plan.shape);
+  const std::vector<GemmKernel>& all = kernels_of(call.plan.shape);
   const Layout& layout = call.w.layout;
-  const size_t type = call.x.dtype == DType::f16 ? 1 : 0;
-  if (layout.family != Family::zero_point) return (layout.family == Family::offset ? all.offset : all.table)[type];
-  const size_t size = is_one_group(layout) ? 0 : 1;
-  const auto fused = all.fused_scales[type][size];
-  const bool may_fuse = call.x.dtype == DType::f16 ? call.w.close_scales : !layout.has_zeros;
-  return may_fuse && fused != nullptr ? fused : all.zero_point[type][size];
+  const bool f16_x = call.x.dtype == DType::f16;
+  const bool may_fuse = f16_x ? call.w.close_scales : !layout.has_zeros;
+  const auto found = std::ranges::find_if(all, [&](const GemmKernel& one) {
+    return one.family == layout.codec_family() && one.bits == layout.code_bits && one.f16_x == f16_x &&
+           (!one.one_group || is_one_group(layout)) && (!one.is_fused || may_fuse);
+  });
+  return all.at(found - all.begin()).function;
 }
 
 bool holds_pairs(const View& view, DType x_type) {
@@ -43,13 +45,7 @@ bool stores_plainly(const Epilogue& epilogue, DType x_type) {
 void load_gemm_kernels(int max_shared_bytes, bool with_wgmma) {
   for (int shape = 0; shape < std::ssize(gemm_shapes); ++shape) {
     if (gemm_shapes[shape].wgmma && !with_wgmma) continue;
-    const GemmKernels& all = kernels_of(shape);
-    for (const auto& kernels :
-         {all.zero_point[0], all.zero_point[1], all.fused_scales[0], all.fused_scales[1], all.offset, all.table}) {
-      for (const auto kernel : kernels) {
-        if (kernel != nullptr) allow_shared_bytes(kernel, max_shared_bytes);
-      }
-    }
+    for (const GemmKernel& kernel : kernels_of(shape)) allow_shared_bytes(kernel.function, max_shared_bytes);
   }
 }
 

@@ -130,8 +130,8 @@ class GemmProducer {
     for (int first = 0; first < Form::max_warpgroups * Form::warpgroup_strips; first += warpgroup_warps) {
       if (first + warp >= cta_tile.strips) break;
 #pragma unroll
-      for (int i = 0; i < max_chunk_bytes; i += warp_lanes * copy_bytes) {
-        if (i < chunk_code_bytes || at + i < chunk_bytes) ptx::cp_async(to + i, from + i);
+      for (int i = 0; i < max_chunk_bytes(Form::Codes::bits); i += warp_lanes * copy_bytes) {
+        if (i < chunk_code_bytes(Form::Codes::bits) || at + i < chunk_bytes) ptx::cp_async(to + i, from + i);
       }
       from += warpgroup_warps * call_.geometry.strip_bytes;
       to += warpgroup_warps * chunk_bytes;

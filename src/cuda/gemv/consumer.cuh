@@ -64,6 +64,8 @@ class GemvConsumer {
   // Groups are independent, and ptxas overlaps as many as it can see until it runs out of registers. A test, at this
   // interval, of whether the sum began past K limits its view.
   static constexpr int checked_steps = [] {
+    if (Codes::bits > 4 && has_offsets && XTiles > 1) return sum_steps;
+    if (Codes::bits > 4) return XTiles == 1 || sum_steps == chunk_steps ? std::max(4, sum_steps) : 2;
     if (Codec::family != Family::zero_point && XTiles == 1) return 4 * sum_steps;
     if (has_offsets) return is_sm_90 ? sum_steps : sum_steps == chunk_steps ? 6 : std::min(sum_steps, 2);
     if (Codec::family == Family::table || (!is_sm_90 && XTiles > 1 && sum_steps == 2)) return 2;

@@ -3,13 +3,14 @@
 // any size.
 #pragma once
 
+#include "cuda/dequant/float8.cuh"
 #include "cuda/dequant/offset.cuh"
 #include "cuda/dequant/table.cuh"
 #include "cuda/dequant/zero_point.cuh"
 
 namespace nybble::impl::cuda {
 
-// For integer zero points. Each lane loads its own, which costs least where groups are long.
+// For nibbles with integer zero points. Each lane loads its own, which costs least where groups are long.
 template <class OfCodec, class OperandType, int SumSteps>
 class IntegerDequantizer {
  public:
@@ -25,7 +26,7 @@ class IntegerDequantizer {
         f16_scales_(w.layout.scale_type == DType::f16),
         has_zeros_(w.layout.has_zeros),
         slot_scale_bytes_(strip_rows * size_of(w.layout.scale_type)),
-        scales_offset_(chunk_code_bytes +
+        scales_offset_(chunk_code_bytes(Codes::bits) +
                        Layout::group_index(0, Layout::nibble_row(lane, 0)) * size_of(w.layout.scale_type)),
         zeros_offset_(w.layout.zeros_offset +
                       Codes::zeros_offset(Layout::group_index(0, Layout::nibble_row(lane, 0)))) {}
@@ -68,7 +69,7 @@ class IntegerDequantizer {
   Pair minus_zeros_[2];  // of the first and of the second row, each for both tiles
 };
 
-// For offsets and for tables. Each lane of a quad reads the groups of two steps.
+// For all other codecs. Each lane of a quad reads the groups of two steps.
 template <class OfCodec, class OperandType, int SumSteps>
 class AffineDequantizer {
  public:
@@ -114,14 +115,13 @@ class AffineDequantizer {
   static constexpr int own_groups = SumSteps == 1 ? 2 : 1;
 
   const Layout& layout_;
-  AffineReader<Codec::family, 4> reader_;
+  AffineReader<Codec, 4> reader_;
   SharedLookups lookups_;
   Affines<4> own_[own_groups];
 };
 
 template <class Codec, class Operand, int SumSteps>
-using GemvDequantizer =
-    std::conditional_t<Codec::family == Family::zero_point, IntegerDequantizer<Codec, Operand, SumSteps>,
-                       AffineDequantizer<Codec, Operand, SumSteps>>;
+using GemvDequantizer = std::conditional_t<has_plain_scales<Codec>, IntegerDequantizer<Codec, Operand, SumSteps>,
+                                           AffineDequantizer<Codec, Operand, SumSteps>>;
 
 }  // namespace nybble::impl::cuda

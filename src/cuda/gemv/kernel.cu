@@ -31,9 +31,15 @@ constexpr int max_cta_threads = max_cta_warps * warp_lanes;
   ptx::pdl_trigger();
 }
 
-// Two of the largest CTAs fit an SM: one of this call, and one of the next that is already fetching.
+// Two of the largest CTAs fit an SM: one of this call, and one of the next that is already fetching. On other GPUs
+// than sm_90, that leaves too few registers for wide codes with offsets.
+template <class Codec, int XTiles>
+constexpr int least_ctas_per_sm =
+    !is_sm_90 && XTiles > 1 && Codec::Codes::bits > 4 && Codec::family == Family::offset ? 1 : 2;
+
 template <class Dequantizer, int XTiles>
-__global__ void __launch_bounds__(max_cta_threads, 2) gemv_kernel(const __grid_constant__ GemvCall call) {
+__global__ void __launch_bounds__(max_cta_threads, least_ctas_per_sm<typename Dequantizer::Codec, XTiles>)
+    gemv_kernel(const __grid_constant__ GemvCall call) {
 #if __CUDA_ARCH__ >= 800
   using Operand = typename Dequantizer::Operand;
   extern __shared__ __align__(128) std::byte memory[];
@@ -59,7 +65,7 @@ __global__ void __launch_bounds__(max_cta_threads, 2) gemv_kernel(const __grid_c
     const ptx::SharedAddress lookups = shared + call.geometry.lookups_offset;
     const WarpWork part(call, warp);
     const Dequantizer dequantizer(call.w, work.expert, work.first_strip + part.strip, ptx::pinned_lane(), lookups);
-    SharedLookups::fill<Operand, Dequantizer::Codec::family>(
+    SharedLookups::fill<Operand, typename Dequantizer::Codec>(
         call.w, lookups, threadIdx.x - (1 + call.plan.x_warps) * warp_lanes, call.geometry.consumer_warps * warp_lanes);
     if (call.plan.triggers_pdl_early) trigger_next_kernel();
     float totals[strip_tiles][XTiles][4] = {};
@@ -94,33 +100,51 @@ __global__ void __launch_bounds__(max_cta_threads, 2) gemv_kernel(const __grid_c
 
 using GemvKernel = void (*)(GemvCall);
 
-// By the operand's type and the tiles of x.
+struct GemvKernels {
+  Family family;
+  int bits;
+  int sum_steps;
+  std::array<GemvKernel, 4> kernels;  // by the operand's type and the tiles of x
+};
+
 template <class Codec, int SumSteps>
-constexpr std::array<GemvKernel, 4> kernels_with{
-    gemv_kernel<GemvDequantizer<Codec, F16, SumSteps>, 1>, gemv_kernel<GemvDequantizer<Codec, F16, SumSteps>, 2>,
-    gemv_kernel<GemvDequantizer<Codec, BF16, SumSteps>, 1>, gemv_kernel<GemvDequantizer<Codec, BF16, SumSteps>, 2>};
+constexpr GemvKernels kernels_with{
+    Codec::family,
+    Codec::Codes::bits,
+    SumSteps,
+    {gemv_kernel<GemvDequantizer<Codec, F16, SumSteps>, 1>, gemv_kernel<GemvDequantizer<Codec, F16, SumSteps>, 2>,
+     gemv_kernel<GemvDequantizer<Codec, BF16, SumSteps>, 1>, gemv_kernel<GemvDequantizer<Codec, BF16, SumSteps>, 2>}};
 
-using ZeroPoints = ZeroPointCodec<code_bits>;
-using Offsets = OffsetCodec<code_bits>;
-using Tables = TableCodec<code_bits>;
-
-constexpr std::array kernels{kernels_with<ZeroPoints, 1>, kernels_with<ZeroPoints, 2>, kernels_with<ZeroPoints, 4>,
-                             kernels_with<ZeroPoints, 8>, kernels_with<Offsets, 1>,    kernels_with<Offsets, 2>,
-                             kernels_with<Offsets, 4>,    kernels_with<Offsets, 8>,    kernels_with<Tables, 1>,
-                             kernels_with<Tables, 2>};
+// One for each result of sum_steps.
+// clang-format off
+constexpr std::array all_kernels{
+    kernels_with<ZeroPointCodec<4>, 1>, kernels_with<ZeroPointCodec<4>, 2>,
+    kernels_with<ZeroPointCodec<4>, 4>, kernels_with<ZeroPointCodec<4>, 8>,
+    kernels_with<OffsetCodec<4>, 1>, kernels_with<OffsetCodec<4>, 2>,
+    kernels_with<OffsetCodec<4>, 4>, kernels_with<OffsetCodec<4>, 8>,
+    kernels_with<TableCodec<4>, 1>, kernels_with<TableCodec<4>, 2>,
+    kernels_with<OffsetCodec<5>, 2>,
+    kernels_with<ZeroPointCodec<6>, 1>,
+    kernels_with<OffsetCodec<6>, 1>, kernels_with<OffsetCodec<6>, 4>,
+    kernels_with<ZeroPointCodec<8>, 1>, kernels_with<ZeroPointCodec<8>, 2>, kernels_with<ZeroPointCodec<8>, 8>,
+    kernels_with<OffsetCodec<8>, 1>, kernels_with<OffsetCodec<8>, 4>,
+    kernels_with<Float8Codec, 1>, kernels_with<Float8Codec, 2>, kernels_with<Float8Codec, 8>};
+// clang-format on
 
 GemvKernel choose_kernel(const GemvCall& call) {
-  const Family family = call.w.layout.family;
-  const int first = family == Family::zero_point ? 0 : family == Family::offset ? 4 : 8;
-  return kernels[first + std::countr_zero<unsigned>(sum_steps(call.w.layout))]
-                [(call.x.dtype == DType::f16 ? 0 : 2) + (call.geometry.x_rows > operand_rows ? 1 : 0)];
+  const Layout& layout = call.w.layout;
+  const auto* found = std::ranges::find_if(all_kernels, [&, steps = sum_steps(layout)](const GemvKernels& one) {
+    return one.family == layout.codec_family() && one.bits == layout.code_bits && one.sum_steps == steps;
+  });
+  return all_kernels.at(found - all_kernels.begin())
+      .kernels[(call.x.dtype == DType::f16 ? 0 : 2) + (call.geometry.x_rows > operand_rows ? 1 : 0)];
 }
 
 }  // namespace
 
 void load_gemv_kernels(int max_shared_bytes) {
-  for (const auto& row : kernels) {
-    for (const GemvKernel kernel : row) allow_shared_bytes(kernel, max_shared_bytes);
+  for (const GemvKernels& row : all_kernels) {
+    for (const GemvKernel kernel : row.kernels) allow_shared_bytes(kernel, max_shared_bytes);
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include "core/transpose.hpp"
 #include "cuda/layout/tail.hpp"
+#include "cuda/layout/wide_words.hpp"
 
 namespace nybble::impl::cuda {
 namespace {
@@ -120,24 +121,27 @@ void for_each_plane_value(Matrix& stored, const Layout& layout, int strip, int c
   }
 }
 
+int zero_bits(const Format& format) { return format.is_wide() ? 8 : 4; }
+
 void write_chunk(const QuantizedMatrix& stored, const Layout& layout, int strip, int chunk, uint8_t* out) {
-  write_codes(stored, strip, chunk, out);
-  std::fill(out + chunk_code_bytes, out + layout.chunk_bytes, 0);
+  (stored.format.is_wide() ? write_wide_words : write_codes)(stored, strip, chunk, out);
+  std::fill(out + chunk_code_bytes(layout.code_bits), out + layout.chunk_bytes, 0);
   for_each_plane_value(stored, layout, strip, chunk,
                        [out](const uint8_t* from, int to, int bytes) { std::memcpy(out + to, from, bytes); });
   if (!layout.has_zeros) return;
   for_each_value(layout, layout.groups, stored.format.groups, strip, chunk, [&](int64_t row, int64_t group, int at) {
-    set_nibble(out + layout.zeros_offset, at, stored.zero(row, group));
+    set_code(out + layout.zeros_offset, at, zero_bits(stored.format), stored.zero(row, group));
   });
 }
 
 // Chunks read many rows side by side, which the CPU's prefetcher does not follow. So each asks for its share of the
 // next strip.
 void write_strip(const QuantizedMatrix& stored, const Layout& layout, int strip, uint8_t* out) {
+  const int code_bytes = chunk_code_bytes(layout.code_bits);
   const int64_t next_strip = (strip + 1) * int64_t{strip_rows} * stored.format.code_row_bytes();
   for (int chunk = 0; chunk < layout.chunks; ++chunk) {
-    const int64_t share = next_strip + int64_t{chunk} * chunk_code_bytes;
-    for (int64_t at = share; at < std::min(share + chunk_code_bytes, std::ssize(stored.codes)); at += chunk_row_bytes) {
+    const int64_t share = next_strip + int64_t{chunk} * code_bytes;
+    for (int64_t at = share; at < std::min(share + code_bytes, std::ssize(stored.codes)); at += chunk_row_bytes) {
       __builtin_prefetch(&stored.codes[at], 0, 2);
     }
     write_chunk(stored, layout, strip, chunk, out + layout.chunk_offset(0, chunk));
@@ -145,12 +149,12 @@ void write_strip(const QuantizedMatrix& stored, const Layout& layout, int strip,
 }
 
 void read_chunk(const uint8_t* in, const Layout& layout, int strip, int chunk, QuantizedMatrix& stored) {
-  read_codes(in, strip, chunk, stored);
+  (stored.format.is_wide() ? read_wide_words : read_codes)(in, strip, chunk, stored);
   for_each_plane_value(stored, layout, strip, chunk,
                        [in](uint8_t* to, int from, int bytes) { std::memcpy(to, in + from, bytes); });
   if (!layout.has_zeros) return;
   for_each_value(layout, layout.groups, stored.format.groups, strip, chunk, [&](int64_t row, int64_t group, int at) {
-    set_nibble(stored.zero_row(row), group, get_nibble(in + layout.zeros_offset, at) ^ stored.format.sign_flip());
+    stored.set_zero(row, group, get_code(in + layout.zeros_offset, at, zero_bits(stored.format)));
   });
 }
 
@@ -179,14 +183,17 @@ Layout::Layout(const Format& stored)
       has_row_scales(family == Family::table && has_subscales && stored.shape_of(scale_plane).values == 1),
       rounds_table(
           std::ranges::any_of(stored.table, [](float level) { return bf16_to_float(float_to_bf16(level)) != level; })),
-      runs_drift(groups.drifts() || spans.drifts()) {
+      runs_drift(groups.drifts() || spans.drifts()),
+      code_bits(static_cast<uint8_t>(stored.code_bits)),
+      zeros_offset(chunk_code_bytes(code_bits)) {
   for (const Plane plane : all_planes) {
     const PlaneShape shape = stored.shape_of(plane);
-    plane_offsets[plane] = zeros_offset;
+    const bool is_of_offsets = plane == offset_plane || plane == suboffset_plane;
+    plane_offsets[plane] = is_of_offsets && shape.values == 0 ? plane_offsets[plane - 1] : zeros_offset;
     if (shape.values == 0 || (plane == scale_plane && has_row_scales)) continue;
     zeros_offset += runs_of(plane).slots * strip_rows * shape.value_bytes;
   }
-  chunk_bytes = zeros_offset + (has_zeros ? groups.slots * strip_rows / 2 : 0);
+  chunk_bytes = zeros_offset + (has_zeros ? groups.slots * strip_rows * zero_bits(stored) / 8 : 0);
 }
 
 void lay_out(const QuantizedMatrix& stored, BlobWriter& blob, const Threads& threads) {

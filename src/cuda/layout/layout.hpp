@@ -23,6 +23,15 @@
 //   row      r     r     r     r     r+1   r+1   r+1   r+1
 //   column   c     c+1   c+8   c+9   c     c+1   c+8   c+9
 //
+// A step of wide codes is two words of bytes, the first for columns c and c + 1 and the second for c + 8 and c + 9:
+//
+//   byte     0     1     2     3
+//   row      r     r+1   r     r+1
+//   column   c     c     c+1   c+1
+//
+// A lane's words of a tile are stored in runs, as core/wide_codes.hpp says: [tile][word][lane] for five or six bits,
+// and [tile][two steps][lane][word] for eight. Their zero points take a byte each.
+//
 // What belongs to no chunk follows the strips: see tail.hpp.
 #pragma once
 
@@ -46,9 +55,15 @@ inline constexpr int strip_rows = strip_tiles * tile_rows;
 inline constexpr int step_columns = 16;
 inline constexpr int chunk_steps = 8;
 inline constexpr int chunk_columns = chunk_steps * step_columns;
-inline constexpr int code_bits = 4;
-inline constexpr int chunk_code_bytes = strip_rows * chunk_columns * code_bits / 8;
-inline constexpr int max_chunk_bytes = chunk_code_bytes + chunk_steps * strip_rows * 2 * (4 + 1);
+
+constexpr int chunk_code_bytes(int bits) { return strip_rows * chunk_columns * bits / 8; }
+constexpr int max_chunk_bytes(int bits) { return chunk_code_bytes(bits) + chunk_steps * strip_rows * 2 * (4 + 1); }
+
+// Tensor cores get levels below 16 whatever the width, and scales that are this many times as large. A table has its
+// own.
+constexpr float level_unit_of(Family family, int bits) {
+  return static_cast<float>(family == Family::float8 ? 32 : 1 << (bits - 4));
+}
 
 // The unit of asynchronous copies, and so the alignment of every chunk.
 inline constexpr int copy_bytes = 16;
@@ -94,6 +109,11 @@ struct Layout {
 
   constexpr bool has_lookups() const { return family == Family::table || has_subscales; }
 
+  // Wide codes have fewer kernels. That for offsets also takes their zero points, and all five-bit codes.
+  constexpr Family codec_family() const {
+    return family == Family::zero_point && (code_bits == 5 || (code_bits > 4 && has_zeros)) ? Family::offset : family;
+  }
+
   constexpr int64_t strip_bytes() const { return int64_t{chunks} * chunk_bytes; }
   constexpr int64_t chunk_offset(int strip, int chunk) const {
     return strip * strip_bytes() + int64_t{chunk} * chunk_bytes;
@@ -110,6 +130,10 @@ struct Layout {
   // Positions within a chunk: of a word among the codes, and of a row's scale or zero among theirs.
   static constexpr int word_index(int tile, int step, int lane) {
     return ((tile * 2 + step / 4) * warp_lanes + lane) * 4 + step % 4;
+  }
+  static constexpr int wide_word_index(int bits, int tile, int word, int lane) {
+    const int together = bits == 8 ? 4 : 1;
+    return ((tile * 2 * bits + word) / together * warp_lanes + lane) * together + word % together;
   }
   static constexpr int group_index(int slot, int row) {
     return slot * strip_rows + row % tile_rows / 2 * 4 + row / tile_rows * 2 + row % 2;
@@ -138,8 +162,10 @@ struct Layout {
   bool has_row_scales;  // a table's subscales refine one scale for the whole row, which no chunk repeats
   bool rounds_table;    // bf16 cannot hold it
   bool runs_drift;      // chunks differ in the steps at which groups or spans end
-  std::array<int, all_planes.size()> plane_offsets{};
-  int zeros_offset = chunk_code_bytes;
+  uint8_t code_bits;
+  std::array<int, all_planes.size()>
+      plane_offsets{};  // absent offsets point at the scales, so that loading them is safe
+  int zeros_offset;
   int chunk_bytes = 0;
 };
 

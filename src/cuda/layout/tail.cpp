@@ -42,8 +42,8 @@ float choose_level_unit(const Table& table, bool rounds_table) {
   return best.second;
 }
 
-// For integer zero points without subscales, where it is a good part of packing. Bits is a signed integer as wide as a
-// scale: finite magnitudes are in the order of their bits, and below those of infinity.
+// For plain scales, where it is a good part of packing. Bits is a signed integer as wide as a scale: finite magnitudes
+// are in the order of their bits, and below those of infinity.
 template <class Bits>
 float largest_scale(const QuantizedMatrix& stored, int64_t row) {
   const Format& format = stored.format;
@@ -63,7 +63,8 @@ float largest_affine(const QuantizedMatrix& stored, int64_t row, float level_uni
   float largest = 0;
   for (int64_t group = 0; group < stored.format.groups; ++group) {
     const auto [scale, offset] = stored.affine(row, group);
-    for (const float magnitude : {std::abs(scale * level_unit), offset == 0 ? 0 : std::abs(offset / 8 + scale)}) {
+    for (const float magnitude :
+         {std::abs(scale * level_unit), offset == 0 ? 0 : std::abs(offset / 8 + scale * level_unit)}) {
       if (std::isfinite(magnitude)) largest = std::max(largest, magnitude);
     }
   }
@@ -71,8 +72,9 @@ float largest_affine(const QuantizedMatrix& stored, int64_t row, float level_uni
 }
 
 float scale_bound(const QuantizedMatrix& stored, const Layout& layout, float level_unit, int64_t row) {
-  if (layout.family == Family::zero_point && !layout.has_subscales) {
-    return layout.scale_type == DType::f32 ? largest_scale<int32_t>(stored, row) : largest_scale<int16_t>(stored, row);
+  if ((layout.family == Family::zero_point || layout.family == Family::float8) && !layout.has_subscales) {
+    const auto largest = layout.scale_type == DType::f32 ? largest_scale<int32_t> : largest_scale<int16_t>;
+    return std::min(level_unit * largest(stored, row), std::numeric_limits<float>::max());
   }
   const float largest = largest_affine(stored, row, level_unit);
   if (!layout.has_row_scales || largest == 0) return largest;
@@ -88,7 +90,10 @@ float scale_bound(const QuantizedMatrix& stored, const Layout& layout, float lev
 }
 
 Lookups make_lookups(const Format& format, const Layout& layout) {
-  Lookups lookups{.subscales = {}, .table = format.table, .levels = {}, .level_unit = 1};
+  Lookups lookups{.subscales = {},
+                  .table = format.table,
+                  .levels = {},
+                  .level_unit = level_unit_of(format.family, format.code_bits)};
   for (int byte = 0; byte < std::ssize(lookups.subscales); ++byte) {
     lookups.subscales[byte] = subscale_value(format.subscale, static_cast<uint8_t>(byte));
   }
@@ -116,7 +121,7 @@ void write_tail(const QuantizedMatrix& stored, const Layout& layout, BlobWriter&
 bool has_close_scales(const QuantizedMatrix& matrix) {
   const Format& format = matrix.format;
   if (format.family != Family::zero_point || format.has_zeros || format.has_subscales()) return false;
-  if (format.scale_type != DType::f16) return false;
+  if (format.scale_type != DType::f16 || format.is_wide()) return false;
   constexpr int16_t infinity = 0x7c00;
   for (int64_t row = 0; row < format.n; ++row) {
     const uint8_t* scales = matrix.plane_row(scale_plane, row);

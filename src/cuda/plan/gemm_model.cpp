@@ -30,13 +30,13 @@ struct Load {
 float clocks_per_step(const GemmRates::Loop& loop, const GemmShape& shape, const Problem& problem,
                       const GemmRates& rates) {
   const Layout& layout = problem.layout;
-  const bool fused = problem.x_type == DType::bf16 && layout.family == Family::zero_point && !layout.has_zeros;
+  const bool fused = problem.x_type == DType::bf16 && layout.codec_family() == Family::zero_point && !layout.has_zeros;
   const float clocks =
       loop.per_x_row * real(shape.block_m) + loop.dequantizing - (fused ? rates.fused_scale_saving : 0);
   if (is_one_group(layout)) return clocks;
-  const float of_f32 = rates.f32_scaling + (layout.family == Family::offset ? rates.f32_offsets : 0);
-  return clocks + loop.small_groups[static_cast<size_t>(layout.family)] +
-         (layout.groups.steps % 2 == 1 ? rates.odd_groups : 0) + (shape.f32_x ? of_f32 * real(shape.block_m) : 0);
+  const float of_f32 = rates.f32_scaling + (layout.codec_family() == Family::offset ? rates.f32_offsets : 0);
+  return clocks + loop.small_groups[rated_family(layout)] + (layout.groups.steps % 2 == 1 ? rates.odd_groups : 0) +
+         (shape.f32_x ? of_f32 * real(shape.block_m) : 0);
 }
 
 float clocks_per_chunk(const GemmPlan& plan, const Load& load, const Problem& problem, float block_tokens,

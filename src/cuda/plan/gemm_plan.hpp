@@ -37,6 +37,11 @@ struct GemmShape {
   constexpr int warpgroup_strips() const { return warpgroup_warps * warp_tiles / strip_tiles; }
   constexpr int block_tokens() const { return f32_x ? block_m / 2 : block_m; }
 
+  // Wide codes have only the shapes that matter most, to keep the build short.
+  constexpr bool takes_wide_codes() const {
+    return f32_x || (wgmma ? block_m != 192 : block_m == 32 || warp_tiles == 2);
+  }
+
   // Whether it lets the next kernel start at its own start, and not near its end. CTAs with narrow M blocks wait for
   // memory, which the next kernel's first copies would take from them.
   constexpr bool triggers_pdl_early() const { return block_m > 32; }
@@ -57,9 +62,12 @@ inline constexpr std::array<GemmShape, 11> gemm_shapes{{
     {false, true, 32, 1, 1, 2, 168},
 }};
 
-// Whether the kernel for groups that end only with chunks serves a matrix. Only integer zero points have one.
+// Whether the kernel for groups that end only with chunks serves a matrix. Only codecs with nothing but a scale
+// and a zero point have one.
 constexpr bool is_one_group(const Layout& layout) {
-  return layout.family == Family::zero_point && layout.groups.slots == 1;
+  const Family family = layout.codec_family();
+  return (family == Family::zero_point || family == Family::float8) && layout.code_bits != 6 &&
+         layout.groups.slots == 1;
 }
 
 struct GemmPlan {

@@ -36,7 +36,8 @@ class Search {
       plan_.block_m = shape().block_m;
       plan_.warp_tiles = shape().warp_tiles;
       if (shape().wgmma != (gpu_.arch == Arch::hopper) || shape().f32_x != (problem_.x_type == DType::f32) ||
-          !allows(fixed_.block_m, plan_.block_m) || !allows(fixed_.warp_tiles, plan_.warp_tiles)) {
+          (problem_.layout.code_bits > 4 && !shape().takes_wide_codes()) || !allows(fixed_.block_m, plan_.block_m) ||
+          !allows(fixed_.warp_tiles, plan_.warp_tiles)) {
         continue;
       }
       // No CTA of a cluster is left without a chunk, even where a larger split is forced.

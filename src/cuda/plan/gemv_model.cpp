@@ -44,7 +44,7 @@ float estimate_clocks(const GemvPlan& plan, const Problem& problem, const Gpu& g
                         (plan.stage_chunks == 1 ? rates.single_chunk_slowdown : 1);
 
   const size_t kind = geometry.x_rows > operand_rows ? 1 : 0;
-  const GemvRates::OfFamily& family = rates.families[static_cast<size_t>(layout.family)];
+  const GemvRates::OfFamily& family = rates.families[rated_family(layout)];
   // CTAs with few warps put theirs on the same schedulers.
   const int busiest_scheduler = ceil_div(at_once * std::max(geometry.consumer_warps, schedulers), schedulers);
   const float sharing = std::max(family.warps_to_hide_latency, real(busiest_scheduler));

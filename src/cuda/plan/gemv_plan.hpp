@@ -23,6 +23,12 @@ inline constexpr int max_cta_warps = 10;  // which leaves two CTAs 96 registers 
 // The steps after which the kernel scales its sums.
 constexpr int sum_steps(const Layout& layout) {
   const int steps = layout.groups.steps;
+  if (layout.code_bits > 4) {
+    // These have kernels only for the sizes of group that files have, and one for any.
+    if (layout.code_bits == 5) return 2;
+    if (layout.codec_family() == Family::offset) return steps % 4 == 0 ? 4 : 1;
+    return layout.code_bits == 6 ? 1 : steps % chunk_steps == 0 ? chunk_steps : std::gcd(steps, 2);
+  }
   if (layout.family != Family::zero_point) return std::gcd(steps, layout.family == Family::offset ? chunk_steps : 2);
   return layout.groups.drifts() ? 1 : std::min(steps, chunk_steps);
 }

@@ -40,10 +40,10 @@ bool must_gather(const View& x, const Weights& w) {
 
 bool is_exact(const Epilogue& epilogue) { return epilogue.y.dtype == DType::f32 && !epilogue.gate.exists(); }
 
-// No file has subscales with integer zero points. A 16-bit y or a gate cannot come between two launches.
+// No file has nibbles with subscales and integer zero points. A 16-bit y or a gate cannot come between two launches.
 bool suits_tensor_cores(const Problem& problem) {
   const Layout& layout = problem.layout;
-  return !(layout.family == Family::zero_point && layout.has_subscales) &&
+  return !(layout.family == Family::zero_point && layout.has_subscales && layout.code_bits == 4) &&
          (problem.exact_y || !needs_remainders(layout, problem.x_type));
 }
 

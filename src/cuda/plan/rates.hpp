@@ -10,6 +10,11 @@
 
 namespace nybble::impl::cuda {
 
+// The index of the rates for a matrix's family. Float codes cost about what zero points do.
+constexpr size_t rated_family(const Layout& layout) {
+  return static_cast<size_t>(layout.family == Family::float8 ? Family::zero_point : layout.codec_family());
+}
+
 struct GemvRates {
   // The share of the bandwidth that a plain read gets, and that one CTA per SM gets: such CTAs drift apart, and the
   // slowest finish alone. With a table the next kernel starts early, and takes more of it.

@@ -1,6 +1,8 @@
 // The special-function unit.
 #pragma once
 
+#include <cstdint>
+
 namespace nybble::impl::cuda::ptx {
 
 // Within one unit in the last place, and exact for a power of two. A true division would be a call.
@@ -12,6 +14,13 @@ __device__ inline float reciprocal(float value) {
 __device__ inline float power_of_two(float exponent) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
   return exponent;
+}
+
+// Bytes `first` and `first` + 2 of a word, as signed 16-bit numbers.
+__device__ inline uint32_t sign_extend_bytes(uint32_t word, int first) {
+  uint32_t halves;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(halves) : "r"(word), "r"(0xa280 + 0x1111 * first));
+  return halves;
 }
 
 }  // namespace nybble::impl::cuda::ptx

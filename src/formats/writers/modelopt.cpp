@@ -10,6 +10,7 @@ bool has_modelopt_signed(const Model& model) {
 
 // It copies its config into the header only in the export for single files, whose options it does not record.
 void describe_modelopt(Model& model, Writer& writer) {
+  writer.group_sizes.of_blocks.insert(128);  // the one size of its FP8 blocks
   for (const std::string_view text : model.metadata_under("quantization_config")) {
     if (text.find("quant_algo") != std::string::npos) writer.may_tile_scales = true;
   }

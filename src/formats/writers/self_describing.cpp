@@ -16,6 +16,10 @@ void describe_gguf(Model& model, Writer& /*writer*/) {
   fail(NYBBLE_UNSUPPORTED, "the file has keys under {}*: {}", prefix, needs_rotation);
 }
 
+void describe_fp8(Model& model, Writer& writer) {
+  for (const int64_t size : model.config.integers("weight_block_size")) writer.group_sizes.of_blocks.insert(size);
+}
+
 }  // namespace
 
 const KnownWriter bitsandbytes_writer{
@@ -31,14 +35,14 @@ const KnownWriter bitsandbytes_writer{
 const KnownWriter gpt_oss_writer{
     .name = "gpt-oss", .methods = "mxfp4", .keys = {.harmless = {"modules_to_not_convert|dequantize"}}};
 
-// Its own layers are refused one by one. Others may have added 4-bit layers, and kept its name.
+// Others may have added 4-bit layers, and kept its name.
 const KnownWriter fp8_writer{
     .name = "FP8",
     .methods = "fp8",
-    .keys = {
-        .harmless = {
-            "fmt|scale_fmt|weight_block_size|expert_dtype|modules_to_convert|modules_to_not_convert|ignored_layers",
-            "dequantize|activation_scheme|kv_cache_scheme"}}};
+    .describe = describe_fp8,
+    .keys = {.used = {"weight_block_size"},
+             .harmless = {"fmt|scale_fmt|expert_dtype|modules_to_convert|modules_to_not_convert|ignored_layers",
+                          "dequantize|activation_scheme|kv_cache_scheme"}}};
 
 const KnownWriter gguf_writer{.name = "GGUF", .has_signed = is_gguf_model, .describe = describe_gguf};
 

@@ -63,6 +63,7 @@ struct Writer {
 
   PerModule<std::string> codes_in_words{meaning::uint4};  // the tensors of GPTQ and AWQ
   PerModule<std::string> codes_in_bytes{meaning::e2m1};   // those of MXFP4 and NVFP4
+  std::set<int64_t> code_bits;                            // those that compressed-tensors' config gives any layer
   GroupSizes group_sizes;
   GptqLabel gptq;
   AwqLabel awq;

@@ -8,9 +8,9 @@
 #define TOKEN_LANES (THREADS / 16)
 #define TOKENS (TOKEN_LANES * LANE_TOKENS)
 
-// A lane dequantizes this many columns of one quad, which lie in this many words.
+// A lane dequantizes this many columns of one quad, which lie in this many runs.
 #define LANE_COLUMNS (STEP_COLUMNS * BLOCK_QUADS / THREADS)
-#define LANE_WORDS (LANE_COLUMNS > 8 ? 2 : 1)
+#define LANE_RUNS (LANE_COLUMNS > 8 * RUN_EIGHTS ? 2 : 1)
 
 // A token's four pieces of x, and one more so that neighbouring tokens lie in other banks.
 #define X_PITCH 5
@@ -29,7 +29,7 @@ WORK_GROUP kernel void gemm(KERNEL_ARGUMENTS) {
   const int x_column = lane % 4 * 4;
   share_levels(levels, table * (1 / SUM_UNIT));
 
-  uint4 words[LANE_WORDS];
+  Run runs[LANE_RUNS];
   Group group;
   uint4 x_bits[2] = {0};
   float4 sums[LANE_TOKENS][2];
@@ -38,7 +38,7 @@ WORK_GROUP kernel void gemm(KERNEL_ARGUMENTS) {
   // Each iteration fetches one step while it multiplies the one before.
   for (int column = 0; column < w.columns + STEP_COLUMNS; column += STEP_COLUMNS) {
     if (column < w.columns) {
-      UNROLL for (int i = 0; i < LANE_WORDS; ++i) words[i] = load_words(codes, origin, column + own_column, i);
+      UNROLL for (int i = 0; i < LANE_RUNS; ++i) runs[i] = load_run(codes, origin, column + own_column, i);
       group = load_group(w, origin, column);
       fetch_x(activations, 2, column + x_column, x_bits);
     }
@@ -57,8 +57,9 @@ WORK_GROUP kernel void gemm(KERNEL_ARGUMENTS) {
     if (column < w.columns) {
       const Dequantizer dequantizer = dequantizer_of(w, origin, group);
       UNROLL for (int i = 0; i < LANE_COLUMNS; ++i) {
+        const Eight eight = eight_at(&runs[i / 8 % LANE_RUNS], column + own_column + i / 8 * 8);
         shared_weights[(own_column + i) * BLOCK_QUADS + lane % BLOCK_QUADS] =
-            dequantize_column(dequantizer, levels, words[i / 8], (own_column + i) % 8);
+            dequantize_column(dequantizer, levels, eight, (own_column + i) % 8);
       }
       receive_x(activations, 2, column + x_column, x_bits);
       UNROLL for (int i = 0; i < 2; ++i) {

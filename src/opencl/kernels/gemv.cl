@@ -1,7 +1,7 @@
 // The kernel for a few tokens, where the time is that of reading the weights once.
 //
-// A work-group takes an N block of QUADS quads and all of K. Its lanes form slices, which take WORDS words each in
-// turn:
+// A work-group takes an N block of QUADS quads and all of K. Its lanes form slices, which take WORDS times eight
+// columns each in turn:
 //
 //            columns 0-31   32-63     ...   992-1023   1024-1055
 //   quad 0   lane 0         lane 8          lane 248   lane 0          QUADS = 8, WORDS = 4, THREADS = 256
@@ -28,7 +28,7 @@
 
 // What a lane has in flight while it multiplies the last.
 typedef struct {
-  uint4 words[WORDS];
+  Run runs[WORDS / RUN_EIGHTS];
   Group group;
 } Fragment;
 
@@ -36,7 +36,7 @@ typedef struct {
 INLINE Fragment fetch_fragment(CODES codes, Matrix w, Origin origin, int column) {
   const uint within = column < w.columns ? column : 0;
   Fragment fragment;
-  UNROLL for (int word = 0; word < WORDS; ++word) fragment.words[word] = load_words(codes, origin, within, word);
+  UNROLL for (int i = 0; i < WORDS / RUN_EIGHTS; ++i) fragment.runs[i] = load_run(codes, origin, within, i);
   fragment.group = load_group(w, origin, within);
   return fragment;
 }
@@ -61,9 +61,9 @@ INLINE uint lane_index() { return get_local_id(0); }
 INLINE void multiply(int tokens, const Fragment* fragment, Dequantizer dequantizer, local const float* levels,
                      const float4* own, local const float4* shared, float4* sums) {
   UNROLL for (int piece = 0; piece < PIECES; ++piece) {
+    const Eight eight = eight_at(&fragment->runs[piece / 2 / RUN_EIGHTS], 4 * piece);
     float4 weights[4];
-    UNROLL for (int i = 0; i < 4; ++i) weights[i] =
-        dequantize_column(dequantizer, levels, fragment->words[piece / 2], piece % 2 * 4 + i);
+    UNROLL for (int i = 0; i < 4; ++i) weights[i] = dequantize_column(dequantizer, levels, eight, piece % 2 * 4 + i);
     UNROLL for (int token = 0; token < tokens; ++token) {
 #if BROADCASTS
       const float4 x = broadcast(own[token], piece);
