@@ -83,7 +83,7 @@ std::vector<double> least_times(const std::vector<std::function<void()>>& calls)
 }
 
 void print_contestants(const std::string& type, const std::string& kernel) {
-  fmt::print("{}\n{}: nybble's {} kernel, and ggml {} built for {}, with its repack buffer\n",
+  fmt::print("{}\n{}: nybble's {} kernel, and ggml {} built for {}, with its repack buffer if that takes the type\n",
              Device("cpu").info().description, type, kernel, ggml_version(), ggml_instruction_set());
   if (ggml_instruction_set() != kernel) {
     fmt::print(
@@ -94,7 +94,8 @@ void print_contestants(const std::string& type, const std::string& kernel) {
 bool can_repack(ggml_type type, int64_t n, int64_t k, ggml_backend_t cpu) {
   const ggml_context_ptr context = make_context(1);
   const ggml_tensor* tensor = ggml_new_tensor_2d(context.get(), type, k, n);
-  const ggml_backend_buffer_ptr buffer = allocate_repacked(context.get(), cpu);
+  const ggml_backend_buffer_ptr buffer(
+      ggml_backend_alloc_ctx_tensors_from_buft(context.get(), repack_buffer_type(ggml_backend_get_device(cpu))));
   return tensor->extra != nullptr;
 }
 

@@ -134,7 +134,7 @@ std::string note_cell(const Listed& entry) {
   if (entry.warning) return "warning: " + *entry.warning;
   switch (entry.kind) {
     case EntryKind::layer: return entry.has_bias ? "has a bias" : "";
-    case EntryKind::dense: return "not 4-bit";
+    case EntryKind::dense: return "not quantized";
     default: return "unsupported: " + entry.problem;
   }
 }
@@ -152,7 +152,7 @@ void print_tables(const std::vector<Listed>& entries) {
   Table totals({{"in all"}, {"format"}, {"size", right}, {"bits per weight", right}});
   for (const auto& [key, size] : totals_by_format(entries)) {
     const std::string noun =
-        key.first == EntryKind::layer ? "4-bit layer" : name_of(key.first) + std::string(" tensor");
+        key.first == EntryKind::layer ? "quantized layer" : name_of(key.first) + std::string(" tensor");
     totals.add({format_count(size.entries, noun), key.second, bytes_cell(size), bits_cell(size)});
   }
   fmt::print("\n");

@@ -27,7 +27,7 @@ NYBBLE_API nybble_status nybble_checkpoint_describe(const nybble_checkpoint* che
 
 typedef int32_t nybble_entry_kind;
 enum {
-  NYBBLE_ENTRY_LAYER = 1,      /* a 4-bit layer, or a stack of experts */
+  NYBBLE_ENTRY_LAYER = 1,      /* a quantized layer, or a stack of experts */
   NYBBLE_ENTRY_DENSE = 2,      /* plain numbers, or a wider GGUF type such as Q6_K */
   NYBBLE_ENTRY_UNSUPPORTED = 3 /* quantized in another way, damaged, or more than a product */
 };

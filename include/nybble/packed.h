@@ -1,4 +1,4 @@
-/* A 4-bit matrix in one device's private layout: a small descriptor, and one blob that holds no pointers. */
+/* A quantized matrix in one device's private layout: a small descriptor, and one blob that holds no pointers. */
 #pragma once
 
 #include <nybble/device.h>

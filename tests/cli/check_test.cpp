@@ -34,7 +34,7 @@ TEST_F(Check, FailsOnAWrongProduct) {
 
 TEST_F(Check, FailsWhenThereIsNothingToCheck) {
   folder().write("dense.gguf", gguf_file({float_tensor("norm.weight", {2}, {1, 2})}));
-  EXPECT_TRUE(failed_with(run("check dense.gguf --device cpu"), 1, "no 4-bit layer"));
+  EXPECT_TRUE(failed_with(run("check dense.gguf --device cpu"), 1, "no quantized layer"));
 }
 
 }  // namespace
