@@ -20,6 +20,14 @@ namespace nybble::impl::cpu {
 // The kernels are written in the words of the layout.
 using namespace tiles;
 
+inline constexpr int half_block_columns = max_block_columns / 2;
+
+// Floats near this number are 1 apart. A sum that starts from its bits is already a float, so one multiply-add both
+// converts and scales it. The base times the scale must be exact and finite for that. So the scales of int8 have two
+// bits fewer, and count in a larger unit.
+inline constexpr float float_base = 0x1.8p23F;
+constexpr float extra_unit(Activations activations) { return activations == Activations::int8 ? 128 : 1; }
+
 // One block of one token, as whole numbers. With two parts a number is 255 * high + low, so that 16-bit activations run
 // on the 8-bit instructions that every CPU is fastest at, and no part is -128, which cannot be negated.
 template <int Parts>
@@ -27,20 +35,25 @@ struct IntegerBlock {
   static constexpr int radix = 255;
   static constexpr int largest = Parts == 1 ? 127 : 127 * radix + 127;
 
-  int8_t parts[Parts][max_block_columns];  // of each eight columns, first the even ones: a word's low nibbles
-  int32_t starts[Parts];                   // of a part's products: they take out the bias of the levels
+  int32_t starts[Parts];  // of a part's products: they take out the bias of the levels
   float scale;
   float sum;
+  float minus_base;  // with one part: -float_base * scale
+  // Of each eight columns, first the even ones: a word's low nibbles.
+  int8_t words[max_block_columns / word_columns][Parts][word_columns];
 };
 
 struct FloatBlock {
-  float values[max_block_columns];
   float sum;
+  float values[max_block_columns];
 };
 
-constexpr int64_t block_bytes(Activations activations) {
-  if (activations == Activations::f32) return sizeof(FloatBlock);
-  return activations == Activations::int16 ? sizeof(IntegerBlock<2>) : sizeof(IntegerBlock<1>);
+// A narrow block ends after its first half, so that more tokens fit in L2.
+constexpr int64_t block_bytes(Activations activations, int64_t columns) {
+  const int64_t unused = max_block_columns - columns;
+  if (activations == Activations::f32) return int64_t{sizeof(FloatBlock)} - 4 * unused;
+  return activations == Activations::int16 ? int64_t{sizeof(IntegerBlock<2>)} - 2 * unused
+                                           : int64_t{sizeof(IntegerBlock<1>)} - unused;
 }
 
 // What a pass multiplies. Five and six bits have become bytes by then.
@@ -57,7 +70,8 @@ struct Levels {
 };
 
 struct Job {
-  int64_t token_bytes() const { return layout.blocks * block_bytes(activations); }
+  int64_t x_block_bytes() const { return block_bytes(activations, layout.block_columns); }
+  int64_t token_bytes() const { return layout.blocks * x_block_bytes(); }
   bool has_centres() const { return format.family == Family::offset || format.has_zeros; }
 
   const std::byte* blob;

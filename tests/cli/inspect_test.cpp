@@ -27,12 +27,12 @@ class Inspect : public Program {
   }
 };
 
-TEST_F(Inspect, ListsLayersAndWhatIsNot4Bit) {
+TEST_F(Inspect, ListsLayersAndWhatIsNotQuantized) {
   write_mixed_model();
   const std::string text = output_of("inspect model.gguf");
   EXPECT_EQ(words_of_line(text, "down"), (Words{"down", "Q4_0", "16x64", "32", "576", "B", "4.50"}));
-  EXPECT_EQ(words_of_line(text, "norm"), (Words{"norm.weight", "F32", "64", "256", "B", "32.00", "not", "4-bit"}));
-  EXPECT_EQ(words_of_line(text, "2 4-bit"), (Words{"2", "4-bit", "layers", "Q4_0", "1.15", "kB", "4.50"}));
+  EXPECT_EQ(words_of_line(text, "norm"), (Words{"norm.weight", "F32", "64", "256", "B", "32.00", "not", "quantized"}));
+  EXPECT_EQ(words_of_line(text, "2 quantized"), (Words{"2", "quantized", "layers", "Q4_0", "1.15", "kB", "4.50"}));
   EXPECT_TRUE(contains(text, "unsupported: "));
 }
 

@@ -54,10 +54,13 @@ void prepare_for_team(const Job& job, int64_t token, Range blocks) {
   const int64_t member = token % team_tokens;
   for (int64_t index = blocks.first; index < blocks.end; ++index) {
     IntegerBlock<Parts> block;
-    Preparer<Avx512>::make(job, token, index, block);
+    Preparer<Avx512, max_block_columns>::make(job, token, index, block);
     TeamBlock<Parts>& team = blocks_of_team<Parts>(job, token)[index];
-    for (int part = 0; part < Parts; ++part)
-      std::memcpy(team.parts[part][member], block.parts[part], max_block_columns);
+    for (int part = 0; part < Parts; ++part) {
+      for (int column = 0; column < max_block_columns; column += word_columns) {
+        std::memcpy(team.parts[part][member] + column, block.words[column / word_columns][part], word_columns);
+      }
+    }
     team.scales[member] = block.scale;
     team.sums[member] = block.sum;
   }

@@ -30,7 +30,7 @@ struct Avx2 : Vectors<8> {
   // Without VNNI, products come in pairs of 16 bits. A whole block of nibbles fits those, so they are widened once.
   template <bool Wide>
   static Ints begin(int32_t start) {
-    return Vnni ? broadcast<Ints>(start) : Ints{};
+    return Vnni || Wide ? broadcast<Ints>(start) : Ints{};
   }
   template <bool Wide>
   static Ints dot(Ints sums, Ints levels, Ints x) {

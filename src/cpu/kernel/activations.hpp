@@ -5,7 +5,7 @@
 
 namespace nybble::impl::cpu {
 
-template <class Isa>
+template <class Isa, int Columns>
 class Preparer {
  public:
   static void prepare(const Job& job, int64_t token, Range blocks) {
@@ -19,29 +19,29 @@ class Preparer {
   template <class Block>
   [[gnu::always_inline]] static void make(const Job& job, int64_t token, int64_t index, Block& block) {
     alignas(64) Values values;
-    read(job, job.x.row(token), index * job.layout.block_columns, values);
+    read(job, job.x.row(token), index * width, values);
     fill(job, values, block);
   }
 
  private:
-  static constexpr int width = max_block_columns;
+  static constexpr int width = Columns;
   using Values = float[width];
 
   template <class Block>
   static void prepare_as(const Job& job, int64_t token, Range blocks) {
-    auto* out = reinterpret_cast<Block*>(job.blocks + token * job.token_bytes());
-    for (int64_t block = blocks.first; block < blocks.end; ++block) make(job, token, block, out[block]);
+    std::byte* out = job.blocks + token * job.token_bytes();
+    for (int64_t block = blocks.first; block < blocks.end; ++block) {
+      make(job, token, block, *reinterpret_cast<Block*>(out + block * job.x_block_bytes()));
+    }
   }
 
   // Columns that the block does not have read as 0.
   [[gnu::always_inline]] static void read(const Job& job, const std::byte* row, int64_t first, Values& values) {
-    const int64_t count = std::min<int64_t>(job.layout.block_columns, job.format.k - first);
+    const int64_t count = std::min<int64_t>(width, job.format.k - first);
     const DType dtype = job.x.dtype;
     if (job.column_map == nullptr && count == width)
       return to_floats<Isa, width>(dtype, row + first * size_of(dtype), values);
     std::memset(values, 0, sizeof values);
-    if (job.column_map == nullptr && count == width / 2)
-      return to_floats<Isa, width / 2>(dtype, row + first * size_of(dtype), values);
     for (int64_t i = 0; i < count; ++i) {
       const int64_t input = job.column_map != nullptr ? job.column_map[first + i] : first + i;
       if (input != no_input) values[i] = load(dtype, row, input);
@@ -78,11 +78,19 @@ class Preparer {
 
     const int32_t bias = job.levels.codes == Codes::nibbles ? 8 : Isa::byte_bias;
     for (int part = 0; part < Parts; ++part) {
-      for (int i = 0; i < width; i += 16) store_vector(block.parts[part] + i, evens_first(parts[part] + i));
+      for (int i = 0; i < width; i += half_block_columns) {
+        const auto two_words = std::bit_cast<std::array<uint64_t, 2>>(evens_first(parts[part] + i));
+        for (int j = 0; j < 2; ++j) store_vector(block.words[i / word_columns + j][part], two_words[j]);
+      }
       block.starts[part] = -bias * (part == 0 ? high_sum : sum - radix * high_sum);
     }
-    const float scale = finite ? 1 / sum_unit / factor : std::numeric_limits<float>::quiet_NaN();
+    float scale = finite ? 1 / sum_unit / factor : std::numeric_limits<float>::quiet_NaN();
+    if constexpr (Parts == 1) {
+      scale = std::bit_cast<float>((std::bit_cast<uint32_t>(scale / extra_unit(Activations::int8)) + 2) & ~3U);
+      block.starts[0] += std::bit_cast<int32_t>(float_base);
+    }
     block.scale = scale * job.levels.step;
+    block.minus_base = Parts == 1 ? -float_base * block.scale : 0;
     block.sum = static_cast<float>(sum) * scale;
   }
 
@@ -113,10 +121,9 @@ class Preparer {
     return static_cast<int32_t>(static_cast<uint32_t>(number) * 0x8081 >> 23);
   }
 
-  // Floats near this number are 1 apart, so adding it rounds.
+  // Adding the base rounds.
   [[gnu::always_inline]] static int32_t to_whole(float value) {
-    constexpr float shifter = 0x1.8p23F;
-    return static_cast<int32_t>(std::bit_cast<uint32_t>(value + shifter) - std::bit_cast<uint32_t>(shifter));
+    return static_cast<int32_t>(std::bit_cast<uint32_t>(value + float_base) - std::bit_cast<uint32_t>(float_base));
   }
 
   [[gnu::always_inline]] static auto evens_first(const int8_t* sixteen) {
@@ -125,5 +132,12 @@ class Preparer {
     return __builtin_shufflevector(bytes, bytes, 0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
   }
 };
+
+template <class Isa>
+void prepare_blocks(const Job& job, int64_t token, Range blocks) {
+  if (job.layout.block_columns == max_block_columns)
+    return Preparer<Isa, max_block_columns>::prepare(job, token, blocks);
+  Preparer<Isa, half_block_columns>::prepare(job, token, blocks);
+}
 
 }  // namespace nybble::impl::cpu

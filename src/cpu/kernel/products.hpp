@@ -37,8 +37,7 @@ class IntegerProducts {
         NYBBLE_UNROLLED for (int v = 0; v < Isa::vectors; ++v) levels[v] =
             load_levels(codes + v * sizeof(Ints), word, odd);
         NYBBLE_UNROLLED for (int i = 0; i < x_rows; ++i) {
-          const auto four =
-              broadcast<Ints>(load_vector<int32_t>(x[i / Parts]->parts[i % Parts] + word * word_columns + 4 * odd));
+          const auto four = broadcast<Ints>(load_vector<int32_t>(x[i / Parts]->words[word][i % Parts] + 4 * odd));
           NYBBLE_UNROLLED for (int v = 0; v < Isa::vectors; ++v) sums[i][v] =
               Isa::template dot<is_wide>(sums[i][v], levels[v], four);
         }
@@ -47,12 +46,18 @@ class IntegerProducts {
 
     NYBBLE_UNROLLED for (int t = 0; t < Tokens; ++t) {
       NYBBLE_UNROLLED for (int v = 0; v < Isa::vectors; ++v) {
-        Floats whole = to_float(sums[t * Parts][v], x[t]->starts[0]);
-        if constexpr (Parts == 2) {
-          whole = Isa::multiply_add(whole, broadcast<Floats>(float{Block::radix}),
-                                    to_float(sums[t * Parts + 1][v], x[t]->starts[1]));
+        Ints ends[Parts];
+        NYBBLE_UNROLLED for (int part = 0; part < Parts; ++part) {
+          ends[part] = Isa::template end<is_wide>(sums[t * Parts + part][v], x[t]->starts[part]);
         }
-        products[t][v] = whole * x[t]->scale;
+        if constexpr (Parts == 1) {
+          products[t][v] =
+              Isa::multiply_add(Floats(ends[0]), broadcast<Floats>(x[t]->scale), broadcast<Floats>(x[t]->minus_base));
+        } else {
+          products[t][v] = x[t]->scale * Isa::multiply_add(__builtin_convertvector(ends[0], Floats),
+                                                           broadcast<Floats>(float{Block::radix}),
+                                                           __builtin_convertvector(ends[1], Floats));
+        }
       }
     }
   }
@@ -69,10 +74,6 @@ class IntegerProducts {
     }
     const Ints nibbles = load_vector<Ints>(codes + word * tile_word_bytes) >> 4 * odd & 0x0f0f0f0f;
     return Kind == Codes::table ? Isa::look_up(nibbles, table_) : nibbles;
-  }
-
-  [[gnu::always_inline]] static Floats to_float(Ints sums, int32_t start) {
-    return __builtin_convertvector(Isa::template end<is_wide>(sums, start), Floats);
   }
 
   Ints table_;

@@ -110,6 +110,7 @@ void multiply_tiles(const Job& job, Range tokens, Range tiles) {
       passes.add(slice, totals);
     }
     for (int64_t t = 0; t < tokens.size(); ++t) {
+      for (float& total : totals[t]) total *= extra_unit(job.activations);
       write_outputs<Isa>(job.epilogue, tokens.first + t, tile * tile_rows, totals[t]);
     }
   }

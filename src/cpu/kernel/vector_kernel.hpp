@@ -35,14 +35,18 @@ class VectorPasses {
   using Block = typename Products::Block;
   static constexpr int pass_rows = Isa::vectors * Isa::lanes;
 
+  [[gnu::always_inline]] static const Block* after(const void* from, int64_t bytes) {
+    return reinterpret_cast<const Block*>(static_cast<const std::byte*>(from) + bytes);
+  }
+
   template <int Tokens>
   [[gnu::noinline]] void pass(KSlice& slice, int token, int row, Totals& totals) const {
     const int words = job_.layout.block_words();
     const int block_bytes = slice.block_bytes;
+    const int64_t x_bytes = job_.x_block_bytes();
     const Block* x[Tokens];
     NYBBLE_UNROLLED for (int t = 0; t < Tokens; ++t) {
-      x[t] = reinterpret_cast<const Block*>(job_.blocks) + (tokens_.first + token + t) * job_.layout.blocks +
-             slice.first_block;
+      x[t] = after(job_.blocks, ((tokens_.first + token + t) * job_.layout.blocks + slice.first_block) * x_bytes);
     }
     Prefetcher prefetcher = slice.prefetcher;
     const int pairs = prefetcher.is_done() ? 0 : slice.pass_pairs;
@@ -63,7 +67,7 @@ class VectorPasses {
                 Isa::multiply_add(broadcast<Floats>(x[t]->sum), load_vector<Floats>(block->centres + at), sums[t][v]);
           }
         }
-        ++x[t];
+        x[t] = after(x[t], x_bytes);
       }
     }
     slice.prefetcher = prefetcher;
@@ -108,7 +112,7 @@ void multiply_in_vectors(const Job& job, Range tokens, Range tiles) {
 
 template <class Isa>
 constexpr Kernel kernel_for(const char* name) {
-  return {name, Isa::has_integers, Preparer<Isa>::prepare, multiply_in_vectors<Isa>, combine<Isa>};
+  return {name, Isa::has_integers, prepare_blocks<Isa>, multiply_in_vectors<Isa>, combine<Isa>};
 }
 
 }  // namespace nybble::impl::cpu
