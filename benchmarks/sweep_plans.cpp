@@ -1,5 +1,6 @@
 // How good the CUDA planner's choices are: times them beside every other plan that can be forced, on the layers of real
-// models, whole and in shards. Each timing is short, so single figures are rougher than those of `nybble bench`.
+// models, whole and in shards. A layer's products run in their order, and a plan's time is what it adds to that of the
+// other three. Each timing is short, so single figures are rougher than those of `nybble bench`.
 //
 //   sweep_plans [KERNEL [MODEL [FORMAT]]] > timings.csv
 //
@@ -24,19 +25,19 @@ namespace {
 
 using harness::Shape;
 
+using Shapes = std::array<Shape, 4>;
+
 // Rising, so that the heat of large batches does not slow the small ones.
 constexpr std::array<int64_t, 12> batches{1, 8, 16, 17, 32, 48, 64, 96, 128, 192, 256, 512};
 
-std::set<Shape> layer_shapes(std::string_view only) {
-  std::set<Shape> shapes;
+std::set<Shapes> layers_of(std::string_view only) {
+  std::set<Shapes> layers;
   for (const harness::Model& model : harness::models) {
     if (only.empty() ? model.experts != 0 : model.name != only) continue;
-    for (const int64_t shards : {1, 2, 4, 8}) {
-      for (const Shape& shape : model.layer_shapes(shards)) shapes.insert(shape);
-    }
+    for (const int64_t shards : {1, 2, 4, 8}) layers.insert(model.layer_shapes(shards));
   }
-  if (shapes.empty()) throw std::invalid_argument(fmt::format("there is no model called '{}'", only));
-  return shapes;
+  if (layers.empty()) throw std::invalid_argument(fmt::format("there is no model called '{}'", only));
+  return layers;
 }
 
 // Many of these cannot run, and the planner completes the others. Left out are splits of K that only add waves.
@@ -63,15 +64,18 @@ std::vector<std::string> candidates(const std::string& kernel, int64_t n, int64_
   return plans;
 }
 
-// Copies of one matrix, too many for L2, and their x and y.
-class Products {
+// Copies of one matrix, and their x and y.
+class Product {
  public:
-  Products(const PackedMatrix& w, harness::Timer& timer)
+  Product(const PackedMatrix& w, harness::Timer& timer, harness::Rotation::Extent extent)
       : w_(w),
-        timer_(timer),
-        rotation_(w, w.blob().bytes, timer, {.bytes = 200'000'000, .max_copies = 64}),
+        stream_(timer.stream()),
+        rotation_(w, w.blob().bytes, timer, extent),
         x_(w.device(), harness::gaussian(DType::bf16, batches.back(), w.k(), 2)),
         y_(w.device(), DType::bf16, batches.back(), w.n()) {}
+
+  Shape shape() const { return {w_.n(), w_.k()}; }
+  int64_t copies() const { return rotation_.size(); }
 
   // In full; empty if it cannot run.
   std::string complete(const std::string& plan, int64_t m) const {
@@ -82,12 +86,9 @@ class Products {
     }
   }
 
-  double microseconds(const std::string& plan, int64_t m, int rotations) {
-    const auto call = [&] {
-      matmul(rows_of(x_, m), unstable::force(rotation_.next(), plan), rows_of(y_, m),
-             {.stream = timer_.stream(), .blob_unchanged = true});
-    };
-    return 1e6 * timer_.seconds_per_call({{.call = call, .copies = rotation_.size(), .rotations = rotations}}).front();
+  void start(const std::string& plan, int64_t m) {
+    matmul(rows_of(x_, m), unstable::force(rotation_.next(), plan), rows_of(y_, m),
+           {.stream = stream_, .blob_unchanged = true});
   }
 
  private:
@@ -98,35 +99,82 @@ class Products {
   }
 
   PackedMatrix w_;
-  harness::Timer& timer_;
+  void* stream_;
   harness::Rotation rotation_;
   harness::DeviceArray x_;
   harness::DeviceArray y_;
 };
 
-struct Cell {
+// In microseconds, of a whole layer.
+struct Verdict {
   double chosen;
   double best;
 };
 
-// The fastest of many rough timings owes something to luck, so it and the planner's choice are timed again.
-Cell sweep_cell(Products& products, const std::string& kernel, Shape shape, int64_t m, int sms) {
-  constexpr int careful_rotations = 5;
-  const std::string chosen = products.complete(kernel, m);
-  std::set<std::string> plans{chosen};
-  for (const std::string& candidate : candidates(kernel, shape.n, m, sms))
-    plans.insert(products.complete(candidate, m));
-  plans.erase("");
-
-  std::map<double, std::string> by_time;
-  for (const std::string& plan : plans) {
-    const double time = products.microseconds(plan, m, 1);
-    fmt::print("{},{},{},{:.2f},{},{}\n", shape.n, shape.k, m, time, plan == chosen ? 1 : 0, plan);
-    by_time[time] = plan;
+class LayerSweep {
+ public:
+  LayerSweep(const Shapes& shapes, const harness::NamedFormat& format, const Device& device, harness::Timer& timer)
+      : timer_(timer) {
+    constexpr harness::Rotation::Extent past_l2{.bytes = 300'000'000, .max_copies = 12};
+    constexpr int64_t block_rows = 256;
+    std::vector<PackedMatrix> matrices;
+    size_t bytes = 0;
+    for (const auto [n, k] : shapes) {
+      const QuantizedMatrix block = harness::random_matrix(format.of_shape(block_rows, k), 1);
+      const QuantizedMatrix whole = join(std::vector(n / block_rows + 1, block)).slice_n(0, n);
+      bytes += matrices.emplace_back(pack(whole, device)).blob().bytes;
+    }
+    for (const PackedMatrix& w : matrices) products_.emplace_back(w, timer, past_l2.share(w.blob().bytes, bytes));
   }
-  const double of_chosen = products.microseconds(chosen, m, careful_rotations);
-  return {of_chosen, std::min(of_chosen, products.microseconds(by_time.begin()->second, m, careful_rotations))};
-}
+
+  // Each product's best plan stays while the next one's are tried.
+  Verdict sweep(const std::string& kernel, int64_t m, int sms) {
+    plans_.clear();
+    for (const Product& product : products_) plans_.push_back(product.complete(kernel, m));
+    const double chosen = microseconds(m, careful_rotations);
+    for (size_t i = 0; i < products_.size(); ++i) sweep_product(i, kernel, m, sms);
+    return {chosen, std::min(chosen, microseconds(m, careful_rotations))};
+  }
+
+ private:
+  static constexpr int careful_rotations = 5;
+
+  void sweep_product(size_t index, const std::string& kernel, int64_t m, int sms) {
+    const auto [n, k] = products_[index].shape();
+    const std::string chosen = plans_[index];
+    const auto time_with = [&](const std::string& plan, int rotations) {
+      plans_[index] = plan;
+      return microseconds(m, rotations);
+    };
+    std::set<std::string> plans{chosen};
+    for (const std::string& plan : candidates(kernel, n, m, sms)) plans.insert(products_[index].complete(plan, m));
+    plans.erase("");
+
+    const double others = time_with("", careful_rotations);
+    std::map<double, std::string> by_time;
+    for (const std::string& plan : plans) {
+      const double time = time_with(plan, 1) - others;
+      if (time > 0) fmt::print("{},{},{},{:.2f},{:d},{}\n", n, k, m, time, plan == chosen, plan);
+      by_time[time] = plan;
+    }
+    // The fastest of many rough timings owes something to luck.
+    const std::string& fastest = by_time.begin()->second;
+    plans_[index] = time_with(fastest, careful_rotations) < time_with(chosen, careful_rotations) ? fastest : chosen;
+  }
+
+  // Products without a plan are left out.
+  double microseconds(int64_t m, int rotations) {
+    harness::TimedWork work{.calls = {}, .copies = products_.front().copies(), .rotations = rotations};
+    for (size_t i = 0; i < products_.size(); ++i) {
+      if (!plans_[i].empty()) work.calls.emplace_back([this, i, m] { products_[i].start(plans_[i], m); });
+    }
+    return 1e6 * timer_.seconds_per_run({work}).front();
+  }
+
+  harness::Timer& timer_;
+  std::vector<Product> products_;
+  std::vector<std::string> plans_;
+};
 
 harness::NamedFormat format_called(std::string_view name) {
   if (name.empty()) return {};
@@ -150,7 +198,7 @@ std::string facts_of(const harness::NamedFormat& named) {
 void sweep(const std::string& wanted_kernel, std::string_view model, std::string_view format) {
   const Device device("cuda");
   const std::string kernel = wanted_kernel.empty() ? unstable::kernels(device).front() : wanted_kernel;
-  const std::set<Shape> shapes = layer_shapes(model);
+  const std::set<Shapes> layers = layers_of(model);
   double losses = 0;
   int inversions = 0;
   const std::unique_ptr<harness::Timer> timer = harness::make_timer(device);
@@ -159,26 +207,23 @@ void sweep(const std::string& wanted_kernel, std::string_view model, std::string
   const int sms = std::stoi(facts.substr(facts.find("sms=") + 4));
   fmt::print("# {}\n# {}\n", facts, facts_of(named));
   fmt::print("n,k,m,microseconds,chosen,plan\n");
-  for (const Shape& shape : shapes) {
-    Products products(pack(harness::random_matrix(named.of_shape(shape.n, shape.k), 1), device), *timer);
+  for (const Shapes& shapes : layers) {
+    LayerSweep layer(shapes, named, device, *timer);
     double slowest = 0;
     for (const int64_t m : batches) {
-      const Cell cell = sweep_cell(products, kernel, shape, m, sms);
+      const Verdict verdict = layer.sweep(kernel, m, sms);
       std::fflush(stdout);
-      losses += cell.chosen / cell.best - 1;
-      if (slowest > 1.1 * cell.chosen) {
-        ++inversions;
-        fmt::print(stderr, "{}x{}: M = {} takes {:.1f} us, and a smaller one {:.1f}\n", shape.n, shape.k, m,
-                   cell.chosen, slowest);
-      }
-      slowest = std::max(slowest, cell.chosen);
+      fmt::print(stderr, "The layer with {}x{} at M = {} takes {:.1f} us, and at best {:.1f}.\n", shapes[2].n,
+                 shapes[2].k, m, verdict.chosen, verdict.best);
+      losses += verdict.chosen / verdict.best - 1;
+      if (slowest > 1.05 * verdict.chosen) ++inversions;
+      slowest = std::max(slowest, verdict.chosen);
     }
   }
-  const size_t cells = shapes.size() * batches.size();
-  fmt::print(
-      stderr,
-      "Over {} cells the chosen plan takes {:.1f}% longer than the best. In {} a smaller M is over 10% slower.\n",
-      cells, 100 * losses / static_cast<double>(cells), inversions);
+  const size_t cells = layers.size() * batches.size();
+  fmt::print(stderr,
+             "Over {} cells the chosen plans take {:.1f}% longer than the best. In {} a smaller M is over 5% slower.\n",
+             cells, 100 * losses / static_cast<double>(cells), inversions);
 }
 
 }  // namespace

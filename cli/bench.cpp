@@ -1,6 +1,7 @@
 #include <nybble/unstable.hpp>
 
 #include <algorithm>
+#include <utility>
 
 #include "bench/measure.hpp"
 #include "bench/measure_experts.hpp"
@@ -52,13 +53,28 @@ void require_possible(const BenchSettings& settings, const std::vector<Workload>
   if (settings.plan) require_known_plan(*settings.plan, device);
 }
 
+// Each workload alone, and after a model's last product its whole layer.
+std::vector<std::span<const Workload>> list_runs(std::span<const Workload> workloads) {
+  std::vector<std::span<const Workload>> runs;
+  size_t layer_products = 0;
+  for (size_t i = 0; i < workloads.size(); ++i) {
+    runs.push_back(workloads.subspan(i, 1));
+    const Model* model = workloads[i].model;
+    if (model == nullptr || model->experts != 0 || ++layer_products < model->layer_shapes().size()) continue;
+    runs.push_back(workloads.first(i + 1).last(std::exchange(layer_products, 0)));
+  }
+  return runs;
+}
+
 std::vector<Measurement> measure_all(const std::vector<Workload>& workloads, const BenchSettings& settings,
                                      const Device& device, Timer& timer) {
-  Progress progress(workloads.size() * measure_steps(settings));
+  const std::vector<std::span<const Workload>> runs = list_runs(workloads);
+  Progress progress(runs.size() * measure_steps(settings));
   std::vector<Measurement> results;
-  for (const Workload& workload : workloads) {
-    const std::vector<Measurement> more =
-        (workload.generate ? measure_experts : measure)(workload, settings, device, timer, progress);
+  for (const std::span<const Workload> run : runs) {
+    const std::vector<Measurement> more = run.front().generate
+                                              ? measure_experts(run.front(), settings, device, timer, progress)
+                                              : measure(run, settings, device, timer, progress);
     results.insert(results.end(), more.begin(), more.end());
   }
   return results;

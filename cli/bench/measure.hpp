@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,7 @@ struct Measurement {
   void time_first_calls(const std::function<void()>& call, Timer& timer);
 
   const Workload* workload = nullptr;
+  bool is_layer = false;  // all of the products of the workload's model, in their order
   int64_t batch = 0;
   Launch launch = Launch::chain;
   std::optional<harness::Spread> routing;  // for experts
@@ -42,8 +44,8 @@ MatmulOptions options_of(const BenchSettings& settings, const Timer& timer, cons
 // How many steps of progress `measure` makes.
 inline size_t measure_steps(const BenchSettings& settings) { return 1 + settings.batches.size(); }
 
-// At each batch, in each launch mode.
-std::vector<Measurement> measure(const Workload& workload, const BenchSettings& settings, const Device& device,
-                                 Timer& timer, Progress& progress);
+// One product, or a layer's in their order: at each batch, in each launch mode.
+std::vector<Measurement> measure(std::span<const Workload> workloads, const BenchSettings& settings,
+                                 const Device& device, Timer& timer, Progress& progress);
 
 }  // namespace nybble::cli

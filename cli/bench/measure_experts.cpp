@@ -109,8 +109,11 @@ class BlockBench {
       options.overlap_launches = launch != Launch::serial;
       options.blob_unchanged = launch != Launch::rewritable;
       result.launch = launch;
-      result.speed.read_seconds = timer_.seconds_per_call({{read, routings, launch}}).front();
-      result.speed.seconds = timer_.seconds_per_call({{call, routings, launch, y.view()}}).front();
+      result.speed.read_seconds =
+          timer_.seconds_per_run({{.calls = {read}, .copies = routings, .launch = launch}}).front();
+      result.speed.seconds =
+          timer_.seconds_per_run({{.calls = {call}, .copies = routings, .launch = launch, .outputs = {y.view()}}})
+              .front();
       result.accuracy = check(host_x, host_routings[turn % routings], y.read(timer_.stream()));
       const auto plan_of = [&](Stack& stack) {
         return unstable::routed_plan(stack.rotation.next(), batch, model_.choices, settings_.dtype, options);

@@ -15,31 +15,6 @@ double teraflops(const Speed& speed) { return speed.operations / speed.seconds /
 double share_of_limit(const Speed& speed) { return speed.read_seconds / speed.seconds; }
 bool may_be_cached(const Measurement& result) { return result.rotated_bytes < harness::Rotation::target_bytes; }
 
-struct LayerSum {
-  const Model* model = nullptr;
-  int64_t batch = 0;
-  Launch launch = Launch::chain;
-  Speed speed = {};
-};
-
-std::vector<LayerSum> sum_layers(const std::vector<Measurement>& results) {
-  std::vector<LayerSum> sums;
-  for (const Measurement& result : results) {
-    const Model* model = result.workload->model;
-    if (model == nullptr || result.routing) continue;
-    auto sum = std::ranges::find_if(sums, [&](const LayerSum& other) {
-      return other.model == model && other.batch == result.batch && other.launch == result.launch;
-    });
-    if (sum == sums.end()) sum = sums.insert(sum, {model, result.batch, result.launch});
-    sum->speed.seconds += result.speed.seconds;
-    sum->speed.read_seconds += result.speed.read_seconds;
-    sum->speed.cublas_seconds += result.speed.cublas_seconds;
-    sum->speed.bytes += result.speed.bytes;
-    sum->speed.operations += result.speed.operations;
-  }
-  return sums;
-}
-
 void add_speed(Json& object, int64_t batch, Launch launch, const Speed& speed) {
   object["batch"] = batch;
   object["launch"] = name_of(launch);
@@ -91,11 +66,14 @@ Json to_json(const BenchArguments& arguments, const Device& device, const std::v
     document["act_order"] = arguments.format.act_order;
   }
   document["results"] = Json::array();
-  for (const Measurement& result : results) document["results"].push_back(to_json(result));
   document["sums"] = Json::array();
-  for (const LayerSum& sum : sum_layers(results)) {
-    Json& object = document["sums"].emplace_back(Json{{"model", sum.model->name}});
-    add_speed(object, sum.batch, sum.launch, sum.speed);
+  for (const Measurement& result : results) {
+    if (result.is_layer) {
+      Json& object = document["sums"].emplace_back(Json{{"model", result.workload->model->name}});
+      add_speed(object, result.batch, result.launch, result.speed);
+    } else {
+      document["results"].push_back(to_json(result));
+    }
   }
   return document;
 }
@@ -176,17 +154,18 @@ void print_tables(const BenchArguments& arguments, const Device& device, bool sh
   const bool show_cublas =
       std::ranges::any_of(results, [](const Measurement& one) { return one.speed.cublas_seconds > 0; });
   SpeedTable table("NxK", show_launch, show_cublas, {{"error", Table::Align::right}, {"plan"}});
+  SpeedTable layers("one layer of", show_launch, show_cublas);
   for (const Measurement& result : results) {
+    if (result.is_layer) {
+      layers.add(std::string(result.workload->model->name), result.batch, result.launch, result.speed);
+      continue;
+    }
     const std::string error = fmt::format("{}{:.2e}", result.accuracy.kept() ? "" : "WRONG ", result.accuracy.error);
     table.add(label_of(result), result.batch, result.launch, result.speed, {error, result.plan});
   }
   table.print();
-
-  if (const std::vector<LayerSum> layers = sum_layers(results); !layers.empty()) {
-    SpeedTable sums("one layer of", show_launch, show_cublas);
-    for (const LayerSum& sum : layers) sums.add(std::string(sum.model->name), sum.batch, sum.launch, sum.speed);
-    sums.print();
-  }
+  const bool has_layers = std::ranges::any_of(results, &Measurement::is_layer);
+  if (has_layers) layers.print();
 
   fmt::print("\nThe limit is the time that this device took just to read the weights.\n");
   fmt::print("The error is relative (L2) to float64, and includes rounding the result to {}.\n",
@@ -194,6 +173,8 @@ void print_tables(const BenchArguments& arguments, const Device& device, bool sh
   if (std::ranges::any_of(results, [](const Measurement& one) { return one.routing.has_value(); })) {
     fmt::print("A model's experts are timed as a whole block, with that routing, and its limit reads those chosen.\n");
   }
+  if (has_layers)
+    fmt::print("A shape is repeated by itself. A layer runs its products in their order, as a model does.\n");
   if (show_cublas) fmt::print("cuBLAS multiplies by the same weights, dequantized to that type.\n");
   if (std::ranges::any_of(results, may_be_cached)) {
     fmt::print("* Too small to rotate through {} of copies: these weights may fit in the cache.\n",

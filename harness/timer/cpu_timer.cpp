@@ -32,18 +32,18 @@ class CpuTimer final : public Timer {
   DenseProduct* dense_product() override { return nullptr; }
 
   // Without a dense product there is only ever one.
-  std::vector<double> seconds_per_call(const std::vector<TimedWork>& works) override {
+  std::vector<double> seconds_per_run(const std::vector<TimedWork>& works) override {
     const TimedWork& work = works.at(0);
-    work.call();
-    if (work.output) {
-      const Memory output = memory_of(*work.output);
+    work.run();
+    for (const View& view : work.outputs) {
+      const Memory output = memory_of(view);
       std::memset(address_of(output), static_cast<int>(poison), output.bytes);
     }
 
     std::vector<double> samples;
     double elapsed = 0;
     while (samples.size() < min_calls || (elapsed < target_seconds && samples.size() < max_calls)) {
-      samples.push_back(host_seconds(work.call));
+      samples.push_back(host_seconds([&] { work.run(); }));
       elapsed += samples.back();
     }
     return {median(samples)};

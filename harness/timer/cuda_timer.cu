@@ -16,7 +16,7 @@
 namespace nybble::harness {
 namespace {
 
-constexpr int64_t calls_to_hide_graph_launch = 48;
+constexpr int64_t runs_to_hide_graph_launch = 48;
 constexpr double long_replay_seconds = 10e-3;
 constexpr double warm_up_seconds = 5e-3;
 constexpr double timed_seconds = 20e-3;
@@ -141,10 +141,10 @@ class CudaTimer final : public Timer {
     return cublas_.get();
   }
 
-  std::vector<double> seconds_per_call(const std::vector<TimedWork>& works) override {
-    std::vector<int64_t> calls;
+  std::vector<double> seconds_per_run(const std::vector<TimedWork>& works) override {
+    std::vector<int64_t> runs;
     std::vector<Replay> graphs;
-    for (const TimedWork& work : works) graphs.push_back(capture(work, calls.emplace_back(calls_per_graph(work))));
+    for (const TimedWork& work : works) graphs.push_back(capture(work, runs.emplace_back(runs_per_graph(work))));
     const auto rounds = [&](int64_t count) {
       size_t turn = 0;
       return time_each(count * std::ssize(works), [&] {
@@ -157,10 +157,11 @@ class CudaTimer final : public Timer {
     const double rough_seconds = rounds(given ? 1 : 2).end()[-std::ssize(works)];
     if (!given) rounds(times_within(warm_up_seconds, rough_seconds, 0, max_replays));
     for (const TimedWork& work : works) {
-      if (!work.output) continue;
-      const Memory output = memory_of(*work.output);
-      check(cudaMemsetAsync(address_of(output), static_cast<int>(poison), output.bytes, stream_.get()),
-            "poisoning the output");
+      for (const View& view : work.outputs) {
+        const Memory output = memory_of(view);
+        check(cudaMemsetAsync(address_of(output), static_cast<int>(poison), output.bytes, stream_.get()),
+              "poisoning the output");
+      }
     }
     const std::vector<double> all =
         rounds(given.value_or(times_within(timed_seconds, rough_seconds, min_replays, max_replays)));
@@ -168,32 +169,34 @@ class CudaTimer final : public Timer {
     for (size_t work = 0; work < works.size(); ++work) {
       std::vector<double> own;
       for (size_t turn = work; turn < all.size(); turn += works.size()) own.push_back(all[turn]);
-      seconds.push_back(median(own) / static_cast<double>(calls[work]));
+      seconds.push_back(median(own) / static_cast<double>(runs[work]));
     }
     return seconds;
   }
 
  private:
-  void start_call(const TimedWork& work) {
-    work.call();
-    if (work.launch != Launch::spaced) return;
-    spacer<<<spacer_values / cta_threads, cta_threads, 0, stream_.get()>>>(spacer_values_.get());
-    check(cudaGetLastError(), "launching the spacer");
+  void start_run(const TimedWork& work) {
+    for (const auto& call : work.calls) {
+      call();
+      if (work.launch != Launch::spaced) continue;
+      spacer<<<spacer_values / cta_threads, cta_threads, 0, stream_.get()>>>(spacer_values_.get());
+      check(cudaGetLastError(), "launching the spacer");
+    }
   }
 
-  // Whole rotations, so that each replay goes on where the last one ended. Slow calls make do with one.
-  int64_t calls_per_graph(const TimedWork& work) {
+  // Whole rotations, so that each replay goes on where the last one ended. Slow runs make do with one.
+  int64_t runs_per_graph(const TimedWork& work) {
     if (work.rotations) return work.copies;
-    const double call_seconds = time_each(2, [&] { start_call(work); }).back();
-    const int64_t wanted = std::max<int64_t>(2, (calls_to_hide_graph_launch + work.copies - 1) / work.copies);
-    return work.copies * times_within(long_replay_seconds, call_seconds * static_cast<double>(work.copies), 1, wanted);
+    const double run_seconds = time_each(2, [&] { start_run(work); }).back();
+    const int64_t wanted = std::max<int64_t>(2, (runs_to_hide_graph_launch + work.copies - 1) / work.copies);
+    return work.copies * times_within(long_replay_seconds, run_seconds * static_cast<double>(work.copies), 1, wanted);
   }
 
-  Replay capture(const TimedWork& work, int64_t calls) {
+  Replay capture(const TimedWork& work, int64_t runs) {
     cudaGraph_t captured = nullptr;
     check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeGlobal), "capturing a graph");
     try {
-      for (int64_t i = 0; i < calls; ++i) start_call(work);
+      for (int64_t i = 0; i < runs; ++i) start_run(work);
     } catch (...) {
       // No memory can be freed while a capture is open.
       if (cudaStreamEndCapture(stream_.get(), &captured) == cudaSuccess) cudaGraphDestroy(captured);

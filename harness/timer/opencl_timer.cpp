@@ -20,15 +20,15 @@ class OpenClTimer final : public Timer {
   DenseProduct* dense_product() override { return nullptr; }
 
   // Without a dense product there is only ever one.
-  std::vector<double> seconds_per_call(const std::vector<TimedWork>& works) override {
+  std::vector<double> seconds_per_run(const std::vector<TimedWork>& works) override {
     const TimedWork& work = works.at(0);
-    if (work.output) {
-      const Memory output = memory_of(*work.output);
+    for (const View& view : work.outputs) {
+      const Memory output = memory_of(view);
       const Buffer poison = poisoned_buffer(device_, output.bytes);
       queue_.copy(output, {poison.data(), poison.bytes()});
       queue_.wait();
     }
-    return queue_.seconds_per_call({work.call});
+    return queue_.seconds_per_call({[&] { work.run(); }});
   }
 
  private:

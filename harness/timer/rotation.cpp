@@ -41,10 +41,10 @@ void Rotation::force(const std::string& plan) {
   for (PackedMatrix& copy : copies_) copy = unstable::force(copy, plan);
 }
 
-DenseRotation::DenseRotation(const PackedMatrix& w, DType dtype, Timer& timer)
+DenseRotation::DenseRotation(const PackedMatrix& w, DType dtype, Timer& timer, Rotation::Extent extent)
     : first_{nullptr, dtype, w.n(), w.k()},
       stride_(aligned(w.n() * w.k() * size_of(dtype))),
-      copies_(static_cast<int64_t>(count_copies(stride_, stride_, Rotation::usual))),
+      copies_(static_cast<int64_t>(count_copies(stride_, stride_, extent))),
       memory_(w.device(), copies_ * stride_) {
   first_.data = memory_.data();
   for (int64_t copy = 0; copy < copies_; ++copy) w.dequantize(next(), timer.stream());

@@ -16,6 +16,11 @@ class Rotation {
 
   // A tiny matrix would need a huge graph to reach the bytes.
   struct Extent {
+    // For one of several matrices that rotate together.
+    Extent share(size_t own_bytes, size_t all_bytes) const {
+      return {own_bytes * ((bytes - 1) / all_bytes + 1), max_copies};
+    }
+
     size_t bytes;
     size_t max_copies;
   };
@@ -39,7 +44,7 @@ class Rotation {
 // The same for its weights as a dense array.
 class DenseRotation {
  public:
-  DenseRotation(const PackedMatrix& w, DType dtype, Timer& timer);
+  DenseRotation(const PackedMatrix& w, DType dtype, Timer& timer, Rotation::Extent extent);
 
   int64_t size() const { return copies_; }
   View next();

@@ -27,11 +27,16 @@ constexpr const char* name_of(Launch launch) {
 }
 
 struct TimedWork {
-  std::function<void()> call;  // starts one call on the timer's stream, on the next copy of the weights
-  int64_t copies = 1;          // after this many calls the first copy comes round again
+  void run() const {
+    for (const auto& call : calls) call();
+  }
+
+  // They are timed together. Each starts a product on the timer's stream, on the next copy of its weights.
+  std::vector<std::function<void()>> calls;
+  int64_t copies = 1;  // after this many runs the first copy comes round again
   Launch launch = Launch::chain;
-  // Dense. It is filled with NaN after the warm-up, so that what it holds in the end came from a timed call.
-  std::optional<View> output = {};
+  // Dense. They are filled with NaN after the warm-up, so that what they hold in the end came from a timed run.
+  std::vector<View> outputs = {};
   // On CUDA, for sweeps of many plans: times only this many rotations, after one to warm up.
   std::optional<int64_t> rotations = {};
 };
@@ -61,7 +66,7 @@ class Timer {
 
   // The median of each, after a warm-up. They take turns, so that they meet the same clocks and the same heat. The
   // work is complete on return.
-  virtual std::vector<double> seconds_per_call(const std::vector<TimedWork>& works) = 0;
+  virtual std::vector<double> seconds_per_run(const std::vector<TimedWork>& works) = 0;
 };
 
 std::unique_ptr<Timer> make_timer(const Device& device);

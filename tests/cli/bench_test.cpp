@@ -140,19 +140,18 @@ TEST_F(Bench, TimesCublasOnTheSameProduct) {
   EXPECT_LE(number(result, "cublas_error"), 0x1p-8);
 }
 
-TEST_F(Bench, SumsAModelsLayerInEachLaunchMode) {
-  if (Device().info().backend == Backend::cpu) GTEST_SKIP() << "launch modes need a GPU";
-  const json document = measure("--model llama-8b --batch 1 --launch chain,spaced,serial");
-  ASSERT_EQ(document.at("results").size(), 4 * 3);
-  ASSERT_EQ(document.at("sums").size(), 3);
+TEST_F(LargeBench, TimesAModelsLayerAsAWhole) {
+  const bool has_modes = Device().info().backend == Backend::cuda;
+  const size_t modes = has_modes ? 3 : 1;
+  const json document =
+      measure(std::string("--model llama-1b --batch 1 --launch chain") + (has_modes ? ",spaced,serial" : ""));
+  ASSERT_EQ(document.at("results").size(), 4 * modes);
+  ASSERT_EQ(document.at("sums").size(), modes);
+  for (const json& result : document.at("results")) EXPECT_GE(result.at("rotated_bytes"), 600'000'000);
   for (const json& sum : document.at("sums")) {
-    double microseconds = 0;
-    for (const json& result : document.at("results")) {
-      if (result.at("launch") == sum.at("launch")) microseconds += number(result, "microseconds");
-      EXPECT_GE(result.at("rotated_bytes"), 600'000'000);
-    }
-    EXPECT_NEAR(number(sum, "microseconds"), microseconds, 1e-6);
-    EXPECT_EQ(sum.at("bytes"), 218'103'808 / 128 * 66);
+    EXPECT_EQ(sum.at("model"), "llama-1b");
+    EXPECT_EQ(sum.at("bytes"), 60'817'408 / 128 * 66);
+    EXPECT_NEAR(number(sum, "teraflops") * number(sum, "microseconds"), 2 * 60.817408, 1e-6);
   }
 }
 

@@ -115,8 +115,7 @@ struct Codes<4> {
 };
 
 // A wide code is the top bits of a byte, and so a high nibble with a fraction. The same multiply-add serves it, and
-// gives levels in sixteenths. The matrix's own zero points go to the codec for offsets, so here they are always the
-// middle.
+// gives levels in sixteenths.
 template <int Bits>
 struct Codes {
   static constexpr int bits = Bits;
@@ -159,10 +158,13 @@ struct Codes {
   }
   __device__ static int zero(const std::byte* zeros, int index) { return static_cast<int>(zeros[index]); }
 
-  __device__ static uint32_t load_tile_zeros(bool /*has_zeros*/, ptx::SharedAddress /*from*/) { return 0; }
+  // In the top bits of their bytes, like codes.
+  __device__ static uint32_t load_tile_zeros(bool has_zeros, ptx::SharedAddress from) {
+    return ptx::load_half_word_or(has_zeros, from, 0x8080 >> Run::spare_bits) << Run::spare_bits;
+  }
   template <class Operand>
-  __device__ static typename Operand::Pair negated_tile_zeros(uint32_t /*zeros*/) {
-    return minus_middle<Operand>();
+  __device__ static typename Operand::Pair negated_tile_zeros(uint32_t zeros) {
+    return __hmul2(as_pair<Operand>(__byte_perm(zeros, 0, 0x4140)), __hneg2(magnifiers<Operand>()));
   }
 
   template <class Operand, class Half>

@@ -37,10 +37,8 @@ struct OffsetCodec {
   };
 
   template <class Operand>
-  struct Rounded : GroupKind<OffsetCodec, Operand> {
-    using Pair = typename Operand::Pair;
-
-    __device__ static Rounded make(const Affines<2>& rows, uint32_t /*zeros*/) {
+  struct AroundMiddle : GroupKind<OffsetCodec, Operand> {
+    __device__ static AroundMiddle make(const Affines<2>& rows, uint32_t /*zeros*/) {
       return {{},
               Operand::round(rows.scales[0], rows.scales[1]),
               Operand::round(centre(rows, 0) / Operand::unit, centre(rows, 1) / Operand::unit)};
@@ -48,18 +46,41 @@ struct OffsetCodec {
 
     __device__ void dequantize(Word word, uint32_t (&weights)[4]) const {
       levels<Operand>(word, weights);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const auto scale = i % 2 == 0 ? scales.x : scales.y;
-        const auto addend = i % 2 == 0 ? centres.x : centres.y;
-        reinterpret_cast<Pair&>(weights[i]) =
-            __hfma2(as_pair<Operand>(weights[i]), Pair(scale, scale), Pair(addend, addend));
-      }
+      multiply_add_rows<Operand>(weights, scales, centres.x, centres.y, weights);
     }
 
-    Pair scales;
-    Pair centres;
+    typename Operand::Pair scales;
+    typename Operand::Pair centres;
   };
+
+  // A rounded centre moves all of its group's weights the same way. So where a wide matrix has zero points, levels
+  // count from those, and the centre is 0.
+  template <class Operand>
+  struct AroundZeroPoint : GroupKind<OffsetCodec, Operand, true> {
+    __device__ static AroundZeroPoint make(const Affines<2>& rows, uint32_t zeros) {
+      const auto rest = [&](int row) {
+        // The byte joins the mantissa of a float whose last bit is a sixteenth.
+        const float zero = __uint_as_float(__byte_perm(zeros, 0x49000000, 0x7440 + row)) - 0x1p19F;
+        return __fmaf_rn(zero, rows.scales[row], rows.offsets[row]) / Operand::unit;
+      };
+      return {{},
+              Codes::template negated_tile_zeros<Operand>(zeros),
+              Operand::round(rows.scales[0], rows.scales[1]),
+              Operand::round(rest(0), rest(1))};
+    }
+
+    __device__ void dequantize(Word word, uint32_t (&weights)[4]) const {
+      ZeroPointCodec<Bits>::template levels<Operand>(word, minus_zeros.x, minus_zeros.y, weights);
+      multiply_add_rows<Operand>(weights, scales, centres.x, centres.y, weights);
+    }
+
+    typename Operand::Pair minus_zeros;
+    typename Operand::Pair scales;
+    typename Operand::Pair centres;
+  };
+
+  template <class Operand>
+  using Rounded = std::conditional_t<Bits == 4, AroundMiddle<Operand>, AroundZeroPoint<Operand>>;
 };
 
 }  // namespace nybble::impl::cuda

@@ -10,6 +10,7 @@ struct ZeroPointCodec {
   using Codes = cuda::Codes<Bits>;
   using Word = typename Codes::Word;
   static constexpr Family family = Family::zero_point;
+  static constexpr bool has_zeros = Bits == 4;  // wide codes with zero points go to the codec for offsets
 
   __device__ static float level(Word word, int index, int zero) {
     return static_cast<float>(Codes::code(word, index) - zero);
@@ -29,7 +30,7 @@ struct ZeroPointCodec {
   }
 
   template <class Operand>
-  struct Exact : GroupKind<ZeroPointCodec, Operand, true> {
+  struct Exact : GroupKind<ZeroPointCodec, Operand, has_zeros> {
     __device__ static Exact make(const Affines<2>& rows, uint32_t zeros) {
       return {{}, Codes::template negated_tile_zeros<Operand>(zeros), {rows.scales[0], rows.scales[1]}};
     }
@@ -43,7 +44,7 @@ struct ZeroPointCodec {
   };
 
   template <class Operand>
-  struct Rounded : GroupKind<ZeroPointCodec, Operand, true> {
+  struct Rounded : GroupKind<ZeroPointCodec, Operand, has_zeros> {
     __device__ static Rounded make(const Affines<2>& rows, uint32_t zeros) {
       return {{}, Codes::template negated_tile_zeros<Operand>(zeros), Operand::round(rows.scales[0], rows.scales[1])};
     }
