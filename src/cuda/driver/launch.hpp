@@ -4,6 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <array>
 
 namespace nybble::impl::cuda {
@@ -25,10 +26,14 @@ void keep_shared_memory_large(Function* kernel) {
         "loading nybble's kernels");
 }
 
+// The fewest threads that take more than half of an SM's registers. See common/spread.cuh.
+int threads_past_half_an_sm(const void* kernel);
+
 struct Launch {
   dim3 grid;
   dim3 cluster = {};  // this and `pdl` need sm_90
   int threads;
+  bool spreads = false;  // adds threads, until no two of the CTAs fit one SM
   int shared_bytes = 0;
   bool pdl = false;  // may start before the previous kernel on the stream has ended
   cudaStream_t stream;
@@ -46,10 +51,12 @@ void launch(void (*kernel)(Parameters...), const Launch& how, const Parameters&.
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {how.cluster.x, how.cluster.y, 1};
   }
-  const cudaLaunchConfig_t config{how.grid,   dim3(how.threads), static_cast<size_t>(how.shared_bytes),
+  const auto* function = reinterpret_cast<const void*>(kernel);
+  const int threads = how.spreads ? std::max(how.threads, threads_past_half_an_sm(function)) : how.threads;
+  const cudaLaunchConfig_t config{how.grid,   dim3(threads),     static_cast<size_t>(how.shared_bytes),
                                   how.stream, attributes.data(), count};
   std::array<void*, sizeof...(Parameters)> pointers{const_cast<Parameters*>(&arguments)...};
-  check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), pointers.data()), "launching a kernel");
+  check(cudaLaunchKernelExC(&config, function, pointers.data()), "launching a kernel");
 }
 
 }  // namespace nybble::impl::cuda

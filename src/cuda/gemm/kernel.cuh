@@ -10,6 +10,7 @@
 #pragma once
 
 #include "cuda/common/blob_guard.cuh"
+#include "cuda/common/spread.cuh"
 #include "cuda/dequant/float8.cuh"
 #include "cuda/dequant/offset.cuh"
 #include "cuda/dequant/table.cuh"
@@ -122,12 +123,13 @@ __global__ void __maxnreg__(Form::registers) gemm_kernel(const __grid_constant__
       if constexpr (shifts_registers) ptx::lower_registers<producer_registers>();
       producer.run(warp, lane);
       StampCheck(call.w, warp == warpgroup_warps - 1).require(Form::Operand::is_f16 && call.w.close_scales);
-      if (splits_k) ptx::sync_cluster();
+    } else if (warp >= (1 + call.plan.warpgroups) * warpgroup_warps) {
+      hold_sm();
     } else {
       if constexpr (shifts_registers) ptx::raise_registers<consumer_registers>();
       SharedLookups::fill<typename Form::Operand, typename Form::Codec>(call.w, shared + call.geometry.lookups_offset,
                                                                         threadIdx.x - warpgroup_threads,
-                                                                        blockDim.x - warpgroup_threads);
+                                                                        call.plan.warpgroups * warpgroup_threads);
       Pipeline pipeline = pipeline_of(call, shared);
       for_each_cta_tile<Form>(
           call, [&](const CtaTile<Form>& cta_tile) { multiply_cta_tile(call, cta_tile, shared, pipeline); });

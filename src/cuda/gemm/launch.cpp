@@ -73,6 +73,7 @@ void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, cons
          {.grid = dim3(clusters, gemm.split_k),
           .cluster = dim3(1, gemm.split_k),
           .threads = (1 + gemm.warpgroups) * warpgroup_threads,
+          .spreads = gemm.spreads,
           .shared_bytes = gemm.shared_bytes,
           .pdl = pdl,
           .stream = stream},

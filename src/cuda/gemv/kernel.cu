@@ -10,6 +10,7 @@
 #include <array>
 
 #include "cuda/common/blob_guard.cuh"
+#include "cuda/common/spread.cuh"
 #include "cuda/driver/tensor_map.hpp"
 #include "cuda/gemv/consumer.cuh"
 #include "cuda/gemv/launch.hpp"
@@ -23,8 +24,6 @@
 namespace nybble::impl::cuda {
 namespace {
 
-constexpr int max_cta_threads = max_cta_warps * warp_lanes;
-
 // Only once the previous kernel has left every SM, or the next one's CTAs would land unevenly.
 [[maybe_unused]] __device__ void trigger_next_kernel() {
   ptx::pdl_wait();
@@ -34,11 +33,11 @@ constexpr int max_cta_threads = max_cta_warps * warp_lanes;
 // Two of the largest CTAs fit an SM: one of this call, and one of the next that is already fetching. On other GPUs
 // than sm_90, that leaves too few registers for wide codes with offsets.
 template <class Codec, int XTiles>
-constexpr int least_ctas_per_sm =
-    !is_sm_90 && XTiles > 1 && Codec::Codes::bits > 4 && Codec::family == Family::offset ? 1 : 2;
+constexpr int most_registers =
+    !is_sm_90 && XTiles > 1 && Codec::Codes::bits > 4 && Codec::family == Family::offset ? 128 : 96;
 
 template <class Dequantizer, int XTiles>
-__global__ void __launch_bounds__(max_cta_threads, least_ctas_per_sm<typename Dequantizer::Codec, XTiles>)
+__global__ void __maxnreg__((most_registers<typename Dequantizer::Codec, XTiles>))
     gemv_kernel(const __grid_constant__ GemvCall call) {
 #if __CUDA_ARCH__ >= 800
   using Operand = typename Dequantizer::Operand;
@@ -61,12 +60,17 @@ __global__ void __launch_bounds__(max_cta_threads, least_ctas_per_sm<typename De
   __syncthreads();
   if (call.plan.split_k > 1) ptx::sync_cluster();  // from here on, the other CTAs can be sent sums
 
-  if (warp > call.plan.x_warps) {
+  if (warp >= call.geometry.warps) return hold_sm();
+
+  const int producer_warps = 1 + call.plan.x_warps;
+  if (warp >= producer_warps + call.geometry.consumer_warps) {
+    // Only helps to write y.
+  } else if (warp >= producer_warps) {
     const ptx::SharedAddress lookups = shared + call.geometry.lookups_offset;
     const WarpWork part(call, warp);
     const Dequantizer dequantizer(call.w, work.expert, work.first_strip + part.strip, ptx::pinned_lane(), lookups);
     SharedLookups::fill<Operand, typename Dequantizer::Codec>(
-        call.w, lookups, threadIdx.x - (1 + call.plan.x_warps) * warp_lanes, call.geometry.consumer_warps * warp_lanes);
+        call.w, lookups, threadIdx.x - producer_warps * warp_lanes, call.geometry.consumer_warps * warp_lanes);
     if (call.plan.triggers_pdl_early) trigger_next_kernel();
     float totals[strip_tiles][XTiles][4] = {};
     if (part.strip < work.strips) {
@@ -92,9 +96,13 @@ __global__ void __launch_bounds__(max_cta_threads, least_ctas_per_sm<typename De
     }
     // As this kernel's last copies go out, so that the next one's first keep the memory busy while this one ends.
     if (warp <= 1) trigger_next_kernel();
+    ptx::cp_async_wait_all();
+    if (call.plan.spreads) return;
   }
-  reducer().write_outputs(threadIdx.x, Operand::unit);
-  ptx::cp_async_wait_all();
+  // Warps that are idle come first, so that they stand ready when the sums come.
+  const int writers = call.plan.spreads ? max_consumer_warps * warp_lanes : blockDim.x;
+  const int writer = call.plan.spreads ? call.geometry.warps * warp_lanes - 1 - threadIdx.x : threadIdx.x;
+  reducer().write_outputs(writer, writers, Operand::unit);
 #endif
 }
 
@@ -166,6 +174,7 @@ void launch_gemv(const View& x, const Weights& w, const Epilogue& epilogue, cons
          {.grid = dim3(call.geometry.n_blocks * gemv.split_k, batches.count(x.rows, gemv.tokens)),
           .cluster = dim3(gemv.split_k),
           .threads = call.geometry.warps * warp_lanes,
+          .spreads = gemv.spreads,
           .shared_bytes = gemv.shared_bytes,
           .pdl = pdl,
           .stream = stream},

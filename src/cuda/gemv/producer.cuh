@@ -56,7 +56,7 @@ __device__ inline void start_pipeline(const GemvCall& call, const CtaWork& work,
                                       int lane) {
   with_copy_method(call.uses_tma, [&](auto tma) {
 #pragma unroll 1
-    for (int stage = warp; stage < call.plan.stages; stage += call.geometry.warps) {
+    for (int stage = warp; stage < call.plan.stages; stage += blockDim.x / warp_lanes) {
       const Pipeline pipeline = pipeline_of(call, shared, stage);
       if (tma || lane == 0) {
         pipeline.weights_full().init(tma ? 1 : warp_lanes);

@@ -60,13 +60,12 @@ class GemvReducer {
     }
   }
 
-  // For every thread, each of which finishes four sums. The producers are the first in line and idle by now, so they
-  // stand ready when the sums come.
-  __device__ void write_outputs(int thread, float unit) const {
+  // Each of the threads finishes four sums at a time.
+  __device__ void write_outputs(int thread, int threads, float unit) const {
     const GemvGeometry& geometry = call_.geometry;
     const bool f32_x = call_.x.dtype == DType::f32;
 #pragma unroll 1
-    for (unsigned place = thread; place < own_tiles_ * quads << geometry.pair_bits; place += blockDim.x) {
+    for (unsigned place = thread; place < own_tiles_ * quads << geometry.pair_bits; place += threads) {
       const int quad = place % quads;
       const int pair = place / quads & ((1 << geometry.pair_bits) - 1);
       const int own_tile = place / quads >> geometry.pair_bits;

@@ -67,6 +67,7 @@ float ending_clocks(const GemmPlan& plan, const Load& load, const GemmRates& rat
 
 float placement_slowdown(const GemmPlan& plan, const GemmGeometry& geometry, const Load& load, const Gpu& gpu,
                          const GemmRates& rates) {
+  if (plan.spreads) return 1;
   const bool full = geometry.cta_tiles * plan.split_k > load.cta_tiles * (gpu.sms - 4);
   return 1 + rates.uneven_placement + (plan.split_k > 2 ? rates.uneven_placement_of_clusters : 0) +
          (full && !gemm_shapes[plan.shape].triggers_pdl_early() ? rates.uneven_placement_when_full : 0);

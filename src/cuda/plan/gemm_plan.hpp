@@ -80,6 +80,7 @@ struct GemmPlan {
   int stages = 0;
   int prepare_x = 0;      // 1: an x that cannot be copied is first gathered into scratch
   bool gather_x = false;  // or else in every CTA
+  bool spreads = false;   // one CTA on each SM: see common/spread.cuh
   int shape = 0;          // in gemm_shapes
   int shared_bytes = 0;   // may be more than is used, to hold the number of CTAs on an SM
 };

@@ -75,6 +75,7 @@ class Search {
       const int used_warpgroups = ceil_div(warpgroup_tiles, plan_.n_blocks);
       const bool fits =
           fixed_.warpgroups != 0 ? used_warpgroups <= plan_.warpgroups : used_warpgroups == plan_.warpgroups;
+      plan_.spreads = plan_.ctas_per_sm > 1 && can_spread(plan_.n_blocks * m_blocks, plan_.split_k, problem_, gpu_);
       if (std::exchange(previous, plan_.n_blocks) != plan_.n_blocks && fits) try_stages();
     }
   }

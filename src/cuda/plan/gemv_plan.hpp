@@ -20,6 +20,9 @@ namespace nybble::impl::cuda {
 inline constexpr int max_consumer_warps = 8;
 inline constexpr int max_cta_warps = 10;  // which leaves two CTAs 96 registers a thread
 
+// In a CTA that spreads, the warps that stay to the end must lie evenly on the SM's four schedulers.
+inline constexpr int spread_x_warps = 3;
+
 // The steps after which the kernel scales its sums.
 constexpr int sum_steps(const Layout& layout) {
   const int steps = layout.groups.steps;
@@ -45,6 +48,7 @@ struct GemvPlan {
   int prepare_x = 0;                // 1: an x that cannot be copied is first gathered into scratch
   bool gather_x = false;            // or else in every CTA
   bool tma_x = false;               // a stage's x is one TMA copy
+  bool spreads = false;             // one CTA on each SM: see common/spread.cuh
   bool triggers_pdl_early = false;  // at its own start, and not near its end
   int shared_bytes = 0;             // may be more than is used, to hold the number of CTAs on an SM
 };
@@ -64,7 +68,7 @@ struct GemvGeometry {
         split_k_bits(std::countr_zero(static_cast<unsigned>(plan.split_k))),
         k_warp_bits(std::countr_zero(static_cast<unsigned>(plan.k_warps))),
         consumer_warps(plan.cta_strips * plan.k_warps),
-        warps(1 + plan.x_warps + consumer_warps),
+        warps(1 + plan.x_warps + (plan.spreads ? max_consumer_warps : consumer_warps)),
         x_rows(plan.tokens * x_rows_per_token(x_type)),
         pair_bits(static_cast<int>(std::bit_width(static_cast<unsigned>(x_rows - 1) / 2))),
         tile_sums_bytes(ceil_div(x_rows, 2) * pair_sums_bytes),

@@ -26,6 +26,7 @@ int pass_tokens(const Problem& problem) {
 void choose_x_copies(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
   plan.tma_x = !plan.gather_x && has_tma(gpu.arch) &&
                GemvGeometry(problem.layout, problem.x_type, plan).x_pitch <= max_box_bytes;
+  if (plan.spreads) plan.x_warps = spread_x_warps;
   // A TMA copy takes only one x warp, but the others help to write y, and shift the consumers of a second CTA to
   // other schedulers.
   const int spare_warps = max_cta_warps - 1 - plan.cta_strips * plan.k_warps;
@@ -80,6 +81,9 @@ void choose_pacing(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
 GemvPlan complete(GemvPlan plan, const Problem& problem, const Gpu& gpu) {
   plan.tokens = pass_tokens(problem);
   plan.gather_x = problem.x_access != XAccess::copied && plan.prepare_x == 0;
+  const int64_t clusters = problem.passes(plan.tokens) * ceil_div(problem.layout.strips, plan.cta_strips);
+  plan.spreads = can_spread(clusters, plan.split_k, problem, gpu) && !plan.gather_x &&
+                 or_else(plan.x_warps, spread_x_warps) == spread_x_warps;
   choose_stages(plan, problem, gpu);
   choose_x_copies(plan, problem, gpu);
   choose_pacing(plan, problem, gpu);
@@ -88,7 +92,7 @@ GemvPlan complete(GemvPlan plan, const Problem& problem, const Gpu& gpu) {
 
 bool can_run(const GemvPlan& plan, const Gpu& gpu) {
   return plan.shared_bytes + reserved_shared_bytes <= gpu.shared_bytes && plan.window <= plan.stages &&
-         1 + plan.x_warps + plan.cta_strips * plan.k_warps <= max_cta_warps;
+         (plan.spreads || 1 + plan.x_warps + plan.cta_strips * plan.k_warps <= max_cta_warps);
 }
 
 using Choice = Fastest<GemvPlan>;
