@@ -26,7 +26,8 @@ Layout layout_of(const ForcedPlan& facts, int64_t n, int64_t k) {
   Format format{n, k, fact("group_size"), count_groups(k, fact("group_size")), static_cast<DType>(fact("scale_type"))};
   format.has_zeros = fact("zeros") != 0;
   format.family = fact("table") != 0 ? Family::table : fact("offsets") != 0 ? Family::offset : Family::zero_point;
-  if (fact("float8") != 0) format.family = Family::float8;
+  if (fact("float4") != 0) format.table = e2m1_table;
+  if (fact("float8") != 0) format.family = Family::floats;
   format.code_bits = fact("bits");
   format.subscale = static_cast<Subscale>(fact("subscale_type"));
   format.scale_span = fact("scale_span") > 0 ? fact("scale_span") : format.groups;
@@ -55,7 +56,8 @@ void Timings::add(const std::string& line, const Gpu& own, const ForcedPlan& for
   require(forced.arch >= own.arch && forced.arch != Arch::fallback && gpu.value_or(as_forced) == as_forced,
           "it is from another GPU or kernel");
   gpu = as_forced;
-  const Problem problem{layout_of(format, n, k), m, DType::bf16, XAccess::copied, false, 0};
+  Problem problem{layout_of(format, n, k), m, DType::bf16, XAccess::copied, false, 0};
+  problem.holds_slices = !has_clusters(forced.arch);
   if (cells.empty() || cells.back().problem != problem) cells.push_back({problem, {}});
   cells.back().timings.push_back({make_plan(problem, as_forced, forced), own.clocks(1000 * microseconds)});
 }

@@ -53,18 +53,19 @@ inline Verdict judge(std::span<const Cell> cells, const Gpu& gpu, const Rates& r
 }
 
 // A planner must rank the plans of one problem, so an error that they all share counts little, and so does that of a
-// plan which is far from the best.
+// plan which is far from the best. A timing is the difference of two layers', so a short one is mostly noise.
 inline double ranking_loss(std::span<const Cell> cells, const Gpu& gpu, const Rates& rates) {
   constexpr double shared_error_weight = 0.1;
+  const float rest_of_layer = gpu.clocks(4000);
   double loss = 0;
   for (const Cell& cell : cells) {
-    const float best = cell.best_clocks();
+    const float best = cell.best_clocks() + rest_of_layer;
     double weights = 0;
     double errors = 0;
     double squares = 0;
     for (const auto& [plan, clocks] : cell.timings) {
-      const double weight = std::pow(best / clocks, 4);
-      const double error = std::log(estimate(plan, cell, gpu, rates) / clocks);
+      const double weight = std::pow(best / (clocks + rest_of_layer), 8);
+      const double error = std::log((estimate(plan, cell, gpu, rates) + rest_of_layer) / (clocks + rest_of_layer));
       weights += weight;
       errors += weight * error;
       squares += weight * error * error;
@@ -77,7 +78,7 @@ inline double ranking_loss(std::span<const Cell> cells, const Gpu& gpu, const Ra
 // Greedy coordinate descent: each move multiplies the one rate that gains most. Leaving the start has a price, so a
 // rate that the timings say little about stays.
 inline Rates fit_rates(std::span<const Cell> cells, const Gpu& gpu, Rates start) {
-  constexpr double price_of_moving = 2e-5;
+  constexpr double price_of_moving = 1e-5;
   constexpr int moves_per_step = 40;
   const auto cost = [&](Rates rates) {
     double distance = 0;

@@ -28,7 +28,7 @@ using harness::Shape;
 using Shapes = std::array<Shape, 4>;
 
 // Rising, so that the heat of large batches does not slow the small ones.
-constexpr std::array<int64_t, 12> batches{1, 8, 16, 17, 32, 48, 64, 96, 128, 192, 256, 512};
+constexpr std::array<int64_t, 12> batches{1, 8, 16, 17, 32, 40, 72, 100, 150, 200, 300, 512};
 
 std::set<Shapes> layers_of(std::string_view only) {
   std::set<Shapes> layers;
@@ -49,8 +49,8 @@ std::vector<std::string> candidates(const std::string& kernel, int64_t n, int64_
         plans.push_back(fmt::format("{} split_k={} cta_strips={} k_warps={}", kernel, split_k, cta_strips, k_warps));
       }
     }
-    for (const int block_m : {16, 32, 64, 128, 192, 256}) {
-      if (m <= 16 || block_m >= 2 * m || block_m * 16 <= m) continue;
+    for (int block_m = 16; block_m <= 256 && m > 16; block_m += 16) {
+      if (block_m >= std::min(2 * m, m + 64) || block_m < std::min<int64_t>(m / 4, 96)) continue;
       for (const auto& [warp_tiles, warpgroups] : {std::pair{1, 1}, {1, 2}, {1, 3}, {1, 4}, {2, 1}, {2, 2}}) {
         const int64_t ctas = (n / (int64_t{64} * warp_tiles * warpgroups) + 1) * ((m - 1) / block_m + 1) * split_k;
         for (int ctas_per_sm = 1; ctas_per_sm <= 3; ++ctas_per_sm) {
@@ -71,6 +71,7 @@ class Product {
       : w_(w),
         stream_(timer.stream()),
         rotation_(w, w.blob().bytes, timer, extent),
+        scratch_(w.device(), scratch_bytes(w, batches.back())),
         x_(w.device(), harness::gaussian(DType::bf16, batches.back(), w.k(), 2)),
         y_(w.device(), DType::bf16, batches.back(), w.n()) {}
 
@@ -80,18 +81,21 @@ class Product {
   // In full; empty if it cannot run.
   std::string complete(const std::string& plan, int64_t m) const {
     try {
-      return unstable::plan(rows_of(x_, m), unstable::force(w_, plan), rows_of(y_, m));
+      return unstable::plan(rows_of(x_, m), unstable::force(w_, plan), rows_of(y_, m), options());
     } catch (const Error&) {
       return "";
     }
   }
 
   void start(const std::string& plan, int64_t m) {
-    matmul(rows_of(x_, m), unstable::force(rotation_.next(), plan), rows_of(y_, m),
-           {.stream = stream_, .blob_unchanged = true});
+    matmul(rows_of(x_, m), unstable::force(rotation_.next(), plan), rows_of(y_, m), options());
   }
 
  private:
+  MatmulOptions options() const {
+    return {.stream = stream_, .scratch = {scratch_.data(), scratch_.bytes()}, .blob_unchanged = true};
+  }
+
   static View rows_of(const harness::DeviceArray& array, int64_t m) {
     View view = array.view();
     view.rows = m;
@@ -101,6 +105,7 @@ class Product {
   PackedMatrix w_;
   void* stream_;
   harness::Rotation rotation_;
+  Buffer scratch_;
   harness::DeviceArray x_;
   harness::DeviceArray y_;
 };
@@ -113,7 +118,8 @@ struct Verdict {
 
 class LayerSweep {
  public:
-  LayerSweep(const Shapes& shapes, const harness::NamedFormat& format, const Device& device, harness::Timer& timer)
+  LayerSweep(const Shapes& shapes, const harness::NamedFormat& format, const Device& device, const std::string& kernel,
+             harness::Timer& timer)
       : timer_(timer) {
     constexpr harness::Rotation::Extent past_l2{.bytes = 300'000'000, .max_copies = 12};
     constexpr int64_t block_rows = 256;
@@ -122,7 +128,7 @@ class LayerSweep {
     for (const auto [n, k] : shapes) {
       const QuantizedMatrix block = harness::random_matrix(format.of_shape(block_rows, k), 1);
       const QuantizedMatrix whole = join(std::vector(n / block_rows + 1, block)).slice_n(0, n);
-      bytes += matrices.emplace_back(pack(whole, device)).blob().bytes;
+      bytes += matrices.emplace_back(unstable::force(pack(whole, device), kernel)).blob().bytes;
     }
     for (const PackedMatrix& w : matrices) products_.emplace_back(w, timer, past_l2.share(w.blob().bytes, bytes));
   }
@@ -189,10 +195,10 @@ std::string facts_of(const harness::NamedFormat& named) {
   const Arrays a = matrix.wide_arrays();
   return fmt::format(
       "format group_size={} scale_type={} zeros={:d} offsets={:d} table={:d} subscale_type={} scale_span={} bits={} "
-      "float8={:d}",
+      "float4={:d} float8={:d}",
       a.group_size, static_cast<int>(a.scale_type), a.zeros != nullptr,
       a.offsets != nullptr || a.float_zeros != nullptr, a.table != nullptr, static_cast<int>(a.subscale_type),
-      named.format.scale_span, a.code_bits, a.float_codes);
+      named.format.scale_span, a.code_bits, named.format.levels == harness::Levels::float4, a.float_codes);
 }
 
 void sweep(const std::string& wanted_kernel, std::string_view model, std::string_view format) {
@@ -208,7 +214,7 @@ void sweep(const std::string& wanted_kernel, std::string_view model, std::string
   fmt::print("# {}\n# {}\n", facts, facts_of(named));
   fmt::print("n,k,m,microseconds,chosen,plan\n");
   for (const Shapes& shapes : layers) {
-    LayerSweep layer(shapes, named, device, *timer);
+    LayerSweep layer(shapes, named, device, kernel, *timer);
     double slowest = 0;
     for (const int64_t m : batches) {
       const Verdict verdict = layer.sweep(kernel, m, sms);

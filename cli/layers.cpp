@@ -37,7 +37,8 @@ std::vector<DistinctLayer> distinct_layers(const Checkpoint& checkpoint) {
                               format_count(unsupported.size(), "unsupported tensor"), unsupported[0].name,
                               unsupported[0].problem));
   }
-  if (layers.empty()) fail("the checkpoint has no quantized layer that nybble reads; `nybble inspect` shows what it holds");
+  if (layers.empty())
+    fail("the checkpoint has no quantized layer that nybble reads; `nybble inspect` shows what it holds");
   return layers;
 }
 

@@ -25,13 +25,13 @@ inline constexpr NamedFormat q4_k{
 inline constexpr NamedFormat mxfp4{"mxfp4",
                                    {.group_size = 32,
                                     .scale_type = DType::f32,
-                                    .levels = Levels::table,
+                                    .levels = Levels::float4,
                                     .subscale_type = SubscaleType::e8m0,
                                     .scale_span = whole_row}};
 inline constexpr NamedFormat nvfp4{"nvfp4",
                                    {.group_size = 16,
                                     .scale_type = DType::f32,
-                                    .levels = Levels::table,
+                                    .levels = Levels::float4,
                                     .subscale_type = SubscaleType::e4m3,
                                     .scale_span = whole_row}};
 

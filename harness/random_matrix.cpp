@@ -48,6 +48,7 @@ HostArray random_offsets(const MatrixFormat& format, const HostArray& scales, Ra
 
 // Uneven steps that are the same for every seed. Only an f32 table has any that 16 bits cannot hold.
 std::vector<float> make_table(const MatrixFormat& format) {
+  if (format.levels == Levels::float4) return {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
   if (format.levels != Levels::table && format.levels != Levels::f32_table) return {};
   std::vector<float> table{0.5, -7, 3, 0, 9, -1.25, 6, -4, 1.75, -9.5, 2, -0.25, 4.5, -2.5, -5, 7.5};
   if (format.levels == Levels::f32_table) {
@@ -90,7 +91,8 @@ std::vector<int32_t> shuffled_groups(int64_t k, int64_t width, Random& random) {
 }  // namespace
 
 std::string describe(const MatrixFormat& format) {
-  constexpr std::array levels{"", ", float zeros", ", offsets", ", a table", ", an f32 table", ", float codes"};
+  constexpr std::array levels{"",       ", float zeros", ", offsets", ", a table", ", an f32 table",
+                              ", E2M1", ", float codes"};
   constexpr std::array subscale_types{"", "int8", "e4m3", "e8m0"};
   const std::string subscales =
       format.subscale_type == SubscaleType::none

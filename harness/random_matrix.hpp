@@ -9,7 +9,7 @@
 
 namespace nybble::harness {
 
-enum class Levels { integers, float_zeros, offsets, table, f32_table, float8 };
+enum class Levels { integers, float_zeros, offsets, table, f32_table, float4, float8 };
 
 struct MatrixFormat {
   int64_t n = 0;

@@ -59,7 +59,9 @@ class Checkpoint:
             if (group_index := self._input(name, _GROUP_INDEX)) is not None:
                 points["group_index"] = group_index[:k]
             codes, scales = codes.reshape(n, -1)[:, : (k * bits + 7) // 8], _bits_if_bfloat16(scales).reshape(n, -1)
-            return QuantizedMatrix(Arrays(k, codes, scales, group_size=settings["block_size"], code_bits=bits, **points))
+            return QuantizedMatrix(
+                Arrays(k, codes, scales, group_size=settings["block_size"], code_bits=bits, **points)
+            )
         except ValueError as error:
             raise ValueError(f"layer {name!r}: {error}") from None
 

@@ -12,7 +12,7 @@ Family family_of(const nybble_arrays& arrays) {
   const int kinds = offsets + (arrays.zeros != nullptr) + (arrays.table != nullptr);
   require(kinds <= 1, "{} of zeros, float_zeros, offsets and table are given; a matrix has at most one", kinds);
   require(kinds == 0 || !arrays.float_codes, "float codes have no zeros, float_zeros, offsets or table");
-  if (arrays.float_codes) return Family::float8;
+  if (arrays.float_codes) return Family::floats;
   return offsets != 0 ? Family::offset : arrays.table != nullptr ? Family::table : Family::zero_point;
 }
 
@@ -101,7 +101,7 @@ nybble_arrays arrays_of(const QuantizedMatrix& matrix) {
           .scales_divide = format.scales_divide,
           .unused = {},
           .code_bits = format.code_bits,
-          .float_codes = format.family == Family::float8};
+          .float_codes = format.family == Family::floats};
 }
 
 }  // namespace nybble::impl

@@ -36,7 +36,7 @@ void validate(const Format& format) {
   require(bits == 4 || bits == 5 || bits == 6 || bits == 8, "the codes have {} bits; they must have 4, 5, 6 or 8",
           bits);
   require(format.family != Family::table || bits == 4, "the codes have {} bits; with a table they must have 4", bits);
-  require(format.family != Family::float8 || bits == 8, "the codes have {} bits; float codes must have 8", bits);
+  require(format.family != Family::floats || bits == 8, "the codes have {} bits; float codes must have 8", bits);
   for (const float level : format.table) require(std::isfinite(level), "the table holds {}; it must be finite", level);
 }
 

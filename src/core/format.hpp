@@ -22,7 +22,7 @@ enum class Family {
   zero_point,  // scale * (code - zero)
   offset,      // scale * code + offset
   table,       // scale * table[code]
-  float8       // scale * code, where a code is an E4M3 number
+  floats       // scale * code, where a code is an E4M3 number
 };
 
 constexpr const char* name_of(Family family) {
@@ -30,6 +30,9 @@ constexpr const char* name_of(Family family) {
 }
 
 using Table = std::array<float, 16>;
+
+// The four-bit floats of MXFP4 and NVFP4.
+inline constexpr Table e2m1_table{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
 
 // The arrays that hold whole bytes for groups. Slicing and packing move them all alike.
 enum Plane { scale_plane, offset_plane, subscale_plane, suboffset_plane };
@@ -110,7 +113,7 @@ struct Format {
   }
 
   float level(int code, int zero) const {
-    if (family == Family::float8) return e4m3_to_float(static_cast<uint8_t>(code));
+    if (family == Family::floats) return e4m3_to_float(static_cast<uint8_t>(code));
     return family == Family::table ? table[code] : static_cast<float>(family == Family::offset ? code : code - zero);
   }
 

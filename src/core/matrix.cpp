@@ -90,7 +90,7 @@ void QuantizedMatrix::normalize() {
           format.code_bits, format.granule());
   clear_spare_bits(codes, format.k, format.code_bits);
   clear_spare_bits(zeros, format.groups, format.code_bits);
-  if (format.family == Family::float8) require_no_nan(codes);
+  if (format.family == Family::floats) require_no_nan(codes);
 }
 
 void QuantizedMatrix::read_codes(int64_t row, int64_t first, std::span<uint8_t> bytes) const {

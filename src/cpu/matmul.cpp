@@ -16,7 +16,7 @@ constexpr int64_t min_extra_task_products = 1 << 19;
 constexpr int64_t tasks_per_worker = 8;
 
 Levels levels_of(const Format& format) {
-  if (format.family == Family::float8) return {.codes = Codes::float8, .unit = e4m3_per_f16, .fit_bytes = false};
+  if (format.family == Family::floats) return {.codes = Codes::float8, .unit = e4m3_per_f16, .fit_bytes = false};
   if (format.is_wide())
     return {.codes = Codes::bytes, .unit = static_cast<float>(format.middle()) / 8, .step = 0x1p-4F};
   Levels levels;

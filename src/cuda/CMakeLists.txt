@@ -23,6 +23,7 @@ target_sources(nybble_internal PRIVATE
   driver/launch.cpp
   driver/tensor_map.cpp
   fallback/kernel.cu
+  gemm/add_slices.cu
   gemm/launch.cpp
   gemv/kernel.cu
   moe/routing.cu
@@ -31,9 +32,9 @@ target_sources(nybble_internal PRIVATE
 target_link_libraries(nybble_internal PRIVATE CUDA::cudart_static)
 
 # A file for each entry of gemm_shapes, so that they compile side by side; or two files, which read the headers less.
-set(parts 0 1 2 3 4 5 6 7 8 9 10)
+set(parts 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18)
 if(CMAKE_UNITY_BUILD)
-  set(parts 0_1_2_3_4_5_10 6_7_8_9)
+  set(parts 0_1_2_3_4_5_6_7_8_9_10_11_12_13 14_15_16_17_18)
 endif()
 foreach(part IN LISTS parts)
   string(REGEX REPLACE "([0-9]+)_?" "template std::vector<GemmKernel> instantiate_gemm<\\1>();\n" instances ${part})

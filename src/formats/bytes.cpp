@@ -73,7 +73,7 @@ bool recognize_bytes(const Module& module, const Writer& writer, Layer& layer) {
 
   Format kind = has_exponents ? mxfp8 : Format{.scale_type = scales->float_type().value(), .code_bits = 8};
   kind.group_size = group_size_of(layer.k(), groups, false, writer);
-  kind.family = is_float ? Family::float8 : Family::zero_point;
+  kind.family = is_float ? Family::floats : Family::zero_point;
   kind.signed_codes = is_integer;
   kind.has_zeros = has_zeros;
   if (has_exponents && kind.group_size == mxfp8.group_size) layer.format = "MXFP8";

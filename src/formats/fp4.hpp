@@ -6,8 +6,6 @@
 
 namespace nybble::impl::formats {
 
-inline constexpr Table e2m1_table{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
-
 constexpr Format fp4_format(int64_t group_size, Subscale subscale) {
   return {.group_size = group_size,
           .scale_type = DType::f32,
@@ -21,7 +19,7 @@ inline constexpr Format mxfp4 = fp4_format(32, Subscale::e8m0);
 inline constexpr Format nvfp4 = fp4_format(16, Subscale::e4m3);
 inline constexpr Format mxfp8{.group_size = 32,
                               .scale_type = DType::f32,
-                              .family = Family::float8,
+                              .family = Family::floats,
                               .subscale = Subscale::e8m0,
                               .scale_span = whole_row,
                               .code_bits = 8};

@@ -13,7 +13,7 @@ constexpr const char* probe_cl = "WORK_GROUP kernel void probe(global uint* size
 
 const char* dequantizer_of(const Format& format) {
   if (format.family == Family::table) return "TABLE_DEQUANTIZER";
-  if (format.family == Family::float8) return "FLOAT8_DEQUANTIZER";
+  if (format.family == Family::floats) return "FLOAT8_DEQUANTIZER";
   if (format.is_wide()) return "AFFINE_DEQUANTIZER";
   const bool short_scales = format.scale_type != DType::f32 && !format.has_subscales();
   return format.family == Family::zero_point && short_scales ? "FUSED_DEQUANTIZER" : "AFFINE_DEQUANTIZER";

@@ -19,22 +19,23 @@ std::vector<Target> tensor_core_kernels() {
 CONFORMANCE_SUITE(CudaPlans, tensor_core_kernels());
 CONFORMANCE_SUITE(CudaLargePlans, tensor_core_kernels());
 
-int most_split_k(const Target& target) { return target.kernel == "ampere" ? 1 : 8; }
+int most_gemv_split_k(const Target& target) { return target.kernel == "ampere" ? 1 : 8; }
 
 // A short pipeline, so that it goes round many times, and small enough for any GPU.
 std::string draw_gemv_plan(Random& random, const std::string& kernel, int split_k, int k_warps) {
   const int64_t cta_strips = random.between(1, 8 / k_warps);
   const int64_t stages = k_warps == 8 ? 1 : random.between(1, cta_strips > 4 ? 2 : 3);
   const int64_t depth = cta_strips * k_warps <= 2 ? random.between(1, 2) : 1;
-  return fmt::format("{} split_k={} k_warps={} cta_strips={} stage_chunks={} stages={} window={} x_warps={}", kernel,
-                     split_k, k_warps, cta_strips, k_warps * depth, stages, random.between(1, stages),
-                     random.between(1, 9 - cta_strips * k_warps));
+  return fmt::format(
+      "{} split_k={} k_warps={} cta_strips={} stage_chunks={} stages={} window={} weight_warps={} x_warps={}", kernel,
+      split_k, k_warps, cta_strips, k_warps * depth, stages, random.between(1, stages),
+      kernel == "ampere" ? random.between(1, 4) : 1, random.between(1, 9 - cta_strips * k_warps));
 }
 
 // The order of sums is `split_k` and `k_warps`: every other setting must leave the bits alone.
 TEST_P(CudaPlans, OfTheGemvAreAllRightAndAgreeWhereTheyAddAlike) {
   Random random(5);
-  for (int split_k = 1; split_k <= most_split_k(target()); split_k *= 2) {
+  for (int split_k = 1; split_k <= most_gemv_split_k(target()); split_k *= 2) {
     for (int k_warps = 1; k_warps <= 8; k_warps *= 2) {
       for (int i = 0; i < 4; ++i) {
         // With nine chunks, a large cluster has warps with none.
@@ -70,8 +71,10 @@ struct GemmShape {
 std::vector<GemmShape> gemm_shapes(const Target& target, DType x_type) {
   const bool wgmma = target.kernel == "hopper";
   if (x_type == DType::f32) return {{wgmma ? 64 : 32, 1, wgmma ? 3 : 2}};
-  if (wgmma) return {{32, 1, 4}, {64, 1, 4}, {128, 1, 4}, {192, 1, 3, false}, {256, 1, 2}};
-  return {{16, 1, 4, false}, {32, 1, 4}, {64, 1, 3, false}, {64, 2, 2}};
+  if (!wgmma) return {{16, 1, 4, false}, {32, 1, 4}, {64, 1, 3, false}, {64, 2, 2}};
+  return {{32, 1, 4},         {48, 1, 4, false},  {64, 1, 4},         {80, 1, 4, false},  {96, 1, 4, false},
+          {112, 1, 4, false}, {128, 1, 4},        {144, 1, 3, false}, {160, 1, 3, false}, {192, 1, 3, false},
+          {208, 1, 2, false}, {224, 1, 2, false}, {256, 1, 2}};
 }
 
 // With the shortest pipeline, so that it goes round many times.
@@ -80,11 +83,11 @@ std::string gemm_plan(const Target& target, const GemmShape& shape, int64_t warp
                      shape.warp_tiles, warpgroups, split_k);
 }
 
-// Every instantiation of a shape, half of them in a cluster. Only `split_k` may change a bit, whatever the shape.
+// Every instantiation of a shape, half of them with a split of K. Only `split_k` may change a bit, whatever the shape.
 void expect_gemm_shape_right(const Target& target, DType type, const GemmShape& shape, Random& random) {
   for (const auto& [small_groups, zero_points] :
        {std::pair{false, false}, {false, true}, {true, false}, {true, true}}) {
-    const int64_t split_k = small_groups == zero_points || most_split_k(target) == 1 ? 1 : random.pick({2, 3, 4, 5, 8});
+    const int64_t split_k = small_groups == zero_points ? 1 : random.pick({2, 3, 4, 5, 8});
     const MatrixFormat format{.n = random.between(70, 200) * 2 + (zero_points && small_groups ? 1 : 0),
                               .k = random.between(50, 80) * 8 + (split_k - 1) * 128,
                               .group_size = small_groups ? random.pick<int64_t>({16, 32, 48, 144})
@@ -121,7 +124,7 @@ TEST_P(CudaPlans, AllServeExperts) {
     EXPECT_TRUE(computes_pairs(gaussian(type, tokens, 1096, 9), w, routing, {type})) << plan;
   };
   for (const DType type : kernel_types) {
-    for (int split_k = 1; split_k <= most_split_k(target()); split_k *= 2) {
+    for (int split_k = 1; split_k <= most_gemv_split_k(target()); split_k *= 2) {
       expect_right(draw_gemv_plan(random, target().kernel, split_k, random.pick({1, 2, 4})), type,
                    random.between(1, 30));
     }
@@ -169,12 +172,14 @@ TEST_P(CudaPlans, OfTheGemmAgreeInF16WhateverTheSpreadOfScales) {
   }
 }
 
-// Every instantiation for offsets, for tables and for wide codes.
+// Every instantiation for offsets, for tables, for floats and for wide codes.
 TEST_P(CudaPlans, OfOtherFamiliesAreRight) {
   Random random(7);
   const NamedFormat small_offsets{"", {.group_size = 16, .levels = Levels::offsets}};
   const NamedFormat large_offsets{"", {.group_size = 192, .levels = Levels::float_zeros}};
-  std::vector formats{q4_k, small_offsets, large_offsets, mxfp4, nvfp4};
+  const NamedFormat small_table{"", {.group_size = 16, .levels = Levels::table}};
+  const NamedFormat large_table{"", {.group_size = 32, .levels = Levels::table}};
+  std::vector formats{q4_k, small_offsets, large_offsets, small_table, large_table, mxfp4, nvfp4};
   std::ranges::copy_if(named_formats, std::back_inserter(formats),
                        [](const NamedFormat& one) { return one.format.code_bits > 4; });
   for (const auto& [levels, bits] :
@@ -184,10 +189,11 @@ TEST_P(CudaPlans, OfOtherFamiliesAreRight) {
   for (const NamedFormat& named : formats) {
     const QuantizedMatrix matrix = random_matrix(named.of_shape(random.between(130, 200), 520), random.bits());
     const PackedMatrix packed = pack(matrix, device());
-    const auto split_k = [&] { return random.one_in(2) ? std::min(2, most_split_k(target())) : 1; };
+    const auto split_k = [&] { return random.pick({1, 2}); };
     for (const DType type : kernel_types) {
       for (const int64_t m : {3, 13}) {
-        const std::string plan = draw_gemv_plan(random, target().kernel, split_k(), random.pick({1, 2}));
+        const std::string plan = draw_gemv_plan(random, target().kernel,
+                                                std::min(split_k(), most_gemv_split_k(target())), random.pick({1, 2}));
         ASSERT_TRUE(computes(matrix, unstable::force(packed, plan), {.kind = {m, type, type}}))
             << describe(named.format);
       }
@@ -234,12 +240,39 @@ TEST_P(CudaPlans, AreShownForTheTypeOfY) {
   EXPECT_EQ(plan_for(DType::bf16), "fallback");
 }
 
-TEST_P(CudaPlans, AskForScratchOnlyWhereTheyPrepareX) {
+TEST_P(CudaPlans, AskForScratchOnlyWhereTheyUseIt) {
   for (const bool act_order : {false, true}) {
-    const PackedMatrix w = target().pack(random_matrix({.n = 4096, .k = 1024, .act_order = act_order}, 1));
-    const DeviceArray x(device(), DType::bf16, 100, w.k());
-    const DeviceArray y(device(), DType::bf16, 100, w.n());
-    EXPECT_EQ(call_scratch_bytes(x.view(), w, y.view()), act_order ? scratch_bytes(w, 100) : 0);
+    const PackedMatrix packed = pack(random_matrix({.n = 4096, .k = 1024, .act_order = act_order}, 1), device());
+    const DeviceArray x(device(), DType::bf16, 100, packed.k());
+    const DeviceArray y(device(), DType::bf16, 100, packed.n());
+    for (const int split_k : {1, 2}) {
+      const PackedMatrix w = unstable::force(packed, fmt::format("{} split_k={}", target().kernel, split_k));
+      const bool uses_it = act_order || (split_k > 1 && target().kernel == "ampere");
+      EXPECT_EQ(call_scratch_bytes(x.view(), w, y.view()), uses_it ? scratch_bytes(w, 100) : 0);
+    }
+  }
+}
+
+// A narrow matrix with a long K is one that every planner splits. The second plan makes sure.
+TEST_P(CudaPlans, GiveTheSameBitsWithAndWithoutScratch) {
+  Random random(8);
+  for (const NamedFormat& named : {NamedFormat{}, q4_k, nvfp4, q6_k}) {
+    for (const DType type : kernel_types) {
+      MatrixFormat format = named.of_shape(random.between(100, 300) * 2, random.between(300, 700) * 8);
+      format.act_order = random.one_in(3);
+      const QuantizedMatrix matrix = random_matrix(format, random.bits());
+      const PackedMatrix packed = random.one_in(2) ? pack(matrix, device()) : pack(matrix, device(), {.gate = Gate{}});
+      for (const std::string& settings :
+           {std::string(), fmt::format(" warp_tiles=1 split_k={}", random.between(2, 8))}) {
+        const PackedMatrix w = unstable::force(packed, target().kernel + settings);
+        const HostArray x = gaussian(type, random.between(9, 150), format.k, random.bits());
+        const DeviceArray device_x(device(), x);
+        const DeviceArray y(device(), type, x.rows(), w.outputs());
+        const MatmulOptions options{.alpha = 0.3F};
+        matmul(device_x.view(), w, y.view(), options);
+        ASSERT_TRUE(same_bits(y.read(), multiply(x, w, type, options))) << describe(format) << settings;
+      }
+    }
   }
 }
 

@@ -28,6 +28,14 @@ std::vector<MatrixFormat> each_family(int64_t n, int64_t k) {
        .subscale_type = SubscaleType::e4m3,
        .scale_span = whole_row,
        .scales_divide = true},
+      {.group_size = 48,
+       .scale_type = DType::bf16,
+       .levels = Levels::float4,
+       .subscale_type = SubscaleType::e4m3,
+       .scale_span = whole_row,
+       .scales_divide = true},
+      {.group_size = 96, .levels = Levels::float4, .subscale_type = SubscaleType::int8, .scale_span = whole_row},
+      {.group_size = 16, .levels = Levels::float4, .subscale_type = SubscaleType::e8m0, .scale_span = whole_row},
       {.group_size = 48, .levels = Levels::table, .subscale_type = SubscaleType::e8m0, .scale_span = 3},
       {.group_size = whole_row, .levels = Levels::offsets},
       {.group_size = 96, .zero_points = true, .signed_codes = true, .code_bits = 5},
@@ -49,7 +57,6 @@ QuantizedMatrix constant_fp4(MatrixFormat format, double scale, uint8_t subscale
   format.n = 24;
   format.k = 4096;
   MatrixData data = random_matrix_data(format, 0);
-  data.table[7] = 6;
   std::ranges::fill(data.codes, 0x77);
   std::ranges::fill(data.subscales, subscale);
   data.scales.fill(scale);
@@ -117,6 +124,30 @@ TEST_P(Families, NeitherOverflowNorVanishOnTheWay) {
   constexpr uint8_t e4m3_448 = 0x7e;
   expect(constant_fp4(nvfp4.format, 1e-4, e4m3_448), 1, 1101);
   expect(constant_fp4(mxfp4.format, 1, 127 - 20), 1000, 23.4375);
+}
+
+// Each row has one subscale, and x picks out one code at a time.
+TEST_P(Families, GiveEveryWeightOfNvfp4Exactly) {
+  constexpr int codes = 16;
+  MatrixData data = random_matrix_data(nvfp4.of_shape(256, codes), 0);
+  data.scales.fill(1);
+  for (size_t i = 0; i < data.codes.size(); ++i) data.codes[i] = 0x10 + 0x22 * (i % 8);
+  for (int row = 0; row < 256; ++row) data.subscales[row] = row % 128 == 127 ? 0 : row;  // all but NaN
+  const QuantizedMatrix matrix = data.matrix();
+  for (const DType type : {DType::f16, DType::bf16}) {
+    for (const int64_t m : {codes, 3 * codes}) {
+      HostArray x(type, m, codes);
+      x.fill(0);
+      for (int64_t token = 0; token < m; ++token) x.set(token, token % codes, 1);
+      const HostArray y = multiply(x, target().pack(matrix), type);
+      for (int64_t i = 0; i < m * matrix.n(); ++i) {
+        const int byte = data.subscales[i / m];
+        const int exponent = byte % 128 / 8;
+        const double subscale = std::ldexp(byte % 8 + (exponent > 0 ? 8 : 0), std::max(exponent, 1) - 10);
+        ASSERT_EQ(y.get(i % m, i / m), (byte < 128 ? subscale : -subscale) * data.table[i % m % codes]) << i / m;
+      }
+    }
+  }
 }
 
 TEST_P(Families, AreAccurate) {

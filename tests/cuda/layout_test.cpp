@@ -7,6 +7,7 @@
 #include <cstring>
 #include <random>
 
+#include "cuda/layout/float4_words.hpp"
 #include "cuda/layout/tail.hpp"
 
 namespace nybble::impl::cuda {
@@ -88,6 +89,15 @@ TEST(CudaLayout, GivesTheArraysBack) {
   for (const Family family : {Family::zero_point, Family::offset, Family::table}) {
     for (const int64_t span : {0, 3, 8, 1000}) expect_arrays_back(family, span);
   }
+}
+
+TEST(CudaLayout, MovesEveryBitOfFloat4CodesToAPlaceOfItsOwn) {
+  uint32_t places = 0;
+  for (int bit = 0; bit < 32; ++bit) {
+    places |= to_float4_word(1U << bit);
+    EXPECT_EQ(from_float4_word(to_float4_word(1U << bit)), 1U << bit);
+  }
+  EXPECT_EQ(places, ~0U);
 }
 
 TEST(CudaLayout, FindsTheRunOfEveryStep) {

@@ -56,7 +56,7 @@ void expect_fits(const GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
   const GemvGeometry geometry(problem.layout, problem.x_type, plan);
   EXPECT_LE(geometry.used_bytes, plan.shared_bytes);
   EXPECT_LE(plan.shared_bytes, gpu.shared_bytes - 1024);
-  EXPECT_LE(geometry.warps, max_cta_warps);
+  EXPECT_LE(geometry.warps, max_lone_cta_warps);
   EXPECT_LE(geometry.x_rows, max_x_rows);
   EXPECT_GE(plan.x_warps, 1);
   EXPECT_EQ(plan.stage_chunks % plan.k_warps, 0);
@@ -87,7 +87,7 @@ TEST(CudaPlan, FitsEveryGpu) {
       const Plan plan = make_plan(problem, gpu);
       SCOPED_TRACE(describe(plan));
       EXPECT_EQ(plan.arch, gpu.arch);
-      EXPECT_TRUE(gpu.can_split(split_k_of(plan)));
+      EXPECT_TRUE(gpu.can_split(plan.method == Method::gemm ? plan.gemm.ranks() : plan.gemv.split_k));
       EXPECT_LE(split_k_of(plan), problem.layout.chunks);
       EXPECT_TRUE(plan.launch_tokens > 0 && (!plan.prepares_x() || plan.launch_tokens <= problem.scratch_tokens));
       if (plan.method == Method::gemm) {
@@ -132,6 +132,43 @@ TEST(CudaPlan, KeepsTheOrderOfSumsWhereBitsArePromised) {
   }
 }
 
+TEST(CudaPlan, KeepsTheOrderOfSumsWithoutScratch) {
+  std::mt19937_64 random(3);
+  for (int i = 0; i < 200; ++i) {
+    Problem bare = random_problem(random);
+    bare.m = static_cast<int64_t>(1 + random() % 300);
+    bare.scratch_tokens = 0;
+    for (const Gpu& gpu : tensor_core_gpus) {
+      Problem full = bare;
+      full.scratch_tokens = static_cast<int>(bare.m);
+      full.holds_slices = !has_clusters(gpu.arch);
+      const Plan with = make_plan(full, gpu);
+      const Plan without = make_plan(bare, gpu);
+      ASSERT_FALSE(without.uses_scratch());
+      ASSERT_EQ(std::tuple(with.method, split_k_of(with), with.gemv.k_warps),
+                std::tuple(without.method, split_k_of(without), without.gemv.k_warps));
+    }
+  }
+}
+
+// RTX 3060, 3090, 4090 and 5090 have 100 kB an SM, and from 28 to 170 of them.
+TEST(CudaPlan, FillsDesktopGpusWithTheLayersOfAModel) {
+  for (const Gpu& gpu : {rtx_3060, rtx_3090, rtx_4090, rtx_5090}) {
+    for (const auto& [n, k] : {std::pair{6144, 4096}, {4096, 4096}, {28672, 4096}, {4096, 14336}, {1024, 14336}}) {
+      for (const int64_t m : {32, 50, 64, 128}) {
+        Problem problem = problem_of(n, k, m);
+        problem.holds_slices = !has_clusters(gpu.arch);
+        const Plan plan = make_plan(problem, gpu);
+        const int ctas = plan.method == Method::gemm
+                             ? GemmGeometry(problem.layout, m, plan.gemm).cta_tiles * plan.gemm.ranks()
+                             : GemvGeometry(problem.layout, problem.x_type, plan.gemv).n_blocks * plan.gemv.split_k *
+                                   static_cast<int>(problem.passes(plan.gemv.tokens));
+        EXPECT_GE(ctas, gpu.sms / 2) << n << " x " << k << ", M = " << m << ": " << describe(plan);
+      }
+    }
+  }
+}
+
 TEST(CudaPlan, RoundsWeightsOnlyWhereThatIsAllowed) {
   for (const Gpu& gpu : tensor_core_gpus) {
     Problem problem = problem_of(28672, 4096, 16);
@@ -148,7 +185,8 @@ TEST(CudaPlan, ExpectsNoBatchToBeMuchSlowerThanALargerOne) {
     for (const auto& [n, k] : {std::pair{768, 4096}, {4096, 4096}, {2880, 4096}, {28672, 4096}, {3584, 18944}}) {
       float least_of_larger = HUGE_VALF;
       for (int64_t m = 3000; m > 16; m = m * 15 / 16) {
-        const Problem problem = problem_of(n, k, m);
+        Problem problem = problem_of(n, k, m);
+        problem.holds_slices = !has_clusters(gpu.arch);
         const Plan plan = make_plan(problem, gpu);
         const float clocks = plan.method == Method::gemm ? estimate_clocks(plan.gemm, problem, gpu, rates_of(gpu.arch))
                                                          : estimate_clocks(plan.gemv, problem, gpu, rates_of(gpu.arch));
@@ -253,12 +291,14 @@ TEST(CudaPlan, RefusesSettingsThatCannotRun) {
   for (const auto& [text, reason] : {std::pair{"hopper lanes=2", "unknown setting 'lanes'"},
                                      {"hopper split_k=3", "contradict"},
                                      {"hopper block_m=128 k_warps=2", "other method"},
-                                     {"hopper block_m=48", "contradict"},
+                                     {"hopper block_m=40", "contradict"},
                                      {"ampere block_m=256", "contradict"},
                                      {"hopper block_m=256 stages=4", "shared memory"},
                                      {"hopper split_k=16", "from 1 to 8"},
                                      {"hopper stages=0", "from 1 to"},
-                                     {"ampere split_k=2", "cannot split K"},
+                                     {"ampere split_k=2 k_warps=1", "cannot split K"},
+                                     {"ampere split_k=2", "contradict"},
+                                     {"hopper weight_warps=2", "contradict"},
                                      {"fallback split_k=1", "takes none"},
                                      {"hopper k_warps=3", "contradict"},
                                      {"hopper cta_strips=8 k_warps=2", "more warps"},

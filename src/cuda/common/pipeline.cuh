@@ -66,14 +66,15 @@ class Pipeline {
 };
 
 // Starts to copy a multiple of 16 bytes without TMA.
-__device__ inline void copy_by_warp(ptx::SharedAddress to, const std::byte* from, int bytes, int lane) {
-  constexpr int warp_bytes = warp_lanes * copy_bytes;
+__device__ inline void copy_by_threads(ptx::SharedAddress to, const std::byte* from, int bytes, int thread,
+                                       int threads) {
+  const int pitch = threads * copy_bytes;
   constexpr int unroll = 5;  // enough for a chunk with its scales
 #pragma unroll 1
-  for (int at = lane * copy_bytes; at < bytes; at += unroll * warp_bytes) {
+  for (int at = thread * copy_bytes; at < bytes; at += unroll * pitch) {
 #pragma unroll
     for (int i = 0; i < unroll; ++i) {
-      if (at + i * warp_bytes < bytes) ptx::cp_async(to + at + i * warp_bytes, from + at + i * warp_bytes);
+      if (at + i * pitch < bytes) ptx::cp_async(to + at + i * pitch, from + at + i * pitch);
     }
   }
 }
@@ -87,9 +88,10 @@ class Strips {
         count_(count) {}
 
   // Starts to copy the next `bytes` of each into a stage, from `offset` on and `pitch` apart. One thread calls it with
-  // Tma, and a whole warp without.
+  // Tma, and whole warps without.
   template <bool Tma>
-  __device__ void copy_next(int bytes, const Pipeline& pipeline, int offset, int pitch, int lane) {
+  __device__ void copy_next(int bytes, const Pipeline& pipeline, int offset, int pitch, int thread = 0,
+                            int threads = 1) {
     const std::byte* from = from_;
     ptx::SharedAddress to = pipeline.stage() + offset;
     int left = count_;
@@ -99,7 +101,7 @@ class Strips {
       if constexpr (Tma) {
         ptx::tma_load(to, from, bytes, pipeline.weights_full());
       } else {
-        copy_by_warp(to, from, bytes, lane);
+        copy_by_threads(to, from, bytes, thread, threads);
       }
       to += pitch;
       from += strip_bytes_;

@@ -38,10 +38,9 @@ void load_prepare_kernels() {
   keep_shared_memory_large(prepare_kernel<float>);
 }
 
-View launch_prepare(const View& x, const Weights& w, void* scratch, int sms, bool pdl, cudaStream_t stream) {
+View launch_prepare(const View& x, const Weights& w, std::byte* scratch, int sms, bool pdl, cudaStream_t stream) {
   const int64_t columns = prepared_columns(w.layout);
-  const auto first_byte = round_up<uintptr_t>(reinterpret_cast<uintptr_t>(scratch), copy_bytes);
-  const View prepared{reinterpret_cast<std::byte*>(first_byte), x.dtype, x.rows, columns, columns};
+  const View prepared{scratch, x.dtype, x.rows, columns, columns};
 
   const int64_t row_ctas = ceil_div<int64_t>(columns, cta_threads * 4);
   // One wave for a small batch. A large one needs more loads in flight than that has.

@@ -9,6 +9,6 @@ namespace nybble::impl::cuda {
 void load_prepare_kernels();
 
 // Returns x as it will lie in the scratch: padded, in the stored order, and with each f32 row as two bf16 ones.
-View launch_prepare(const View& x, const Weights& w, void* scratch, int sms, bool pdl, cudaStream_t stream);
+View launch_prepare(const View& x, const Weights& w, std::byte* scratch, int sms, bool pdl, cudaStream_t stream);
 
 }  // namespace nybble::impl::cuda

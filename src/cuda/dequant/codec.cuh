@@ -8,7 +8,7 @@
 //
 // Where a kernel gets levels, it scales their sums afterwards. A group is made from the rows' scales and offsets
 // (scales.cuh) and their zero points as they lie. The codecs are in zero_point.cuh, offset.cuh, table.cuh and
-// float8.cuh.
+// floats.cuh.
 #pragma once
 
 #include "cuda/dequant/codes.cuh"

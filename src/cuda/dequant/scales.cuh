@@ -42,11 +42,11 @@ class AffineReader {
   // `row` is the first of them, and may lie past the matrix.
   __device__ AffineReader(const Weights& w, int expert, unsigned row, unsigned lane)
       : layout_(w.layout), lane_(lane), indices_(Layout::group_index(0, row % strip_rows) * 0x01010101) {
-    if constexpr (family == Family::table) {
+    if constexpr (family == Family::table || is_float4) {
 #pragma unroll
       for (int i = 0; i < Rows; ++i) {
-        row_factors_[i] = lookups_of(w).level_unit;
-        if (!layout_.has_row_scales) continue;
+        row_factors_[i] = is_float4 ? level_unit_of(family, bits) : lookups_of(w).level_unit;
+        if (!has_row_scales()) continue;
         const unsigned own_row = min(row + i / 2 * tile_rows + i % 2, layout_.rows - 1U);
         const float scale = load_element(layout_.scale_type, w.blob_of(expert) + layout_.row_scales_offset(), own_row);
         row_factors_[i] *= layout_.scales_divide ? ptx::reciprocal(scale) : scale;
@@ -60,25 +60,29 @@ class AffineReader {
     for (int i = 0; i < 2; ++i) {
       const int step = lane_ % 4 * 2 + i;
       indices_ += layout_.groups.slot(chunk, step) * strip_rows << 8 * i;
-      if constexpr (!is_plain) indices_ += layout_.spans.slot(chunk, step) * strip_rows << 8 * (2 + i);
+      if constexpr (!is_plain && !is_float4) indices_ += layout_.spans.slot(chunk, step) * strip_rows << 8 * (2 + i);
     }
   }
 
   // Among the values of a plane that has one for each group.
   __device__ int group_index(int i) const { return indices_ >> 8 * i & 0xff; }
 
+  // Where a row has one scale: that, and the subscales by themselves.
+  __device__ const auto& row_scales() const { return row_factors_; }
+  __device__ void read_subscales(ptx::SharedAddress chunk, const SharedLookups& lookups, int i,
+                                 float (&values)[Rows]) const {
+    const uint32_t bytes = subscale_bytes(true, chunk, i, 0);
+#pragma unroll
+    for (int row = 0; row < Rows; ++row) values[row] = lookups.subscale(bytes, row);
+  }
+
   // For the first of the lane's steps, or for both. The loads of all come before any arithmetic.
   template <int Steps>
   __device__ void read(ptx::SharedAddress chunk, const SharedLookups& lookups, Affines<Rows> (&affines)[Steps]) const {
     uint32_t subscales[Steps][planes] = {};
-    const bool has_subscales = !is_plain && layout_.has_subscales;
+    const bool has_subscales = is_float4 || (!is_plain && layout_.has_subscales);
     if constexpr (!is_plain) {
-      for_each<Steps>([&](int i, int plane) {
-        const ptx::SharedAddress from =
-            __dp4a(indices_, 1U << 8 * i, chunk + layout_.plane_offsets[subscale_plane + plane]);
-        subscales[i][plane] =
-            Rows == 4 ? ptx::load_word_or(has_subscales, from, 0) : ptx::load_half_word_or(has_subscales, from, 0);
-      });
+      for_each<Steps>([&](int i, int plane) { subscales[i][plane] = subscale_bytes(has_subscales, chunk, i, plane); });
     }
     const auto each_value = [&](const auto& change) {
       for_each<Steps>([&](int i, int plane) {
@@ -87,7 +91,7 @@ class AffineReader {
       });
     };
 
-    if (family == Family::table && layout_.has_row_scales) {
+    if (has_row_scales()) {
       each_value([&](float& value, int, int, int row) { value = row_factors_[row]; });
     } else {
       const bool f32 = layout_.scale_type == DType::f32;
@@ -129,7 +133,16 @@ class AffineReader {
   static constexpr Family family = Codec::family;
   static constexpr int bits = Codec::Codes::bits;
   static constexpr bool is_plain = has_plain_scales<Codec>;
+  static constexpr bool is_float4 = family == Family::floats && bits == 4;
   static constexpr int planes = family == Family::offset ? 2 : 1;
+
+  __device__ bool has_row_scales() const { return is_float4 || (family == Family::table && layout_.has_row_scales); }
+
+  __device__ uint32_t subscale_bytes(bool exist, ptx::SharedAddress chunk, int i, int plane) const {
+    const ptx::SharedAddress from =
+        __dp4a(indices_, 1U << 8 * i, chunk + layout_.plane_offsets[subscale_plane + plane]);
+    return Rows == 4 ? ptx::load_word_or(exist, from, 0) : ptx::load_half_word_or(exist, from, 0);
+  }
 
   __device__ void offsets_of_zeros(ptx::SharedAddress chunk, int i, Affines<Rows>& rows) const {
     constexpr uint32_t middles = 0x01010101U << (bits - 1);

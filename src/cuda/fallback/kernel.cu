@@ -4,7 +4,7 @@
 #include "cuda/common/blob_guard.cuh"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/gather.cuh"
-#include "cuda/dequant/float8.cuh"
+#include "cuda/dequant/floats.cuh"
 #include "cuda/dequant/table.cuh"
 #include "cuda/dequant/zero_point.cuh"
 #include "cuda/fallback/launch.hpp"
@@ -53,8 +53,8 @@ __device__ void for_each_step(const Weights& w, int tile, int chunk, int lane, c
     };
     if (Bits == 4 && layout.family == Family::table) {
       if constexpr (Bits == 4) weigh([&](int i) { return TableCodec<Bits>::level(word, i, lookups_of(w).table); });
-    } else if (Bits == 8 && layout.family == Family::float8) {
-      if constexpr (Bits == 8) weigh([&](int i) { return Float8Codec::level(word, i); });
+    } else if (Bits % 4 == 0 && layout.family == Family::floats) {
+      if constexpr (Bits % 4 == 0) weigh([&](int i) { return FloatCodec<Bits>::level(word, i, lookups_of(w).table); });
     } else {
       weigh([&](int i) { return ZeroPointCodec<Bits>::level(word, i, zeros[i % 2]); });
     }

@@ -28,17 +28,15 @@ class GemmConsumer {
         lookups_(shared + call.geometry.lookups_offset, lane_),
         dequantizers_(make_dequantizers(cta_tile, place, factors, std::make_index_sequence<Form::tiles>())) {}
 
-  // Adds the CTA's K slice to `totals`.
-  __device__ void run(Pipeline& pipeline, Sums& totals) {
+  // Adds the chunks of a K slice to `totals`.
+  __device__ void run(int first, int end, Pipeline& pipeline, Sums& totals) {
     Sums group_sums = {};
-    const int chunks = chunks_of_cta(call_);
-    __builtin_assume(chunks > 0);  // a path around the loop would make ptxas wait for every wgmma
-    // The one in whose first half K ends, if the CTA has it.
-    const int half_chunk =
-        (call_.w.layout.columns + GemmGeometry::half_columns - 1) / chunk_columns - first_chunk_of_cta(call_);
+    __builtin_assume(first < end);  // a path around the loop would make ptxas wait for every wgmma
+    // The one in whose first half K ends, if the slice has it.
+    const int half_chunk = (call_.w.layout.columns + GemmGeometry::half_columns - 1) / chunk_columns;
     ptx::Barrier in_use{0};  // the stage that wgmma may still be reading
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks; ++chunk, pipeline.advance()) {
+    for (int chunk = first; chunk < end; ++chunk, pipeline.advance()) {
       pipeline.wait_until_full();
       const ptx::SharedAddress weights = pipeline.stage() + chunk_offset_;
       typename Codes::Word words[Form::tiles][Codes::loaded_steps];
@@ -51,7 +49,7 @@ class GemmConsumer {
           const auto fetch = [&](int of_step) {
             if (of_step % Codes::loaded_steps == 0)
               Codes::load(words[t], weights + words_offset_ + Codes::word_offset(t, of_step, 0));
-            if (of_step == 0) dequantizers_[t].begin_chunk(weights, first_chunk_of_cta(call_) + chunk, lookups_);
+            if (of_step == 0) dequantizers_[t].begin_chunk(weights, chunk, lookups_);
             dequantizers_[t].fetch(of_step, words[t][of_step % Codes::loaded_steps], lookups_);
           };
 #pragma unroll
@@ -75,7 +73,7 @@ class GemmConsumer {
         } else {
           multiply(pipeline.stage(), step, operands, totals, false);
         }
-        if (releases_late && step == 0 && chunk > 0) in_use.arrive();
+        if (releases_late && step == 0 && chunk > first) in_use.arrive();
       }
       in_use = pipeline.empty();
       if (!releases_late) in_use.arrive();

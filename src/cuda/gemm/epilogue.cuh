@@ -1,6 +1,8 @@
 // Writes a warp's tile of the GEMM's sums to y, straight from its registers.
 #pragma once
 
+#include <numeric>
+
 #include "cuda/common/epilogue.cuh"
 #include "cuda/dequant/operand.cuh"
 #include "cuda/gemm/cta.cuh"
@@ -69,9 +71,10 @@ class TileWriter {
 
   // The body is long, so it is unrolled only so far that moving the next x tile to the front stays cheap.
   __device__ void write_elements(Sums& sums) const {
-    constexpr int run = std::min(Form::x_tiles, 8);
+    constexpr int longest_run = 8;
 #pragma unroll
-    for (int first = 0; first < Form::x_tiles; first += run) {
+    for (int first = 0; first < Form::x_tiles; first += longest_run) {
+      const int run = std::min(longest_run, Form::x_tiles - first);
 #pragma unroll 1
       for (int token = first * x_tile_tokens; token < min(tokens_left_, (first + run) * x_tile_tokens);
            token += x_tile_tokens) {
@@ -93,7 +96,7 @@ class TileWriter {
   // warp's store then fills four whole sectors.
   template <bool Addends>
   __device__ void write_pairs(const Sums& sums) const {
-    constexpr int batch = std::min(Form::x_tiles, 4);  // x tiles whose c is loaded before any store, as c may be y
+    constexpr int batch = std::gcd(Form::x_tiles, 4);  // x tiles whose c is loaded before any store, as c may be y
     const Epilogue& epilogue = call_.epilogue;
     Walk<Pair> y_words(epilogue.y, token_, output_);
     Walk<Pair> c_words(epilogue.c, token_, output_);

@@ -5,19 +5,20 @@
 //   the first   produces weights and x                                      producer.cuh
 //   the rest    consume: each dequantizes its weights and multiplies by x   dequantizer.cuh, consumer.cuh
 //
-// Then a cluster adds up its sums (split_k.cuh), and they become y (epilogue.cuh). plan/gemm_plan.hpp says who takes
-// what.
+// Then the sums of K slices are added up (split_k.cuh, slices.cuh), and they become y (epilogue.cuh).
+// plan/gemm_plan.hpp says who takes what.
 #pragma once
 
 #include "cuda/common/blob_guard.cuh"
 #include "cuda/common/spread.cuh"
-#include "cuda/dequant/float8.cuh"
+#include "cuda/dequant/floats.cuh"
 #include "cuda/dequant/offset.cuh"
 #include "cuda/dequant/table.cuh"
 #include "cuda/dequant/zero_point.cuh"
 #include "cuda/gemm/consumer.cuh"
 #include "cuda/gemm/epilogue.cuh"
 #include "cuda/gemm/producer.cuh"
+#include "cuda/gemm/slices.cuh"
 #include "cuda/gemm/split_k.cuh"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/mbarrier.cuh"
@@ -45,7 +46,7 @@ __device__ void note_expert(const GemmCall& call, const CtaTile<Form>& cta_tile)
 template <class Form>
 __device__ void multiply_cta_tile(const GemmCall& call, const CtaTile<Form>& cta_tile, ptx::SharedAddress shared,
                                   Pipeline& pipeline) {
-  const bool splits_k = ptx::has_clusters && call.plan.split_k > 1;
+  const bool splits_k = ptx::has_clusters && call.plan.reduction == Reduction::cluster;
   note_expert(call, cta_tile);
   const Place before;
   // A smaller N block leaves a warpgroup with nothing to do but keep its place in the pipeline.
@@ -62,10 +63,29 @@ __device__ void multiply_cta_tile(const GemmCall& call, const CtaTile<Form>& cta
   RowFactors<Form> factors[Form::tiles];
 #pragma unroll
   for (int t = 0; t < Form::tiles; ++t) factors[t] = {call.w, cta_tile.expert, before.row(cta_tile, t)};
-  typename Form::Sums sums = {};
-  GemmConsumer<Form>(call, cta_tile, before, factors, shared).run(pipeline, sums);
+  typename Form::Sums sums;
+  float2 units[Form::tiles];
+  const bool in_turn = !Form::wgmma && call.plan.reduction == Reduction::in_turn;
+#pragma unroll 1
+  for (int first = first_chunk_of_cta(call);;) {
+    const int end = first + call.geometry.slice_chunks.size_from(first);
+    memset(sums, 0, sizeof sums);
+    GemmConsumer<Form>(call, cta_tile, Form::wgmma ? before : Place(), factors, shared).run(first, end, pipeline, sums);
+#pragma unroll
+    for (int t = 0; t < Form::tiles; ++t) units[t] = factors[t].settle(sums[t], call.epilogue.alpha);
+    if (!in_turn) break;
+    add_earlier_slices<Form>(call, shared, end > call.geometry.slice_chunks.size(0), Place().thread, sums);
+    if (end == call.w.layout.chunks) break;
+    first = end;
+  }
 
   const Place place;
+  if (!Form::wgmma && call.plan.reduction == Reduction::scratch) {
+#pragma unroll
+    for (int t = 0; t < Form::tiles; ++t)
+      store_slice(call, cta_tile, place.row(cta_tile, t), place.lane(), units[t], sums[t]);
+    return;
+  }
   const int expert = call.epilogue.bias.data != nullptr ? ptx::load_word(note_of(call, place)) : 0;
   int first_token = cta_tile.first_token;
   int tokens = cta_tile.tokens;
@@ -78,8 +98,7 @@ __device__ void multiply_cta_tile(const GemmCall& call, const CtaTile<Form>& cta
   }
 #pragma unroll
   for (int t = 0; t < Form::tiles; ++t) {
-    const float2 units = factors[t].settle(sums[t], call.epilogue.alpha);
-    TileWriter<Form>(call, expert, place.row(cta_tile, t), units, first_token, tokens, place.lane()).write(sums[t]);
+    TileWriter<Form>(call, expert, place.row(cta_tile, t), units[t], first_token, tokens, place.lane()).write(sums[t]);
   }
 }
 
@@ -107,7 +126,7 @@ __global__ void __maxnreg__(Form::registers) gemm_kernel(const __grid_constant__
     const int warp = ptx::pinned(threadIdx.x / warp_lanes);
     const int lane = threadIdx.x % warp_lanes;
     const int warps = blockDim.x / warp_lanes;
-    const bool splits_k = ptx::has_clusters && call.plan.split_k > 1;
+    const bool splits_k = ptx::has_clusters && call.plan.reduction == Reduction::cluster;
     const GemmProducer<Form> producer(call, shared);
     if (lane == 0) {
       producer.init_pipeline(warp, warps);
@@ -174,13 +193,16 @@ std::vector<GemmKernel> instantiate_gemm() {
   add_codec(ZeroPointCodec<4>{}, by_size);
   add_codec(OffsetCodec<4>{}, any_groups);
   add_codec(TableCodec<4>{}, any_groups);
+  add_codec(FloatCodec<4>{}, any_groups);
   if constexpr (shape.takes_wide_codes()) {
     add_codec(OffsetCodec<5>{}, any_groups);
     add_codec(ZeroPointCodec<6>{}, any_groups);
     add_codec(OffsetCodec<6>{}, any_groups);
-    add_codec(ZeroPointCodec<8>{}, by_size);
+    // The kernels for one group do not fit the registers of the narrow shape for mma.sync.
+    constexpr std::bool_constant<shape.wgmma || (shape.registers > 80)> by_size_if_room;
+    add_codec(ZeroPointCodec<8>{}, by_size_if_room);
     add_codec(OffsetCodec<8>{}, any_groups);
-    add_codec(Float8Codec{}, by_size);
+    add_codec(FloatCodec<8>{}, by_size_if_room);
   }
   return kernels;
 }

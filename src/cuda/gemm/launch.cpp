@@ -40,9 +40,17 @@ bool stores_plainly(const Epilogue& epilogue, DType x_type) {
   return holds_pairs(epilogue.y, x_type) && (epilogue.c.empty() || holds_pairs(epilogue.c, x_type));
 }
 
+SliceSums lay_out_slices(std::byte* scratch, const View& x, const Layout& layout, int split_k) {
+  const int row_pairs = ceil_div(static_cast<int>(x.rows) * x_rows_per_token(x.dtype), 2);
+  SliceSums slices{reinterpret_cast<float4*>(scratch), nullptr, row_pairs, ceil_div(layout.rows, 2)};
+  slices.units = reinterpret_cast<float2*>(slices.quad(split_k, 0, 0));
+  return slices;
+}
+
 }  // namespace
 
 void load_gemm_kernels(int max_shared_bytes, bool with_wgmma) {
+  load_add_slices_kernel();
   for (int shape = 0; shape < std::ssize(gemm_shapes); ++shape) {
     if (gemm_shapes[shape].wgmma && !with_wgmma) continue;
     for (const GemmKernel& kernel : kernels_of(shape)) allow_shared_bytes(kernel.function, max_shared_bytes);
@@ -50,12 +58,13 @@ void load_gemm_kernels(int max_shared_bytes, bool with_wgmma) {
 }
 
 void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches, const Plan& plan,
-                 int sms, bool pdl, cudaStream_t stream) {
+                 std::byte* slice_sums, int sms, bool pdl, cudaStream_t stream) {
   const GemmPlan& gemm = plan.gemm;
   const bool uses_tma = has_tma(plan.arch);
   const GemmGeometry geometry(
       w.layout, batches.table != nullptr ? batches.capacity * gemm_shapes[gemm.shape].block_tokens() : x.rows, gemm);
   const int block_m = geometry.block_tokens * x_rows_per_token(x.dtype);
+  const bool in_scratch = gemm.reduction == Reduction::scratch;
   const GemmCall call{.w = w,
                       .plan = gemm,
                       .geometry = geometry,
@@ -64,20 +73,22 @@ void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, cons
                       .x = x,
                       .epilogue = epilogue,
                       .batches = batches,
+                      .slices = in_scratch ? lay_out_slices(slice_sums, x, w.layout, gemm.split_k) : SliceSums{},
                       .x_tensor_map = uses_tma && !gemm.gather_x ? make_x_tensor_map(x, GemmGeometry::x_pitch, block_m,
                                                                                      CU_TENSOR_MAP_SWIZZLE_128B)
                                                                  : CUtensorMap{}};
   const int cta_tiles = call.geometry.cta_tiles;
-  const int clusters = gemm.split_k > 1 ? cta_tiles : std::min(cta_tiles, gemm.ctas_per_sm * sms);
+  const int clusters = gemm.ranks() > 1 ? cta_tiles : std::min(cta_tiles, gemm.ctas_per_sm * sms);
   launch(choose_kernel(call),
-         {.grid = dim3(clusters, gemm.split_k),
-          .cluster = dim3(1, gemm.split_k),
+         {.grid = dim3(clusters, gemm.ranks()),
+          .cluster = dim3(1, in_scratch ? 1 : gemm.ranks()),
           .threads = (1 + gemm.warpgroups) * warpgroup_threads,
           .spreads = gemm.spreads,
           .shared_bytes = gemm.shared_bytes,
           .pdl = pdl,
           .stream = stream},
          call);
+  if (in_scratch) launch_add_slices(call, stream);
 }
 
 }  // namespace nybble::impl::cuda

@@ -8,7 +8,8 @@ namespace nybble::impl::cuda {
 
 void load_gemm_kernels(int max_shared_bytes, bool with_wgmma);
 
+// `slice_sums` is scratch, for a plan that reduces there.
 void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches, const Plan& plan,
-                 int sms, bool pdl, cudaStream_t stream);
+                 std::byte* slice_sums, int sms, bool pdl, cudaStream_t stream);
 
 }  // namespace nybble::impl::cuda

@@ -84,7 +84,7 @@ class GemmProducer {
 #pragma unroll 1
       for (int left = chunks_of_cta(call_); left > 0; --left, pipeline.advance()) {
         pipeline.wait_until_empty();
-        strips.copy_next<true>(chunk_bytes, pipeline, call_.geometry.weights_offset, chunk_bytes, 0);
+        strips.copy_next<true>(chunk_bytes, pipeline, call_.geometry.weights_offset, chunk_bytes);
       }
     });
   }

@@ -64,10 +64,10 @@ class GemvConsumer {
   // Groups are independent, and ptxas overlaps as many as it can see until it runs out of registers. A test, at this
   // interval, of whether the sum began past K limits its view.
   static constexpr int checked_steps = [] {
-    if (Codes::bits > 4 && has_offsets && XTiles > 1) return sum_steps;
+    if (has_offsets && XTiles > 1) return std::min(sum_steps, 2);
     if (Codes::bits > 4) return XTiles == 1 || sum_steps == chunk_steps ? std::max(4, sum_steps) : 2;
+    if (Codec::family == Family::floats) return XTiles > 1 && sum_steps < chunk_steps ? 2 : chunk_steps;
     if (Codec::family != Family::zero_point && XTiles == 1) return 4 * sum_steps;
-    if (has_offsets) return is_sm_90 ? sum_steps : sum_steps == chunk_steps ? 6 : std::min(sum_steps, 2);
     if (Codec::family == Family::table || (!is_sm_90 && XTiles > 1 && sum_steps == 2)) return 2;
     return sum_steps == 1 ? 2 : XTiles > 1 && sum_steps < chunk_steps ? 4 : chunk_steps;
   }();
@@ -82,8 +82,8 @@ class GemvConsumer {
 
 #pragma unroll
     for (int step = 0; step < chunk_steps; ++step) {
-      const int sum_column = index * chunk_columns + step / sum_steps * sum_steps * step_columns;
-      if (step > 0 && step % checked_steps == 0 && sum_column >= layout.columns) break;
+      const int earliest_sum_column = index * chunk_columns + (step + 1 - sum_steps) * step_columns;
+      if (step > 0 && step % checked_steps == 0 && earliest_sum_column >= layout.columns) break;
       const bool ends_sum = (step + 1) % sum_steps == 0;
       if (step % Codes::loaded_steps == 0) {
 #pragma unroll
@@ -105,7 +105,7 @@ class GemvConsumer {
 #pragma unroll
       for (int t = 0; t < strip_tiles; ++t) {
         uint32_t levels[4];
-        dequantizer_.dequantize(t, words[t][step % Codes::loaded_steps], levels);
+        dequantizer_.dequantize(step, t, words[t][step % Codes::loaded_steps], levels);
 #pragma unroll
         for (int i = 0; i < XTiles; ++i) {
           Operand::mma(sums[t][i], levels, x[i][step % 2 * 2], x[i][step % 2 * 2 + 1]);

@@ -71,8 +71,8 @@ __device__ inline Batch recall_batch(ptx::SharedAddress shared) {
 // A consumer warp's part of that.
 struct WarpWork {
   __device__ WarpWork(const GemvCall& call, int warp)
-      : strip((warp - 1 - call.plan.x_warps) >> call.geometry.k_warp_bits),
-        k_warp((warp - 1 - call.plan.x_warps) & (call.plan.k_warps - 1)) {}
+      : strip((warp - call.geometry.producer_warps) >> call.geometry.k_warp_bits),
+        k_warp((warp - call.geometry.producer_warps) & (call.plan.k_warps - 1)) {}
 
   int strip;  // of the N block
   int k_warp;

@@ -3,7 +3,7 @@
 // any size.
 #pragma once
 
-#include "cuda/dequant/float8.cuh"
+#include "cuda/dequant/floats.cuh"
 #include "cuda/dequant/offset.cuh"
 #include "cuda/dequant/table.cuh"
 #include "cuda/dequant/zero_point.cuh"
@@ -43,7 +43,7 @@ class IntegerDequantizer {
     Codes::template load_strip_zeros<Operand>(has_zeros_, zeros, minus_zeros_);
   }
 
-  __device__ void dequantize(int tile, typename Codes::Word word, uint32_t (&levels)[4]) const {
+  __device__ void dequantize(int /*step*/, int tile, typename Codes::Word word, uint32_t (&levels)[4]) const {
     const auto of_tile = [tile](Pair both) { return tile == 0 ? both.x : both.y; };
     Codec::template levels<Operand>(word, of_tile(minus_zeros_[0]), of_tile(minus_zeros_[1]), levels);
   }
@@ -69,7 +69,7 @@ class IntegerDequantizer {
   Pair minus_zeros_[2];  // of the first and of the second row, each for both tiles
 };
 
-// For all other codecs. Each lane of a quad reads the groups of two steps.
+// For most other codecs. Each lane of a quad reads the groups of two steps.
 template <class OfCodec, class OperandType, int SumSteps>
 class AffineDequantizer {
  public:
@@ -92,7 +92,7 @@ class AffineDequantizer {
 
   __device__ void begin_sum(int /*step*/) const {}
 
-  __device__ void dequantize(int /*tile*/, typename Codes::Word word, uint32_t (&levels)[4]) const {
+  __device__ void dequantize(int /*step*/, int /*tile*/, typename Codes::Word word, uint32_t (&levels)[4]) const {
     if constexpr (Codec::family == Family::table) {
       Codec::levels(word, lookups_, levels);
     } else {
@@ -120,8 +120,62 @@ class AffineDequantizer {
   Affines<4> own_[own_groups];
 };
 
+// For NVFP4. An E2M1 code times an E4M3 subscale has six significant bits, which both 16-bit types hold. So the
+// subscale joins the multiplication that the code needs anyway, and only the row's scale is left for a chunk's sums.
+template <class OperandType>
+class Nvfp4Dequantizer {
+ public:
+  using Codec = FloatCodec<4>;
+  using Codes = Codec::Codes;
+  using Operand = OperandType;
+  static constexpr int sum_steps = chunk_steps;
+
+  __device__ Nvfp4Dequantizer(const Weights& w, int expert, int strip, int lane, ptx::SharedAddress lookups)
+      : layout_(w.layout),
+        reader_(w, expert, strip * strip_rows + Layout::nibble_row(lane, 0), lane),
+        lookups_(lookups, lane) {
+    reader_.find_slots(0);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scales_[i] = reader_.row_scales()[i] * subscale_unit;
+  }
+
+  __device__ void begin_chunk(ptx::SharedAddress chunk, int index) {
+    if (__builtin_expect(layout_.runs_drift, 0)) reader_.find_slots(index);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      float subscales[4];
+      reader_.read_subscales(chunk, lookups_, i, subscales);
+#pragma unroll
+      for (int t = 0; t < strip_tiles; ++t) {
+        own_[i][t] = __hmul2(Operand::round(subscales[2 * t], subscales[2 * t + 1]),
+                             Codec::multipliers<Operand>(1 / subscale_unit, 1 / subscale_unit));
+      }
+    }
+  }
+
+  __device__ void begin_sum(int /*step*/) const {}
+
+  __device__ void dequantize(int step, int tile, Codes::Word word, uint32_t (&levels)[4]) const {
+    Codec::multiply<Operand>(word, __shfl_sync(~0U, own_[step % 2][tile], step / 2, 4), levels);
+  }
+
+  __device__ void end_sum(int /*step*/, float (&scales)[4]) const { memcpy(scales, scales_, sizeof scales); }
+
+ private:
+  // In bf16 it keeps levels below 16, as the range of the sums needs. In f16 it keeps the smallest of them exact.
+  static constexpr float subscale_unit = Operand::is_f16 ? 0.5F : 512;
+
+  const Layout& layout_;
+  AffineReader<Codec, 4> reader_;
+  SharedLookups lookups_;
+  float scales_[4];
+  typename Operand::Pair own_[2][strip_tiles];  // the multipliers of this lane's two steps
+};
+
 template <class Codec, class Operand, int SumSteps>
-using GemvDequantizer = std::conditional_t<has_plain_scales<Codec>, IntegerDequantizer<Codec, Operand, SumSteps>,
-                                           AffineDequantizer<Codec, Operand, SumSteps>>;
+using GemvDequantizer =
+    std::conditional_t<has_plain_scales<Codec>, IntegerDequantizer<Codec, Operand, SumSteps>,
+                       std::conditional_t<std::is_same_v<Codec, FloatCodec<4>> && SumSteps == chunk_steps,
+                                          Nvfp4Dequantizer<Operand>, AffineDequantizer<Codec, Operand, SumSteps>>>;
 
 }  // namespace nybble::impl::cuda

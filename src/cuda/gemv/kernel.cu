@@ -2,7 +2,7 @@
 //
 // A CTA has three kinds of warp, around a pipeline in shared memory:
 //
-//   warp 0         produces weights, under PDL even before the previous kernel ends   producer.cuh
+//   the first      produce weights, under PDL even before the previous kernel ends    producer.cuh
 //   the next few   wait for that kernel, and then produce x                           producer.cuh
 //   the rest       consume: they dequantize and multiply                              consumer.cuh
 //
@@ -62,7 +62,7 @@ __global__ void __maxnreg__((most_registers<typename Dequantizer::Codec, XTiles>
 
   if (warp >= call.geometry.warps) return hold_sm();
 
-  const int producer_warps = 1 + call.plan.x_warps;
+  const int producer_warps = call.geometry.producer_warps;
   if (warp >= producer_warps + call.geometry.consumer_warps) {
     // Only helps to write y.
   } else if (warp >= producer_warps) {
@@ -80,19 +80,20 @@ __global__ void __maxnreg__((most_registers<typename Dequantizer::Codec, XTiles>
     // Worked out again, because the loop has no registers to spare for keeping it.
     reducer().push(WarpWork(call, threadIdx.x / warp_lanes), totals);
   } else {
-    if (warp == 0) {
-      const StampCheck stamp(call.w, true);
-      copy_weights(call, work, shared, lane);
+    const int x_warp = warp - call.plan.weight_warps;
+    if (x_warp < 0) {
+      const StampCheck stamp(call.w, warp == 0);
+      copy_weights(call, work, shared, threadIdx.x);
       stamp.require();
     } else if (ptx::has_tma && call.plan.tma_x) {
-      if (warp == 1 && ptx::elect_one()) copy_activations_by_tma(call, work, pipeline_of(call, shared));
+      if (x_warp == 0 && ptx::elect_one()) copy_activations_by_tma(call, work, pipeline_of(call, shared));
       __syncwarp();
     } else if (!call.plan.gather_x) {
-      copy_activations(call, work, pipeline_of(call, shared), (warp - 1) * warp_lanes + lane);
+      copy_activations(call, work, pipeline_of(call, shared), x_warp * warp_lanes + lane);
     } else if (std::is_same_v<Operand, BF16> && call.x.dtype == DType::f32) {
-      gather_activations<float>(call, work, pipeline_of(call, shared), warp - 1, lane);
+      gather_activations<float>(call, work, pipeline_of(call, shared), x_warp, lane);
     } else {
-      gather_activations<uint16_t>(call, work, pipeline_of(call, shared), warp - 1, lane);
+      gather_activations<uint16_t>(call, work, pipeline_of(call, shared), x_warp, lane);
     }
     // As this kernel's last copies go out, so that the next one's first keep the memory busy while this one ends.
     if (warp <= 1) trigger_next_kernel();
@@ -131,12 +132,13 @@ constexpr std::array all_kernels{
     kernels_with<OffsetCodec<4>, 1>, kernels_with<OffsetCodec<4>, 2>,
     kernels_with<OffsetCodec<4>, 4>, kernels_with<OffsetCodec<4>, 8>,
     kernels_with<TableCodec<4>, 1>, kernels_with<TableCodec<4>, 2>,
+    kernels_with<FloatCodec<4>, 2>, kernels_with<FloatCodec<4>, 8>,
     kernels_with<OffsetCodec<5>, 2>,
     kernels_with<ZeroPointCodec<6>, 1>,
     kernels_with<OffsetCodec<6>, 1>, kernels_with<OffsetCodec<6>, 4>,
     kernels_with<ZeroPointCodec<8>, 1>, kernels_with<ZeroPointCodec<8>, 2>, kernels_with<ZeroPointCodec<8>, 8>,
     kernels_with<OffsetCodec<8>, 1>, kernels_with<OffsetCodec<8>, 4>,
-    kernels_with<Float8Codec, 1>, kernels_with<Float8Codec, 2>, kernels_with<Float8Codec, 8>};
+    kernels_with<FloatCodec<8>, 1>, kernels_with<FloatCodec<8>, 2>, kernels_with<FloatCodec<8>, 8>};
 // clang-format on
 
 GemvKernel choose_kernel(const GemvCall& call) {

@@ -59,7 +59,7 @@ __device__ inline void start_pipeline(const GemvCall& call, const CtaWork& work,
     for (int stage = warp; stage < call.plan.stages; stage += blockDim.x / warp_lanes) {
       const Pipeline pipeline = pipeline_of(call, shared, stage);
       if (tma || lane == 0) {
-        pipeline.weights_full().init(tma ? 1 : warp_lanes);
+        pipeline.weights_full().init(tma ? 1 : call.plan.weight_warps * warp_lanes);
         pipeline.x_full().init(call.plan.tma_x ? 1 : call.plan.x_warps * warp_lanes);
         pipeline.empty().init(work.strips * call.plan.k_warps * warp_lanes);
       }
@@ -72,14 +72,17 @@ __device__ inline void start_pipeline(const GemvCall& call, const CtaWork& work,
       const int chunks = min(call.plan.stage_chunks, work.chunks - first);
       if (stage < call.plan.window && chunks > 0) {
         strips_of(call, work, first)
-            .copy_next<tma>(chunks * call.w.layout.chunk_bytes, pipeline, 0, call.geometry.strip_pitch, lane);
+            .copy_next<tma>(chunks * call.w.layout.chunk_bytes, pipeline, 0, call.geometry.strip_pitch, lane,
+                            warp_lanes);
+#pragma unroll 1
+        for (int other = 1; !tma && other < call.plan.weight_warps; ++other) pipeline.weights_full().arrive();
       }
     }
   });
 }
 
 // The rest of the weights. Requests beyond the window would only queue, and delay x and other SMs.
-__device__ inline void copy_weights(const GemvCall& call, const CtaWork& work, ptx::SharedAddress shared, int lane) {
+__device__ inline void copy_weights(const GemvCall& call, const CtaWork& work, ptx::SharedAddress shared, int thread) {
   const int started = call.plan.window * call.plan.stage_chunks;
   const int after_first_lap = work.chunks - call.plan.stages * call.plan.stage_chunks;
   Strips strips = strips_of(call, work, started);
@@ -95,7 +98,7 @@ __device__ inline void copy_weights(const GemvCall& call, const CtaWork& work, p
       // The pipeline has filled up before x has come, which would leave DRAM idle.
       if (tma && left == after_first_lap && !pipeline.empty().has_ended(0)) strips.prefetch_next(bytes);
       pipeline.wait_until_empty();
-      strips.copy_next<tma>(bytes, pipeline, 0, call.geometry.strip_pitch, lane);
+      strips.copy_next<tma>(bytes, pipeline, 0, call.geometry.strip_pitch, thread, call.plan.weight_warps * warp_lanes);
     }
   });
 }

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "core/transpose.hpp"
+#include "cuda/layout/float4_words.hpp"
 #include "cuda/layout/tail.hpp"
 #include "cuda/layout/wide_words.hpp"
 
@@ -21,30 +22,38 @@ int64_t quad_offset(int row, int half) {
   return int64_t{4} * Layout::word_index(row / tile_rows, 4 * half, row % tile_rows / 2 * 4);
 }
 
+template <uint32_t (*Change)(uint32_t)>
+Quad with_each_word(const Quad& quad) {
+  auto words = std::bit_cast<std::array<uint32_t, sizeof(Quad) / 4>>(quad);
+  for (uint32_t& word : words) word = Change(word);
+  return std::bit_cast<Quad>(words);
+}
+
 // A step of a row is 64 bits, so the two transposes take the bytes from [row][step][column / 8][lane] to
 // [lane][step][row][column / 8]. Unless the codes are a table's, swap_nibbles first gives the first row the even
 // columns of both, and the second the odd ones.
-Quad to_words(const ChunkRow& first, const ChunkRow& second, int half, const Format& format) {
+Quad to_words(const ChunkRow& first, const ChunkRow& second, int half, const Format& format, Family family) {
   const uint64_t flip = format.sign_flip() * 0x1111111111111111U;
   std::array<Lanes<uint64_t>, 4> steps;
   for (int i = 0; i < 2; ++i) {
     steps[i].values = load_unaligned<Lanes<uint64_t>>(first.data(), 2 * half + i).values ^ flip;
     steps[i + 2].values = load_unaligned<Lanes<uint64_t>>(second.data(), 2 * half + i).values ^ flip;
-    if (format.family != Family::table) swap_nibbles(steps[i], steps[i + 2]);
+    if (family != Family::table) swap_nibbles(steps[i], steps[i + 2]);
   }
   transpose<2>(steps);
   auto words = std::bit_cast<Quad>(steps);
   transpose<16>(words);
-  return words;
+  return family == Family::floats ? with_each_word<to_float4_word>(words) : words;
 }
 
-void from_words(Quad words, int half, const Format& format, ChunkRow& first, ChunkRow& second) {
+void from_words(Quad words, int half, const Format& format, Family family, ChunkRow& first, ChunkRow& second) {
   const uint64_t flip = format.sign_flip() * 0x1111111111111111U;
+  if (family == Family::floats) words = with_each_word<from_float4_word>(words);
   transpose<4>(words);
   auto steps = std::bit_cast<std::array<Lanes<uint64_t>, 4>>(words);
   transpose<4>(steps);
   for (int i = 0; i < 2; ++i) {
-    if (format.family != Family::table) swap_nibbles(steps[i], steps[i + 2]);
+    if (family != Family::table) swap_nibbles(steps[i], steps[i + 2]);
     store_unaligned(first.data(), 2 * half + i, steps[i].values ^ flip);
     store_unaligned(second.data(), 2 * half + i, steps[i + 2].values ^ flip);
   }
@@ -54,7 +63,7 @@ int64_t bytes_in_chunk(const Format& format, int chunk) {
   return std::min<int64_t>(chunk_row_bytes, format.code_row_bytes() - int64_t{chunk} * chunk_row_bytes);
 }
 
-void write_codes(const QuantizedMatrix& stored, int strip, int chunk, uint8_t* out) {
+void write_codes(const QuantizedMatrix& stored, Family family, int strip, int chunk, uint8_t* out) {
   const Format& format = stored.format;
   const auto codes_of = [&, bytes = bytes_in_chunk(format, chunk)](int64_t row) {
     ChunkRow codes{};
@@ -68,17 +77,17 @@ void write_codes(const QuantizedMatrix& stored, int strip, int chunk, uint8_t* o
     const ChunkRow first = codes_of(strip * strip_rows + row);
     const ChunkRow second = codes_of(strip * strip_rows + row + 1);
     for (const int half : {0, 1}) {
-      store_unaligned(out + quad_offset(row, half), 0, to_words(first, second, half, format));
+      store_unaligned(out + quad_offset(row, half), 0, to_words(first, second, half, format, family));
     }
   }
 }
 
-void read_codes(const uint8_t* in, int strip, int chunk, QuantizedMatrix& stored) {
+void read_codes(const uint8_t* in, Family family, int strip, int chunk, QuantizedMatrix& stored) {
   const Format& format = stored.format;
   std::array<ChunkRow, strip_rows> rows{};
   for (int row = 0; row < strip_rows; row += 2) {
     for (const int half : {0, 1}) {
-      from_words(load_unaligned<Quad>(in + quad_offset(row, half)), half, format, rows[row], rows[row + 1]);
+      from_words(load_unaligned<Quad>(in + quad_offset(row, half)), half, format, family, rows[row], rows[row + 1]);
     }
   }
   for (int row = 0; row < strip_rows && strip * strip_rows + row < format.n; ++row) {
@@ -124,7 +133,11 @@ void for_each_plane_value(Matrix& stored, const Layout& layout, int strip, int c
 int zero_bits(const Format& format) { return format.is_wide() ? 8 : 4; }
 
 void write_chunk(const QuantizedMatrix& stored, const Layout& layout, int strip, int chunk, uint8_t* out) {
-  (stored.format.is_wide() ? write_wide_words : write_codes)(stored, strip, chunk, out);
+  if (stored.format.is_wide()) {
+    write_wide_words(stored, strip, chunk, out);
+  } else {
+    write_codes(stored, layout.family, strip, chunk, out);
+  }
   std::fill(out + chunk_code_bytes(layout.code_bits), out + layout.chunk_bytes, 0);
   for_each_plane_value(stored, layout, strip, chunk,
                        [out](const uint8_t* from, int to, int bytes) { std::memcpy(out + to, from, bytes); });
@@ -149,7 +162,11 @@ void write_strip(const QuantizedMatrix& stored, const Layout& layout, int strip,
 }
 
 void read_chunk(const uint8_t* in, const Layout& layout, int strip, int chunk, QuantizedMatrix& stored) {
-  (stored.format.is_wide() ? read_wide_words : read_codes)(in, strip, chunk, stored);
+  if (stored.format.is_wide()) {
+    read_wide_words(in, strip, chunk, stored);
+  } else {
+    read_codes(in, layout.family, strip, chunk, stored);
+  }
   for_each_plane_value(stored, layout, strip, chunk,
                        [in](uint8_t* to, int from, int bytes) { std::memcpy(to, in + from, bytes); });
   if (!layout.has_zeros) return;
@@ -165,6 +182,16 @@ Runs runs_in(const Format& format, const PlaneShape& shape) {
   return Runs(static_cast<int>(columns / step_columns));
 }
 
+bool has_one_scale_a_row(const Format& format) {
+  return format.family == Family::table && format.has_subscales() && format.shape_of(scale_plane).values == 1;
+}
+
+// The codec for E2M1 has kernels for the forms that files have. Any other is a table like the rest.
+Family family_of(const Format& format) {
+  const bool has_kernel = format.subscale == Subscale::e4m3 || format.group_size % (2 * step_columns) == 0;
+  return has_one_scale_a_row(format) && format.table == e2m1_table && has_kernel ? Family::floats : format.family;
+}
+
 }  // namespace
 
 Layout::Layout(const Format& stored)
@@ -175,12 +202,13 @@ Layout::Layout(const Format& stored)
       groups(runs_in(stored, {.values = stored.groups, .value_bytes = 0, .span = 1})),
       spans(runs_in(stored, stored.shape_of(scale_plane))),
       scale_type(stored.scale_type),
-      family(stored.family),
+      family(family_of(stored)),
       has_zeros(stored.has_zeros),
       float_zeros(stored.float_zeros),
       has_subscales(stored.has_subscales()),
+      e4m3_subscales(stored.subscale == Subscale::e4m3),
       scales_divide(stored.scales_divide),
-      has_row_scales(family == Family::table && has_subscales && stored.shape_of(scale_plane).values == 1),
+      has_row_scales(has_one_scale_a_row(stored)),
       rounds_table(
           std::ranges::any_of(stored.table, [](float level) { return bf16_to_float(float_to_bf16(level)) != level; })),
       runs_drift(groups.drifts() || spans.drifts()),

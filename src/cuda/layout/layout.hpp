@@ -23,6 +23,8 @@
 //   row      r     r     r     r     r+1   r+1   r+1   r+1
 //   column   c     c+1   c+8   c+9   c     c+1   c+8   c+9
 //
+// The codes of MXFP4 and NVFP4 need no lookup, and have an order of their own: see float4_words.hpp.
+//
 // A step of wide codes is two words of bytes, the first for columns c and c + 1 and the second for c + 8 and c + 9:
 //
 //   byte     0     1     2     3
@@ -62,7 +64,8 @@ constexpr int max_chunk_bytes(int bits) { return chunk_code_bytes(bits) + chunk_
 // Tensor cores get levels below 16 whatever the width, and scales that are this many times as large. A table has its
 // own.
 constexpr float level_unit_of(Family family, int bits) {
-  return static_cast<float>(family == Family::float8 ? 32 : 1 << (bits - 4));
+  if (family == Family::floats) return bits == 4 ? 0.5F : 32;
+  return static_cast<float>(1 << (bits - 4));
 }
 
 // The unit of asynchronous copies, and so the alignment of every chunk.
@@ -109,6 +112,8 @@ struct Layout {
 
   constexpr bool has_lookups() const { return family == Family::table || has_subscales; }
 
+  constexpr bool is_float4() const { return family == Family::floats && code_bits == 4; }
+
   // Wide codes have fewer kernels. That for offsets also takes their zero points, and all five-bit codes.
   constexpr Family codec_family() const {
     return family == Family::zero_point && (code_bits == 5 || (code_bits > 4 && has_zeros)) ? Family::offset : family;
@@ -154,12 +159,13 @@ struct Layout {
   Runs groups;
   Runs spans;  // of scales and offsets, which with subscales are longer than groups
   DType scale_type;
-  Family family;
+  Family family;  // that of the format, but floats for the table of MXFP4 and NVFP4
   bool has_zeros;
   bool float_zeros;
   bool has_subscales;
+  bool e4m3_subscales;
   bool scales_divide;
-  bool has_row_scales;  // a table's subscales refine one scale for the whole row, which no chunk repeats
+  bool has_row_scales;  // subscales refine one scale for the whole row, which no chunk repeats
   bool rounds_table;    // bf16 cannot hold it
   bool runs_drift;      // chunks differ in the steps at which groups or spans end
   uint8_t code_bits;

@@ -72,7 +72,7 @@ float largest_affine(const QuantizedMatrix& stored, int64_t row, float level_uni
 }
 
 float scale_bound(const QuantizedMatrix& stored, const Layout& layout, float level_unit, int64_t row) {
-  if ((layout.family == Family::zero_point || layout.family == Family::float8) && !layout.has_subscales) {
+  if ((layout.family == Family::zero_point || layout.family == Family::floats) && !layout.has_subscales) {
     const auto largest = layout.scale_type == DType::f32 ? largest_scale<int32_t> : largest_scale<int16_t>;
     return std::min(level_unit * largest(stored, row), std::numeric_limits<float>::max());
   }
@@ -93,11 +93,11 @@ Lookups make_lookups(const Format& format, const Layout& layout) {
   Lookups lookups{.subscales = {},
                   .table = format.table,
                   .levels = {},
-                  .level_unit = level_unit_of(format.family, format.code_bits)};
+                  .level_unit = level_unit_of(layout.family, format.code_bits)};
   for (int byte = 0; byte < std::ssize(lookups.subscales); ++byte) {
     lookups.subscales[byte] = subscale_value(format.subscale, static_cast<uint8_t>(byte));
   }
-  if (format.family == Family::table) lookups.level_unit = choose_level_unit(format.table, layout.rounds_table);
+  if (layout.family == Family::table) lookups.level_unit = choose_level_unit(format.table, layout.rounds_table);
   std::ranges::transform(format.table, lookups.levels.begin(), [&](float entry) { return entry / lookups.level_unit; });
   return lookups;
 }

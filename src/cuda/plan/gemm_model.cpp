@@ -12,13 +12,13 @@ namespace {
 // What falls to the busiest SM.
 struct Load {
   Load(const GemmPlan& plan, const GemmGeometry& geometry, const Gpu& gpu) {
-    const int wave = gpu.clusters_at_once(plan.split_k, plan.ctas_per_sm);
+    const int wave = gpu.clusters_at_once(plan.ranks(), plan.ctas_per_sm);
     waves = ceil_div(geometry.cta_tiles, wave);
     int in_last_wave = 1;
-    while (gpu.clusters_at_once(plan.split_k, in_last_wave) < geometry.cta_tiles - (waves - 1) * wave) ++in_last_wave;
+    while (gpu.clusters_at_once(plan.ranks(), in_last_wave) < geometry.cta_tiles - (waves - 1) * wave) ++in_last_wave;
     cta_tiles = (waves - 1) * plan.ctas_per_sm + in_last_wave;
     const int larger =
-        ceil_div(geometry.n_block_parts.larger_parts * geometry.m_blocks, gpu.clusters_at_once(plan.split_k));
+        ceil_div(geometry.n_block_parts.larger_parts * geometry.m_blocks, gpu.clusters_at_once(plan.ranks()));
     warpgroup_tiles = real(cta_tiles) * real(geometry.n_block_parts.smallest) + real(std::min(cta_tiles, larger));
   }
 
@@ -57,17 +57,24 @@ float clocks_per_chunk(const GemmPlan& plan, const Load& load, const Problem& pr
   return overlapped(multiplying, waiting, copying, refilling, gathering) + rates.copy_share * copying;
 }
 
-float ending_clocks(const GemmPlan& plan, const Load& load, const GemmRates& rates) {
+float ending_clocks(const GemmPlan& plan, const Load& load, const Problem& problem, const Gpu& gpu,
+                    const GemmRates& rates) {
   const float units = load.warpgroup_tiles * real(plan.warp_tiles * plan.block_m);
   const float storing = real(load.waves) * rates.wave_clocks + units * rates.store_clocks_per_unit;
-  if (plan.split_k == 1) return storing;
+  if (plan.reduction == Reduction::none) return storing;
+  if (plan.reduction == Reduction::in_turn) return storing + real(load.waves * plan.split_k) * rates.slice_clocks;
+  if (plan.reduction == Reduction::scratch) {
+    const int64_t x_rows = modelled_tokens(plan, problem) * x_rows_per_token(problem.x_type);
+    const int64_t bytes = slice_sums_bytes(problem.layout, x_rows, plan.split_k);
+    return storing + gpu.clocks(rates.adding_ns) + real(bytes) / (rates.added_bytes_per_sm_clock * real(gpu.sms));
+  }
   return storing + real(load.waves) * (rates.exchange_clocks + real(plan.split_k) * rates.exchange_clocks_per_rank) +
          units * (rates.exchange_clocks_per_unit + real(plan.split_k) * rates.exchange_clocks_per_unit_and_rank);
 }
 
 float placement_slowdown(const GemmPlan& plan, const GemmGeometry& geometry, const Load& load, const Gpu& gpu,
                          const GemmRates& rates) {
-  if (plan.spreads) return 1;
+  if (plan.spreads) return rates.spread_slowdown;
   const bool full = geometry.cta_tiles * plan.split_k > load.cta_tiles * (gpu.sms - 4);
   return 1 + rates.uneven_placement + (plan.split_k > 2 ? rates.uneven_placement_of_clusters : 0) +
          (full && !gemm_shapes[plan.shape].triggers_pdl_early() ? rates.uneven_placement_when_full : 0);
@@ -91,7 +98,7 @@ float estimate_clocks(const GemmPlan& plan, const Problem& problem, const Gpu& g
       gpu.clocks(all_rates.preparing_ns) + real(tokens * layout.columns) / rates.prepared_elements_per_clock;
   const float launch =
       overlapped(memory, loop * (overlaps_next ? placement_slowdown(plan, geometry, load, gpu, rates) : 1)) +
-      ending_clocks(plan, load, rates) + gpu.clocks(rates.launch_ns) +
+      ending_clocks(plan, load, problem, gpu, rates) + gpu.clocks(rates.launch_ns) +
       (overlaps_next ? 0 : gpu.clocks(rates.no_room_ns)) + (plan.prepare_x != 0 ? preparing : 0);
   if (problem.experts != 0) return launch * (plan.ctas_per_sm > 1 ? rates.routed_sharing_slowdown : 1);
   return launch * real(ceil_div(problem.m, tokens));

@@ -8,12 +8,13 @@
 //               warpgroup 1                               fill whole waves. The larger ones come first.
 //   N block 1   warpgroup 0   CTA tile 2   CTA tile 3
 //
-// With `split_k` = 1 the CTAs are persistent: each takes one CTA tile after another. Otherwise a cluster takes one CTA
-// tile, and its CTAs a K slice each. Only `split_k` has a say in the order of sums.
+// With `split_k` = 1 the CTAs are persistent: each takes one CTA tile after another. Otherwise several share one CTA
+// tile, and take a K slice each. Only `split_k` has a say in the order of sums.
 #pragma once
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "cuda/layout/layout.hpp"
 #include "cuda/layout/limits.hpp"
@@ -39,7 +40,7 @@ struct GemmShape {
 
   // Wide codes have only the shapes that matter most, to keep the build short.
   constexpr bool takes_wide_codes() const {
-    return f32_x || (wgmma ? block_m != 192 : block_m == 32 || warp_tiles == 2);
+    return f32_x || (wgmma ? std::has_single_bit<unsigned>(block_m) : block_m == 32 || warp_tiles == 2);
   }
 
   // Whether it lets the next kernel start at its own start, and not near its end. CTAs with narrow M blocks wait for
@@ -47,12 +48,22 @@ struct GemmShape {
   constexpr bool triggers_pdl_early() const { return block_m > 32; }
 };
 
+// wgmma takes as long for rows of x that do not exist, so its M blocks come in fine steps.
 // With mma.sync every warp loads all of the M block for itself, which takes two tiles to pay for.
-inline constexpr std::array<GemmShape, 11> gemm_shapes{{
+// clang-format off
+inline constexpr std::array<GemmShape, 19> gemm_shapes{{
     {true, false, 32, 1, 4, 4, 80},
+    {true, false, 48, 1, 2, 4, 80},
     {true, false, 64, 1, 2, 4, 80, 48},
+    {true, false, 80, 1, 1, 4, 80, 48},
+    {true, false, 96, 1, 2, 4, 96, 32},
+    {true, false, 112, 1, 1, 4, 96, 32},
     {true, false, 128, 1, 1, 4, 96, 32},
+    {true, false, 144, 1, 2, 3, 128, 32},
+    {true, false, 160, 1, 2, 3, 128, 32},
     {true, false, 192, 1, 2, 3, 128, 32},
+    {true, false, 208, 1, 4, 2, 168, 40},
+    {true, false, 224, 1, 4, 2, 168, 40},
     {true, false, 256, 1, 4, 2, 168, 40},
     {true, true, 64, 1, 2, 3, 128},
     {false, false, 16, 1, 1, 4, 80},
@@ -61,16 +72,23 @@ inline constexpr std::array<GemmShape, 11> gemm_shapes{{
     {false, false, 64, 2, 1, 2, 168},
     {false, true, 32, 1, 1, 2, 168},
 }};
+// clang-format on
 
 // Whether the kernel for groups that end only with chunks serves a matrix. Only codecs with nothing but a scale
 // and a zero point have one.
 constexpr bool is_one_group(const Layout& layout) {
   const Family family = layout.codec_family();
-  return (family == Family::zero_point || family == Family::float8) && layout.code_bits != 6 &&
+  return (family == Family::zero_point || family == Family::floats) && layout.code_bits != 6 && !layout.is_float4() &&
          layout.groups.slots == 1;
 }
 
+// Where the sums of K slices are added up: see gemm/split_k.cuh for the first, and gemm/slices.cuh for the others.
+enum class Reduction { none, cluster, scratch, in_turn };
+
 struct GemmPlan {
+  // The CTAs that share a CTA tile.
+  constexpr int ranks() const { return reduction == Reduction::in_turn ? 1 : split_k; }
+
   int block_m = 0;
   int warp_tiles = 0;
   int warpgroups = 0;
@@ -81,9 +99,18 @@ struct GemmPlan {
   int prepare_x = 0;      // 1: an x that cannot be copied is first gathered into scratch
   bool gather_x = false;  // or else in every CTA
   bool spreads = false;   // one CTA on each SM: see common/spread.cuh
-  int shape = 0;          // in gemm_shapes
-  int shared_bytes = 0;   // may be more than is used, to hold the number of CTAs on an SM
+  Reduction reduction = Reduction::none;
+  int shape = 0;         // in gemm_shapes
+  int shared_bytes = 0;  // may be more than is used, to hold the number of CTAs on an SM
 };
+
+// What a split-K keeps in scratch: each slice's sums, as ResultQuads, and the unit in which each output's count.
+constexpr int64_t slice_sums_bytes(const Layout& layout, int64_t x_rows, int split_k) {
+  return ceil_div(layout.rows, 2) * (split_k * ceil_div<int64_t>(x_rows, 2) * 16 + 8);
+}
+
+// A product with more sums than this fills any GPU without a split.
+inline constexpr int64_t max_slice_sums_bytes = 8 << 20;
 
 // A number cut into parts that differ by one at most.
 struct EvenParts {
@@ -91,6 +118,7 @@ struct EvenParts {
 
   constexpr int first(int part) const { return part * smallest + std::min(part, larger_parts); }
   constexpr int size(int part) const { return smallest + (part < larger_parts ? 1 : 0); }
+  constexpr int size_from(int first) const { return smallest + (first < larger_parts * (smallest + 1) ? 1 : 0); }
 
   int smallest;
   int larger_parts;
@@ -104,7 +132,8 @@ struct EvenParts {
 // x has the 128-byte swizzle: the 16-byte units of row i change places by XOR with i % 8. TMA writes that and wgmma
 // reads it, and ldmatrix then meets no bank twice.
 //
-// At the end, the sums that a CTA is sent by its cluster take the pipeline's place.
+// At the end, the sums that a CTA is sent by its cluster take the pipeline's place. One that takes the slices in
+// turn keeps its totals after the stages.
 struct GemmGeometry {
   static constexpr int half_columns = chunk_columns / 2;
   static constexpr int x_pitch = half_columns * 2;
@@ -116,38 +145,50 @@ struct GemmGeometry {
   constexpr GemmGeometry(const Layout& layout, int64_t tokens, const GemmPlan& plan)
       : GemmGeometry(layout, tokens, plan, gemm_shapes[plan.shape]) {}
 
+  static constexpr int totals_bytes(const GemmPlan& plan) {
+    return plan.reduction == Reduction::in_turn ? plan.block_m / operand_rows * x_tile_bytes(plan) : 0;
+  }
+
   int64_t strip_bytes;
   EvenParts n_block_parts;
-  EvenParts rank_chunks;
+  EvenParts slice_chunks;
+  EvenParts rank_chunks;  // the same, unless one CTA takes all slices
   int m_blocks;
   int block_tokens;  // evened out, because TMA fills rows past M with zeros more slowly than it fetches real ones
   int cta_tiles;
   int owned_x_tiles;  // of eight rows of x, that each CTA of a cluster finishes
   int weights_offset;
   int stage_bytes;
+  int totals_offset;
   int barriers_offset;
   int lookups_offset;
   int used_bytes;
 
  private:
-  // See gemm/split_k.cuh.
+  // Of a CTA's sums for one x tile.
+  static constexpr int x_tile_bytes(const GemmPlan& plan) {
+    return plan.warp_tiles * plan.warpgroups * warpgroup_threads * 4 * int{sizeof(float)};
+  }
   static constexpr int received_bytes(const GemmPlan& plan, int owned_x_tiles) {
-    const int x_tile_bytes = plan.warp_tiles * plan.warpgroups * warpgroup_threads * 4 * int{sizeof(float)};
-    return plan.split_k == 1 ? 0 : plan.split_k * owned_x_tiles * x_tile_bytes;
+    return plan.reduction == Reduction::cluster ? plan.split_k * owned_x_tiles * x_tile_bytes(plan) : 0;
   }
 
   constexpr GemmGeometry(const Layout& layout, int64_t tokens, const GemmPlan& plan, const GemmShape& shape)
       : strip_bytes(layout.strip_bytes()),
         n_block_parts(ceil_div(layout.strips, shape.warpgroup_strips()), plan.n_blocks),
-        rank_chunks(layout.chunks, plan.split_k),
+        slice_chunks(layout.chunks, plan.split_k),
+        rank_chunks(layout.chunks, plan.ranks()),
         m_blocks(static_cast<int>(ceil_div<int64_t>(tokens, shape.block_tokens()))),
-        block_tokens(static_cast<int>(ceil_div<int64_t>(tokens, m_blocks))),
+        // In scratch, sums lie in pairs of tokens.
+        block_tokens(round_up(static_cast<int>(ceil_div<int64_t>(tokens, m_blocks)),
+                              plan.reduction == Reduction::scratch ? 2 : 1)),
         cta_tiles(m_blocks * plan.n_blocks),
         owned_x_tiles(ceil_div(shape.block_m / operand_rows, plan.split_k)),
         weights_offset(2 * shape.block_m * x_pitch),
         stage_bytes(
             round_up(weights_offset + plan.warpgroups * shape.warpgroup_strips() * layout.chunk_bytes, swizzle_bytes)),
-        barriers_offset(std::max(plan.stages * stage_bytes, received_bytes(plan, owned_x_tiles))),
+        totals_offset(plan.stages * stage_bytes),
+        barriers_offset(std::max(totals_offset + totals_bytes(plan), received_bytes(plan, owned_x_tiles))),
         lookups_offset(barriers_offset + barrier_bytes),
         used_bytes(lookups_offset + lookup_bytes(layout)) {}
 };

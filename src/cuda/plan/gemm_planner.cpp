@@ -32,6 +32,7 @@ class Search {
   const GemmShape& shape() const { return gemm_shapes[plan_.shape]; }
 
   void try_shapes() {
+    std::pair<int64_t, int> previous;
     for (plan_.shape = 0; plan_.shape < std::ssize(gemm_shapes); ++plan_.shape) {
       plan_.block_m = shape().block_m;
       plan_.warp_tiles = shape().warp_tiles;
@@ -40,13 +41,26 @@ class Search {
           !allows(fixed_.warp_tiles, plan_.warp_tiles)) {
         continue;
       }
+      // Shapes grow, and a larger one is of no use unless it takes fewer M blocks.
+      const std::pair blocks{ceil_div<int64_t>(modelled_tokens(plan_, problem_), shape().block_tokens()),
+                             plan_.warp_tiles};
+      if (std::exchange(previous, blocks) == blocks && problem_.experts == 0) continue;
       // No CTA of a cluster is left without a chunk, even where a larger split is forced.
       const int wanted_split_k = fixed_.split_k != 0 ? fixed_.split_k : max_split_k;
       const int most_split_k = std::min(wanted_split_k, problem_.layout.chunks);
       for (plan_.split_k = fixed_.split_k != 0 ? most_split_k : 1; plan_.split_k <= most_split_k; ++plan_.split_k) {
-        if (gpu_.can_split(plan_.split_k)) try_ctas();
+        plan_.reduction = reduction();
+        if (gpu_.can_split(plan_.ranks())) try_ctas();
       }
     }
+  }
+
+  Reduction reduction() const {
+    if (plan_.split_k == 1) return Reduction::none;
+    if (has_clusters(gpu_.arch)) return Reduction::cluster;
+    const int64_t x_rows = modelled_tokens(plan_, problem_) * x_rows_per_token(problem_.x_type);
+    const bool fits = slice_sums_bytes(problem_.layout, x_rows, plan_.split_k) <= max_slice_sums_bytes;
+    return problem_.holds_slices && fits && gpu_.can_split(plan_.split_k) ? Reduction::scratch : Reduction::in_turn;
   }
 
   void try_ctas() {
@@ -66,7 +80,7 @@ class Search {
     const int fewest = ceil_div(warpgroup_tiles, plan_.warpgroups);
     const auto m_blocks = ceil_div<int64_t>(modelled_tokens(plan_, problem_), shape().block_tokens());
     const auto filling = [&](int ctas_per_sm) {
-      const int64_t clusters = gpu_.clusters_at_once(plan_.split_k, ctas_per_sm);
+      const int64_t clusters = gpu_.clusters_at_once(plan_.ranks(), ctas_per_sm);
       return static_cast<int>(std::min<int64_t>(warpgroup_tiles, round_up(fewest * m_blocks, clusters) / m_blocks));
     };
     int previous = 0;
@@ -85,10 +99,8 @@ class Search {
     // A CTA of the kernel that prepares x needs its reserve beside these.
     const int room = (gpu_.shared_bytes - plan_.prepare_x * reserved_shared_bytes) / plan_.ctas_per_sm / 128 * 128 -
                      reserved_shared_bytes;
-    plan_.stages =
-        fixed_.stages != 0
-            ? fixed_.stages
-            : std::min(max_stages, (room - barrier_bytes - lookup_bytes(problem_.layout)) / geometry().stage_bytes);
+    const int for_stages = room - barrier_bytes - lookup_bytes(problem_.layout) - GemmGeometry::totals_bytes(plan_);
+    plan_.stages = fixed_.stages != 0 ? fixed_.stages : std::min(max_stages, for_stages / geometry().stage_bytes);
     plan_.shared_bytes = room;
     if (plan_.stages >= 2 && geometry().used_bytes <= room) {
       best_.keep_faster({plan_, expected_clocks(plan_, problem_, gpu_)});
@@ -107,6 +119,7 @@ class Search {
 int invariant_split_k(Problem problem, const Gpu& gpu) {
   GemmPlan fixed;
   problem.x_access = XAccess::copied;
+  problem.holds_slices = true;
   std::array<float, max_split_k> losses{};
   for (const int64_t m : {16, 128, 2048}) {
     problem.m = m;
@@ -135,9 +148,9 @@ int64_t modelled_tokens(const GemmPlan& plan, const Problem& problem) {
 }
 
 std::optional<GemmPlan> plan_gemm(GemmPlan fixed, const Problem& problem, const Gpu& gpu) {
-  // Clusters take one CTA tile each, and a routed product does not know how many it has.
+  // CTAs that split K take one CTA tile each, and a routed product does not know how many it has.
   if (problem.experts != 0) fixed.split_k = 1;
-  if (problem.batch_invariant && fixed.split_k == 0 && has_clusters(gpu.arch)) {
+  if (problem.batch_invariant && fixed.split_k == 0) {
     fixed.split_k = invariant_split_k(problem, gpu);
   }
   return Search(fixed, problem, gpu).best().plan;

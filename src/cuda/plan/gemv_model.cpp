@@ -27,7 +27,8 @@ float estimate_clocks(const GemvPlan& plan, const Problem& problem, const Gpu& g
   const int64_t passes = problem.passes(plan.tokens);
 
   const int sms = gpu.clusters_at_once(plan.split_k) * plan.split_k;
-  const auto ctas = ceil_div<int64_t>(passes * geometry.n_blocks * plan.split_k, sms);  // on the busiest
+  const int64_t grid = passes * geometry.n_blocks * plan.split_k;
+  const auto ctas = ceil_div<int64_t>(grid, sms);  // on the busiest
   const int at_once = ctas > 1 && plan.shared_bytes <= gpu.shared_bytes / 2 ? 2 : 1;
   const float waves = real(ceil_div<int64_t>(ctas, at_once));
 
@@ -37,8 +38,9 @@ float estimate_clocks(const GemvPlan& plan, const Problem& problem, const Gpu& g
   const float memory = real(passes) * real(layout.bytes()) / (efficiency * real(gpu.memory_bytes_per_clock));
 
   const float chunks = real(geometry.slice_chunks);
-  const float clocks_per_chunk = real(plan.cta_strips * layout.chunk_bytes) / rates.weight_bytes_per_clock +
-                                 real(geometry.x_rows * GemvGeometry::x_chunk_bytes) / rates.x_bytes_per_clock;
+  const float clocks_per_chunk =
+      real(plan.cta_strips * layout.chunk_bytes) / rates.weight_bytes_per_clock[plan.weight_warps > 1 ? 1 : 0] +
+      real(geometry.x_rows * GemvGeometry::x_chunk_bytes) / rates.x_bytes_per_clock;
   const float copying = real(at_once) * chunks * clocks_per_chunk *
                         (plan.window == 1 ? rates.single_stage_slowdown : 1) *
                         (plan.stage_chunks == 1 ? rates.single_chunk_slowdown : 1);
@@ -54,8 +56,9 @@ float estimate_clocks(const GemvPlan& plan, const Problem& problem, const Gpu& g
 
   const float adding_up = real(geometry.consumer_warps) * rates.source_clocks * real(geometry.x_rows) / operand_rows +
                           real(geometry.split_k_bits) * rates.split_k_clocks;
-  const float starting =
-      ctas > 1 ? family.crowded_clocks : real(geometry.n_blocks * geometry.x_rows) * rates.shared_x_clocks;
+  const float crowded_sms = std::min(1.0F, real(grid) / real(sms) - 1);
+  const float starting = ctas > 1 ? crowded_sms * family.crowded_clocks
+                                  : real(geometry.n_blocks * geometry.x_rows) * rates.shared_x_clocks;
   const float wave =
       overlapped(copying, multiplying, chunks * x_clocks_per_chunk(plan, geometry, at_once, gpu, rates)) +
       rates.cta_clocks + starting + adding_up;

@@ -20,6 +20,10 @@ namespace nybble::impl::cuda {
 inline constexpr int max_consumer_warps = 8;
 inline constexpr int max_cta_warps = 10;  // which leaves two CTAs 96 registers a thread
 
+// A kernel without PDL and with no more CTAs than SMs has a whole SM for each. It needs more producers to fill that.
+inline constexpr int max_lone_cta_warps = 16;
+inline constexpr int max_weight_warps = 4;
+
 // In a CTA that spreads, the warps that stay to the end must lie evenly on the SM's four schedulers.
 inline constexpr int spread_x_warps = 3;
 
@@ -32,6 +36,7 @@ constexpr int sum_steps(const Layout& layout) {
     if (layout.codec_family() == Family::offset) return steps % 4 == 0 ? 4 : 1;
     return layout.code_bits == 6 ? 1 : steps % chunk_steps == 0 ? chunk_steps : std::gcd(steps, 2);
   }
+  if (layout.is_float4()) return layout.e4m3_subscales ? chunk_steps : 2;
   if (layout.family != Family::zero_point) return std::gcd(steps, layout.family == Family::offset ? chunk_steps : 2);
   return layout.groups.drifts() ? 1 : std::min(steps, chunk_steps);
 }
@@ -43,7 +48,8 @@ struct GemvPlan {
   int k_warps = 0;       // a power of two
   int stage_chunks = 0;  // a multiple of `k_warps`
   int stages = 0;
-  int window = 0;  // the most stages of weights in flight
+  int window = 0;        // the most stages of weights in flight
+  int weight_warps = 0;  // 1 with TMA
   int x_warps = 0;
   int prepare_x = 0;                // 1: an x that cannot be copied is first gathered into scratch
   bool gather_x = false;            // or else in every CTA
@@ -68,7 +74,8 @@ struct GemvGeometry {
         split_k_bits(std::countr_zero(static_cast<unsigned>(plan.split_k))),
         k_warp_bits(std::countr_zero(static_cast<unsigned>(plan.k_warps))),
         consumer_warps(plan.cta_strips * plan.k_warps),
-        warps(1 + plan.x_warps + (plan.spreads ? max_consumer_warps : consumer_warps)),
+        producer_warps(plan.weight_warps + plan.x_warps),
+        warps(producer_warps + (plan.spreads ? max_consumer_warps : consumer_warps)),
         x_rows(plan.tokens * x_rows_per_token(x_type)),
         pair_bits(static_cast<int>(std::bit_width(static_cast<unsigned>(x_rows - 1) / 2))),
         tile_sums_bytes(ceil_div(x_rows, 2) * pair_sums_bytes),
@@ -87,6 +94,7 @@ struct GemvGeometry {
   int split_k_bits;
   int k_warp_bits;
   int consumer_warps;
+  int producer_warps;
   int warps;
   int x_rows;
   int pair_bits;  // these three are for gemv/split_k.cuh

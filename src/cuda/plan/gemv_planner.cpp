@@ -23,10 +23,18 @@ int pass_tokens(const Problem& problem) {
                   2 * problem.m <= int64_t{problem.experts} * tile_tokens ? tile_tokens : 2 * tile_tokens);
 }
 
-void choose_x_copies(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
+bool has_whole_sm(const GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
+  return !has_pdl(gpu.arch) && problem.experts == 0 &&
+         problem.passes(plan.tokens) * ceil_div(problem.layout.strips, plan.cta_strips) <= gpu.sms;
+}
+
+void choose_producers(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
   plan.tma_x = !plan.gather_x && has_tma(gpu.arch) &&
                GemvGeometry(problem.layout, problem.x_type, plan).x_pitch <= max_box_bytes;
+  const bool is_lone = has_whole_sm(plan, problem, gpu);
+  plan.weight_warps = or_else(plan.weight_warps, is_lone ? max_weight_warps : 1);
   if (plan.spreads) plan.x_warps = spread_x_warps;
+  if (is_lone) plan.x_warps = or_else(plan.x_warps, max_lone_cta_warps - max_consumer_warps - max_weight_warps);
   // A TMA copy takes only one x warp, but the others help to write y, and shift the consumers of a second CTA to
   // other schedulers.
   const int spare_warps = max_cta_warps - 1 - plan.cta_strips * plan.k_warps;
@@ -35,11 +43,12 @@ void choose_x_copies(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
 }
 
 void choose_stages(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
-  // Half an SM, even where less would do: a third CTA would leave another SM idle.
+  // Half an SM or all, even where less would do: a third CTA would leave another SM idle.
   // A CTA of the kernel that prepares x needs its reserve beside the two.
-  const int half = (gpu.shared_bytes - plan.prepare_x * reserved_shared_bytes) / 2 - reserved_shared_bytes;
+  const int ctas_per_sm = has_whole_sm(plan, problem, gpu) ? 1 : 2;
+  const int room = (gpu.shared_bytes - plan.prepare_x * reserved_shared_bytes) / ctas_per_sm - reserved_shared_bytes;
   const auto geometry = [&] { return GemvGeometry(problem.layout, problem.x_type, plan); };
-  const auto stages_that_fit = [&] { return (half - geometry().stages_offset) / geometry().stage_bytes; };
+  const auto stages_that_fit = [&] { return (room - geometry().stages_offset) / geometry().stage_bytes; };
   if (plan.stage_chunks == 0) {
     // Short copies are slow to issue, but a pipeline of two stages is worse, and so is waiting for all of K at once.
     plan.stage_chunks = std::max(plan.k_warps, plan.cta_strips == 1 ? 4 : 2);
@@ -50,7 +59,7 @@ void choose_stages(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
   }
   const int all_of_k = ceil_div(geometry().slice_chunks, plan.stage_chunks);
   plan.stages = or_else(plan.stages, std::min(all_of_k, std::clamp(stages_that_fit(), 2, max_stages)));
-  plan.shared_bytes = std::max(half, geometry().used_bytes);
+  plan.shared_bytes = std::max(room, geometry().used_bytes);
 }
 
 void choose_pacing(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
@@ -71,10 +80,11 @@ void choose_pacing(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
   plan.window = or_else(plan.window, std::clamp(window, 1, plan.stages));
 
   // Over a long kernel, lone CTAs drift so far apart that the first leave before the last trigger the next kernel.
-  // Its CTAs then land two to an SM, which costs more than the gap that starting them early leaves.
+  // Unless they spread, its CTAs then land two to an SM, which costs more than the gap that starting them early leaves.
   // And a kernel with a table needs the time to fill it.
-  plan.triggers_pdl_early = (ctas_at_once <= gpu.sms && read_clocks > gpu.clocks(rates.long_kernel_ns)) ||
-                            problem.layout.family == Family::table;
+  plan.triggers_pdl_early =
+      (!plan.spreads && ctas_at_once <= gpu.sms && read_clocks > gpu.clocks(rates.long_kernel_ns)) ||
+      problem.layout.family == Family::table;
 }
 
 // Given how the work is divided, fills in whichever of the other settings are still 0.
@@ -82,17 +92,21 @@ GemvPlan complete(GemvPlan plan, const Problem& problem, const Gpu& gpu) {
   plan.tokens = pass_tokens(problem);
   plan.gather_x = problem.x_access != XAccess::copied && plan.prepare_x == 0;
   const int64_t clusters = problem.passes(plan.tokens) * ceil_div(problem.layout.strips, plan.cta_strips);
-  plan.spreads = can_spread(clusters, plan.split_k, problem, gpu) && !plan.gather_x &&
+  // A short kernel loses more by starting few CTAs early than it gains by their places.
+  const float read_clocks = real(problem.layout.bytes() / gpu.memory_bytes_per_clock);
+  plan.spreads = read_clocks > gpu.clocks(rates_of(gpu.arch).gemv.short_kernel_ns) &&
+                 can_spread(clusters, plan.split_k, problem, gpu) && !plan.gather_x &&
                  or_else(plan.x_warps, spread_x_warps) == spread_x_warps;
   choose_stages(plan, problem, gpu);
-  choose_x_copies(plan, problem, gpu);
+  choose_producers(plan, problem, gpu);
   choose_pacing(plan, problem, gpu);
   return plan;
 }
 
 bool can_run(const GemvPlan& plan, const Gpu& gpu) {
   return plan.shared_bytes + reserved_shared_bytes <= gpu.shared_bytes && plan.window <= plan.stages &&
-         (plan.spreads || 1 + plan.x_warps + plan.cta_strips * plan.k_warps <= max_cta_warps);
+         (plan.weight_warps == 1 || !has_tma(gpu.arch)) &&
+         plan.weight_warps + plan.x_warps + plan.cta_strips * plan.k_warps <= max_lone_cta_warps;
 }
 
 using Choice = Fastest<GemvPlan>;
@@ -118,8 +132,9 @@ Choice fastest_width(GemvPlan plan, const Problem& problem, const Gpu& gpu) {
 template <class Visit>
 void for_each_order(const GemvPlan& fixed, const Problem& problem, const Gpu& gpu, const Visit& visit) {
   if (fixed.split_k != 0 && !std::has_single_bit<unsigned>(fixed.split_k)) return;
+  if (fixed.split_k > 1 && !has_clusters(gpu.arch)) return;
   // No CTA of a cluster is left without a chunk, even where a larger split is forced.
-  const int wanted_split_k = or_else(fixed.split_k, max_split_k);
+  const int wanted_split_k = or_else(fixed.split_k, has_clusters(gpu.arch) ? max_split_k : 1);
   const auto most_split_k = static_cast<int>(std::bit_floor<unsigned>(std::min(wanted_split_k, problem.layout.chunks)));
   GemvPlan plan = fixed;
   for (plan.split_k = fixed.split_k != 0 ? most_split_k : 1;

@@ -24,12 +24,11 @@ inline constexpr int max_ctas_per_sm = 3;
 
 struct Gpu {
   // A cluster lies within one GPC, so SMs are left over. On a small GPU or a MIG slice, a large one may not fit at all.
+  // Without clusters, this counts sets of as many CTAs.
   constexpr int clusters_at_once(int split_k, int ctas_per_sm = 1) const {
-    return split_k == 1 ? sms * ctas_per_sm : clusters[ctas_per_sm - 1][split_k - 2];
+    return split_k == 1 || !has_clusters(arch) ? sms * ctas_per_sm / split_k : clusters[ctas_per_sm - 1][split_k - 2];
   }
-  constexpr bool can_split(int split_k) const {
-    return split_k == 1 || (has_clusters(arch) && clusters_at_once(split_k) > 0);
-  }
+  constexpr bool can_split(int split_k) const { return clusters_at_once(split_k) > 0; }
 
   constexpr float clocks(float nanoseconds) const { return nanoseconds * static_cast<float>(megahertz) / 1000; }
 

@@ -30,7 +30,7 @@ float expected_clocks(const KernelPlan& plan, Problem problem, const Gpu& gpu) {
   return (uniform + estimate_clocks(plan, problem, gpu, rates_of(gpu.arch))) / 2;
 }
 
-// How many of a routed product's CTAs have work is not known.
+// See common/spread.cuh. How many of a routed product's CTAs have work is not known.
 inline bool can_spread(int64_t clusters, int split_k, const Problem& problem, const Gpu& gpu) {
   return has_pdl(gpu.arch) && problem.experts == 0 && clusters <= gpu.clusters_at_once(split_k);
 }

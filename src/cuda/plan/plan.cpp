@@ -73,6 +73,39 @@ double sum_over_experts(const Problem& problem, const Term& term) {
   return sum;
 }
 
+// How many rows of x can be prepared in so many bytes.
+int tokens_in(size_t bytes, const Layout& layout, int64_t m, DType x_type) {
+  const size_t tokens = std::min(bytes, prepared_bytes(layout, m)) / (prepared_columns(layout) * size_of(x_type));
+  return static_cast<int>(std::min<size_t>(tokens, m));
+}
+
+Plan fastest_plan(const Problem& problem, const Gpu& gpu, const Plan& fixed) {
+  const Method method = fixed.method != Method::none ? fixed.method : promised_method(problem);
+  const auto gemv = method != Method::gemm ? plan_gemv(fixed.gemv, problem, gpu) : std::nullopt;
+  const auto gemm = method != Method::gemv ? plan_gemm(fixed.gemm, problem, gpu) : std::nullopt;
+  if (gemm && (!gemv || expected_clocks(*gemm, problem, gpu) < expected_clocks(*gemv, problem, gpu))) {
+    return {fixed.arch, launch_tokens(*gemm, problem), Method::gemm, {}, *gemm};
+  }
+  if (!gemv) {
+    fail(NYBBLE_INVALID_ARGUMENT,
+         "the plan's settings contradict each other, or need more warps, shared memory or SMs than there are");
+  }
+  const int64_t tokens = gemv->prepare_x != 0 ? problem.scratch_tokens : max_passes * gemv->tokens;
+  return {fixed.arch, tokens, Method::gemv, *gemv};
+}
+
+// Scratch changes no bit, so a call with less than it could use takes the order of sums of one with all.
+Plan with_order_of_full_scratch(Plan fixed, Problem problem, const Gpu& gpu) {
+  problem.scratch_tokens = tokens_in(SIZE_MAX, problem.layout, problem.m, problem.x_type);
+  problem.holds_slices = !has_clusters(gpu.arch);
+  const Plan full = fastest_plan(problem, gpu, fixed);
+  fixed.method = full.method;
+  fixed.gemv.split_k = full.gemv.split_k;
+  fixed.gemv.k_warps = full.gemv.k_warps;
+  fixed.gemm.split_k = full.gemm.split_k;
+  return fixed;
+}
+
 }  // namespace
 
 double Problem::matrices_read() const {
@@ -95,18 +128,30 @@ int Plan::batch_tokens() const {
   return method == Method::gemv ? gemv.tokens : gemm_shapes[gemm.shape].block_tokens();
 }
 
-size_t scratch_bytes(const Layout& layout, int64_t max_m) {
-  if (max_m == 0) return 0;
-  return std::min(max_m, max_prepared_f32_tokens) * prepared_columns(layout) * sizeof(float) + copy_bytes;
+size_t prepared_bytes(const Layout& layout, int64_t max_m) {
+  return std::min(max_m, max_prepared_f32_tokens) * prepared_columns(layout) * sizeof(float);
 }
 
-Problem make_problem(const View& x, const Weights& w, const Epilogue& epilogue, const MatmulOptions& options) {
+size_t scratch_bytes(const Layout& layout, int64_t max_m, Arch arch) {
+  if (max_m == 0 || arch == Arch::fallback) return 0;
+  const int64_t x_rows = std::min(max_m, max_slice_sums_bytes) * x_rows_per_token(DType::f32);
+  const int64_t slices = std::min(slice_sums_bytes(layout, x_rows, max_split_k), max_slice_sums_bytes);
+  return copy_bytes + prepared_bytes(layout, max_m) + (has_clusters(arch) ? 0 : slices);
+}
+
+Problem make_problem(const View& x, const Weights& w, const Epilogue& epilogue, const MatmulOptions& options,
+                     Arch arch) {
   XAccess access = can_copy(x) ? XAccess::copied : XAccess::gathered_as_it_lies;
   if (must_gather(x, w)) access = XAccess::gathered;
-  const size_t usable = std::min(options.scratch.bytes, scratch_bytes(w.layout, x.rows));
-  const size_t aligned = usable - std::min<size_t>(usable, copy_bytes);
-  const size_t tokens = std::min<size_t>(aligned / (prepared_columns(w.layout) * size_of(x.dtype)), x.rows);
-  return {w.layout, x.rows, x.dtype, access, options.batch_invariant, static_cast<int>(tokens), is_exact(epilogue)};
+  const size_t bytes = options.scratch.bytes;
+  return {.layout = w.layout,
+          .m = x.rows,
+          .x_type = x.dtype,
+          .x_access = access,
+          .batch_invariant = options.batch_invariant,
+          .scratch_tokens = tokens_in(bytes - std::min<size_t>(bytes, copy_bytes), w.layout, x.rows, x.dtype),
+          .exact_y = is_exact(epilogue),
+          .holds_slices = !has_clusters(arch) && bytes >= scratch_bytes(w.layout, x.rows, arch)};
 }
 
 Problem make_routed_problem(const RoutedProduct& product, int64_t tokens, int64_t choices, DType x_type,
@@ -128,18 +173,11 @@ Plan make_plan(const Problem& problem, Gpu gpu, const Plan& fixed) {
   if (fixed.arch == Arch::fallback || !suits_tensor_cores(problem))
     return {Arch::fallback, max_passes * fallback_pass_tokens};
   gpu.arch = fixed.arch;
-  const Method method = fixed.method != Method::none ? fixed.method : promised_method(problem);
-  const auto gemv = method != Method::gemm ? plan_gemv(fixed.gemv, problem, gpu) : std::nullopt;
-  const auto gemm = method != Method::gemv ? plan_gemm(fixed.gemm, problem, gpu) : std::nullopt;
-  if (gemm && (!gemv || expected_clocks(*gemm, problem, gpu) < expected_clocks(*gemv, problem, gpu))) {
-    return {fixed.arch, launch_tokens(*gemm, problem), Method::gemm, {}, *gemm};
-  }
-  if (!gemv) {
-    fail(NYBBLE_INVALID_ARGUMENT,
-         "the plan's settings contradict each other, or need more warps, shared memory or SMs than there are");
-  }
-  const int64_t tokens = gemv->prepare_x != 0 ? problem.scratch_tokens : max_passes * gemv->tokens;
-  return {fixed.arch, tokens, Method::gemv, *gemv};
+  const bool lacks_scratch = (!has_clusters(gpu.arch) && !problem.holds_slices) ||
+                             (problem.x_access != XAccess::copied &&
+                              problem.scratch_tokens < tokens_in(SIZE_MAX, problem.layout, problem.m, problem.x_type));
+  return fastest_plan(problem, gpu,
+                      lacks_scratch && problem.experts == 0 ? with_order_of_full_scratch(fixed, problem, gpu) : fixed);
 }
 
 Plan make_plan(const Problem& problem, const Gpu& gpu) { return make_plan(problem, gpu, {gpu.arch, 0}); }

@@ -30,11 +30,12 @@ struct Problem {
   DType x_type;
   XAccess x_access;
   bool batch_invariant;
-  int scratch_tokens;    // how many rows of x the scratch can hold
-  bool exact_y = false;  // f32, with no gate
-  int experts = 0;       // if it is routed. Then `m` counts pairs, and x is copied from their sorted rows
-  int tokens = 0;        // of a routed one: no expert has more rows, unless a token chooses it twice
-  bool skewed = false;   // to be modelled as if its nth most popular expert got 1/n as many rows as the first
+  int scratch_tokens;         // how many rows of x the scratch can hold
+  bool exact_y = false;       // f32, with no gate
+  int experts = 0;            // if it is routed. Then `m` counts pairs, and x is copied from their sorted rows
+  int tokens = 0;             // of a routed one: no expert has more rows, unless a token chooses it twice
+  bool holds_slices = false;  // the scratch also has room for the sums of a split-K
+  bool skewed = false;        // to be modelled as if its nth most popular expert got 1/n as many rows as the first
 
   // Over the weights, with so many rows in each. For a routed product these two are expectations.
   int64_t passes(int rows) const;
@@ -55,14 +56,18 @@ struct Plan {
 
   int batch_tokens() const;
   bool prepares_x() const { return (method == Method::gemm ? gemm.prepare_x : gemv.prepare_x) != 0; }
+  bool uses_scratch() const { return prepares_x() || gemm.reduction == Reduction::scratch; }
 };
 
 inline constexpr int fallback_pass_tokens = 8;
 
-// Enough to prepare x of any type.
-size_t scratch_bytes(const Layout& layout, int64_t max_m);
+// Scratch holds a prepared x of any type and then, where there are no clusters, the sums of a split-K. Both are aligned
+// within it.
+size_t prepared_bytes(const Layout& layout, int64_t max_m);
+size_t scratch_bytes(const Layout& layout, int64_t max_m, Arch arch);
 
-Problem make_problem(const View& x, const Weights& w, const Epilogue& epilogue, const MatmulOptions& options);
+Problem make_problem(const View& x, const Weights& w, const Epilogue& epilogue, const MatmulOptions& options,
+                     Arch arch);
 Problem make_routed_problem(const RoutedProduct& product, int64_t tokens, int64_t choices, DType x_type,
                             const MatmulOptions& options);
 

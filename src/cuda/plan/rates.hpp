@@ -10,10 +10,8 @@
 
 namespace nybble::impl::cuda {
 
-// The index of the rates for a matrix's family. Float codes cost about what zero points do.
-constexpr size_t rated_family(const Layout& layout) {
-  return static_cast<size_t>(layout.family == Family::float8 ? Family::zero_point : layout.codec_family());
-}
+// The index of the rates for a matrix's family.
+constexpr size_t rated_family(const Layout& layout) { return static_cast<size_t>(layout.codec_family()); }
 
 struct GemvRates {
   // The share of the bandwidth that a plain read gets, and that one CTA per SM gets: such CTAs drift apart, and the
@@ -24,7 +22,7 @@ struct GemvRates {
 
   // What one SM takes in. With a single stage in flight its copies pause between stages, and copies of a single chunk
   // are slow to issue.
-  float weight_bytes_per_clock;
+  std::array<float, 2> weight_bytes_per_clock;  // where one warp copies, and where several do
   float x_bytes_per_clock;
   float single_stage_slowdown;
   float single_chunk_slowdown;
@@ -34,9 +32,9 @@ struct GemvRates {
     std::array<float, 2> chunk_clocks;
     std::array<float, 2> clocks_per_sum;
     float warps_to_hide_latency;  // on a scheduler; fewer take as long
-    float crowded_clocks;         // where CTAs leave no room for the next call to start in
+    float crowded_clocks;         // where no SM has room for the next call to start in
   };
-  std::array<OfFamily, 3> families;
+  std::array<OfFamily, 4> families;
 
   float tma_x_clocks;     // one stage
   float x_copy_clocks;    // one warp, two rows of a chunk
@@ -49,10 +47,11 @@ struct GemvRates {
   float source_clocks;
   float split_k_clocks;
 
-  // These pace the copies, in gemv_planner.cpp. No estimate depends on them, so a fit leaves them.
-  float latency_ns;      // of DRAM under load
-  float gap_ns;          // between two kernels
-  float long_kernel_ns;  // over which lone CTAs drift far apart
+  // These pace the copies and place the CTAs, in gemv_planner.cpp. No estimate depends on them, so a fit leaves them.
+  float latency_ns;       // of DRAM under load
+  float gap_ns;           // between two kernels
+  float short_kernel_ns;  // up to which CTAs do not spread
+  float long_kernel_ns;   // over which lone CTAs drift far apart
 };
 
 struct GemmRates {
@@ -61,7 +60,7 @@ struct GemmRates {
   struct Loop {
     float per_x_row;
     float dequantizing;
-    std::array<float, 3> small_groups;  // more, by family, where groups end inside chunks
+    std::array<float, 4> small_groups;  // more, by family, where groups end inside chunks
   };
   Loop hidden;  // where other warps of the scheduler hide a warp's latencies
   Loop alone;
@@ -85,6 +84,11 @@ struct GemmRates {
   float exchange_clocks_per_unit;
   float exchange_clocks_per_unit_and_rank;
 
+  // Split-K without clusters: the kernel that adds up slices in scratch, or a CTA's pause between two of its own.
+  float adding_ns;
+  float added_bytes_per_sm_clock;
+  float slice_clocks;
+
   float launch_ns;
   float no_room_ns;  // where the next kernel cannot start beside this one
 
@@ -93,6 +97,7 @@ struct GemmRates {
   float uneven_placement;
   float uneven_placement_of_clusters;
   float uneven_placement_when_full;
+  float spread_slowdown;  // CTAs that spread avoid that, but fewer of them can start early
 
   // CTAs that share an SM fetch x twice, and a routed product's last CTA tiles fall on them unevenly.
   float routed_sharing_slowdown;

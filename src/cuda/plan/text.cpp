@@ -20,7 +20,7 @@ struct Setting {
   int most;
 };
 
-constexpr std::array<Setting, 13> settings{{
+constexpr std::array<Setting, 14> settings{{
     {"block_m", nullptr, &GemmPlan::block_m, 256},
     {"warp_tiles", nullptr, &GemmPlan::warp_tiles, strip_tiles},
     {"warpgroups", nullptr, &GemmPlan::warpgroups, 4},
@@ -32,6 +32,7 @@ constexpr std::array<Setting, 13> settings{{
     {"stage_chunks", &GemvPlan::stage_chunks, nullptr, 32},
     {"stages", &GemvPlan::stages, &GemmPlan::stages, max_stages},
     {"window", &GemvPlan::window, nullptr, max_stages},
+    {"weight_warps", &GemvPlan::weight_warps, nullptr, max_weight_warps},
     {"x_warps", &GemvPlan::x_warps, nullptr, max_cta_warps - 2},
     {"prepare_x", &GemvPlan::prepare_x, &GemmPlan::prepare_x, 1},
 }};
@@ -100,8 +101,8 @@ Plan read_forced(const ForcedPlan& forced) {
             name);
     fixed.method = method;
   }
-  require(fixed.gemm.split_k <= 1 || has_clusters(arch), "the plan has split_k={}, but {} cannot split K",
-          fixed.gemm.split_k, forced.kernel);
+  require(fixed.method != Method::gemv || fixed.gemv.split_k <= 1 || has_clusters(arch),
+          "the plan has split_k={}, but the GEMV of {} cannot split K", fixed.gemv.split_k, forced.kernel);
   return fixed;
 }
 

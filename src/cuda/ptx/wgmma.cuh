@@ -37,42 +37,62 @@ __device__ inline uint64_t swizzled_operand(SharedAddress base, int offset) {
   return form | ((base & 0x3ffff) / 16 + offset / 16);
 }
 
-// An asm statement must spell out each register.
-#define NYBBLE_SUMS_1(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define NYBBLE_SUMS_4(i) NYBBLE_SUMS_1(i), NYBBLE_SUMS_1(i + 1), NYBBLE_SUMS_1(i + 2), NYBBLE_SUMS_1(i + 3)
-#define NYBBLE_SUMS_8(i) NYBBLE_SUMS_4(i), NYBBLE_SUMS_4(i + 4)
-#define NYBBLE_SUMS_16(i) NYBBLE_SUMS_8(i), NYBBLE_SUMS_8(i + 8)
-#define NYBBLE_SUMS_24(i) NYBBLE_SUMS_16(i), NYBBLE_SUMS_8(i + 16)
-#define NYBBLE_SUMS_32(i) NYBBLE_SUMS_16(i), NYBBLE_SUMS_16(i + 16)
+// An asm statement must spell out each register, and then number it. Every 16 columns take eight.
+// clang-format off
+#define NYBBLE_16(eight, comma) eight(0, 1, 2, 3, 4, 5, 6, 7)
+#define NYBBLE_32(eight, comma) NYBBLE_16(eight, comma) comma() eight(8, 9, 10, 11, 12, 13, 14, 15)
+#define NYBBLE_48(eight, comma) NYBBLE_32(eight, comma) comma() eight(16, 17, 18, 19, 20, 21, 22, 23)
+#define NYBBLE_64(eight, comma) NYBBLE_48(eight, comma) comma() eight(24, 25, 26, 27, 28, 29, 30, 31)
+#define NYBBLE_80(eight, comma) NYBBLE_64(eight, comma) comma() eight(32, 33, 34, 35, 36, 37, 38, 39)
+#define NYBBLE_96(eight, comma) NYBBLE_80(eight, comma) comma() eight(40, 41, 42, 43, 44, 45, 46, 47)
+#define NYBBLE_112(eight, comma) NYBBLE_96(eight, comma) comma() eight(48, 49, 50, 51, 52, 53, 54, 55)
+#define NYBBLE_128(eight, comma) NYBBLE_112(eight, comma) comma() eight(56, 57, 58, 59, 60, 61, 62, 63)
+#define NYBBLE_144(eight, comma) NYBBLE_128(eight, comma) comma() eight(64, 65, 66, 67, 68, 69, 70, 71)
+#define NYBBLE_160(eight, comma) NYBBLE_144(eight, comma) comma() eight(72, 73, 74, 75, 76, 77, 78, 79)
+#define NYBBLE_176(eight, comma) NYBBLE_160(eight, comma) comma() eight(80, 81, 82, 83, 84, 85, 86, 87)
+#define NYBBLE_192(eight, comma) NYBBLE_176(eight, comma) comma() eight(88, 89, 90, 91, 92, 93, 94, 95)
+#define NYBBLE_208(eight, comma) NYBBLE_192(eight, comma) comma() eight(96, 97, 98, 99, 100, 101, 102, 103)
+#define NYBBLE_224(eight, comma) NYBBLE_208(eight, comma) comma() eight(104, 105, 106, 107, 108, 109, 110, 111)
+#define NYBBLE_240(eight, comma) NYBBLE_224(eight, comma) comma() eight(112, 113, 114, 115, 116, 117, 118, 119)
+#define NYBBLE_256(eight, comma) NYBBLE_240(eight, comma) comma() eight(120, 121, 122, 123, 124, 125, 126, 127)
 
-#define NYBBLE_TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
-#define NYBBLE_TO_30 NYBBLE_TEN() NYBBLE_TEN(1) NYBBLE_TEN(2)
-#define NYBBLE_TO_60 NYBBLE_TO_30 NYBBLE_TEN(3) NYBBLE_TEN(4) NYBBLE_TEN(5)
-#define NYBBLE_TO_120 NYBBLE_TO_60 NYBBLE_TEN(6) NYBBLE_TEN(7) NYBBLE_TEN(8) NYBBLE_TEN(9) NYBBLE_TEN(10) NYBBLE_TEN(11)
+#define NYBBLE_NUMBERS(a, b, c, d, e, f, g, h) "%" #a ",%" #b ",%" #c ",%" #d ",%" #e ",%" #f ",%" #g ",%" #h
+#define NYBBLE_QUOTED_COMMA() ","
+#define NYBBLE_QUAD(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+#define NYBBLE_SUMS(first, ...) NYBBLE_QUAD((first) / 4), NYBBLE_QUAD((first) / 4 + 1)
+#define NYBBLE_COMMA() ,
 
-#define NYBBLE_WGMMA_OF_TYPE(type, x_tiles, columns, operands)                                                 \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " " operands ", 1, 1, 0;" \
-               : NYBBLE_SUMS_##x_tiles(0)                                                                      \
+#define NYBBLE_WGMMA_OF_TYPE(type, columns, inputs)                                            \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type           \
+               " {" NYBBLE_##columns(NYBBLE_NUMBERS, NYBBLE_QUOTED_COMMA) "}, " inputs ", 1, 1, 0;" \
+               : NYBBLE_##columns(NYBBLE_SUMS, NYBBLE_COMMA)                                   \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(Add ? 1 : 0))
 
-// sums (64 x columns) = a (64 x 16) * b (16 x columns), plus the sums so far with Add.
-#define NYBBLE_WGMMA(x_tiles, columns, operands)                                       \
-  template <bool F16, bool Add>                                                        \
-  __device__ void wgmma(float(&sums)[x_tiles][4], const uint32_t(&a)[4], uint64_t b) { \
-    if constexpr (F16) {                                                               \
-      NYBBLE_WGMMA_OF_TYPE("f16", x_tiles, columns, operands);                         \
-    } else {                                                                           \
-      NYBBLE_WGMMA_OF_TYPE("bf16", x_tiles, columns, operands);                        \
-    }                                                                                  \
-  }
+#define NYBBLE_WGMMA(columns, inputs)                                                 \
+  if constexpr (Columns == (columns) && F16) NYBBLE_WGMMA_OF_TYPE("f16", columns, inputs); \
+  if constexpr (Columns == (columns) && !F16) NYBBLE_WGMMA_OF_TYPE("bf16", columns, inputs)
+// clang-format on
 
-NYBBLE_WGMMA(4, 32, "{" NYBBLE_TEN() "%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20, %21")
-NYBBLE_WGMMA(8, 64, "{" NYBBLE_TO_30 "%30,%31}, {%32,%33,%34,%35}, %36, %37")
-NYBBLE_WGMMA(16, 128, "{" NYBBLE_TO_60 "%60,%61,%62,%63}, {%64,%65,%66,%67}, %68, %69")
-NYBBLE_WGMMA(24, 192,
-             "{" NYBBLE_TO_60 NYBBLE_TEN(6) NYBBLE_TEN(7)
-                 NYBBLE_TEN(8) "%90,%91,%92,%93,%94,%95}, {%96,%97,%98,%99}, %100, %101")
-NYBBLE_WGMMA(32, 256, "{" NYBBLE_TO_120 "%120,%121,%122,%123,%124,%125,%126,%127}, {%128,%129,%130,%131}, %132, %133")
+// sums (64 x Columns) = a (64 x 16) * b (16 x Columns), plus the sums so far with Add.
+template <bool F16, bool Add, int Tiles, int Columns = 8 * Tiles>
+__device__ void wgmma(float (&sums)[Tiles][4], const uint32_t (&a)[4], uint64_t b) {
+  static_assert(Columns % 16 == 0 && Columns >= 32 && Columns <= 256);
+  NYBBLE_WGMMA(32, "{%16,%17,%18,%19}, %20, %21");
+  NYBBLE_WGMMA(48, "{%24,%25,%26,%27}, %28, %29");
+  NYBBLE_WGMMA(64, "{%32,%33,%34,%35}, %36, %37");
+  NYBBLE_WGMMA(80, "{%40,%41,%42,%43}, %44, %45");
+  NYBBLE_WGMMA(96, "{%48,%49,%50,%51}, %52, %53");
+  NYBBLE_WGMMA(112, "{%56,%57,%58,%59}, %60, %61");
+  NYBBLE_WGMMA(128, "{%64,%65,%66,%67}, %68, %69");
+  NYBBLE_WGMMA(144, "{%72,%73,%74,%75}, %76, %77");
+  NYBBLE_WGMMA(160, "{%80,%81,%82,%83}, %84, %85");
+  NYBBLE_WGMMA(176, "{%88,%89,%90,%91}, %92, %93");
+  NYBBLE_WGMMA(192, "{%96,%97,%98,%99}, %100, %101");
+  NYBBLE_WGMMA(208, "{%104,%105,%106,%107}, %108, %109");
+  NYBBLE_WGMMA(224, "{%112,%113,%114,%115}, %116, %117");
+  NYBBLE_WGMMA(240, "{%120,%121,%122,%123}, %124, %125");
+  NYBBLE_WGMMA(256, "{%128,%129,%130,%131}, %132, %133");
+}
 
 // A warpgroup gives up registers, or takes those that others of its CTA gave up.
 template <int Registers>

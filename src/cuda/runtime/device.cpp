@@ -100,31 +100,34 @@ class CudaDevice final : public Device {
     require_on_device("the bias", epilogue.bias.data, options.stream);
 
     const Weights weights = weights_of(w, options);
-    const Problem problem = make_problem(x, weights, epilogue, options);
-    const Plan plan = plan_for(problem, w);
-    if (plan.prepares_x()) require_on_device("the scratch", options.scratch.data(), options.stream);
+    const Plan plan = plan_for(make_problem(x, weights, epilogue, options, arch_for(w)), w);
+    if (plan.uses_scratch()) require_on_device("the scratch", options.scratch.data(), options.stream);
+    auto* prepared = reinterpret_cast<std::byte*>(
+        round_up<uintptr_t>(reinterpret_cast<uintptr_t>(options.scratch.data()), copy_bytes));
+    std::byte* slice_sums =
+        plan.gemm.reduction == Reduction::scratch ? prepared + prepared_bytes(weights.layout, x.rows) : nullptr;
     auto* stream = static_cast<cudaStream_t>(options.stream);
     const bool pdl = options.overlap_launches && has_pdl(plan.arch);
     for (int64_t first = 0; first < x.rows; first += plan.launch_tokens) {
       const int64_t count = std::min(plan.launch_tokens, x.rows - first);
       View rows = x.slice_rows(first, count);
       const Epilogue ending = epilogue.slice_rows(first, count);
-      if (plan.prepares_x()) {
-        rows = launch_prepare(rows, weights, options.scratch.data(), gpu_.sms, pdl, stream);
-      }
-      launch_product(rows, weights, ending, {}, plan, pdl, stream);
+      if (plan.prepares_x()) rows = launch_prepare(rows, weights, prepared, gpu_.sms, pdl, stream);
+      launch_product(rows, weights, ending, {}, plan, slice_sums, pdl, stream);
     }
   }
 
   size_t scratch_bytes(const PackedMatrix& w, int64_t max_m, const MatmulOptions& /*options*/) const override {
-    return gpu_.arch == Arch::fallback ? 0 : cuda::scratch_bytes(Layout(w.descriptor.stored), max_m);
+    return cuda::scratch_bytes(Layout(w.descriptor.stored), max_m, arch_for(w));
   }
 
   bool would_use_scratch(const View& x, const PackedMatrix& w, const Epilogue& epilogue,
                          MatmulOptions options) const override {
     const Weights weights = weights_of(w);
     options.scratch.bytes = SIZE_MAX;
-    return !is_copyable(x, weights) && plan_for(make_problem(x, weights, epilogue, options), w).prepares_x();
+    const Arch arch = arch_for(w);
+    if (has_clusters(arch) && is_copyable(x, weights)) return false;  // quicker than recalling the plan
+    return plan_for(make_problem(x, weights, epilogue, options, arch), w).uses_scratch();
   }
 
   void check_routed(const RoutedCall& call, const MatmulOptions& options) const override {
@@ -174,7 +177,7 @@ class CudaDevice final : public Device {
       } else if (i == 0 || !is_copyable(x, weights)) {
         x = launch_place_rows(x, i > 0, weights, sorting, options.scratch.data() + Sorting::bytes(pairs), pdl, stream);
       }
-      launch_product(x, weights, call.products[i].epilogue, batches[i], plans[i], pdl, stream);
+      launch_product(x, weights, call.products[i].epilogue, batches[i], plans[i], nullptr, pdl, stream);
       x = call.products[i].epilogue.y;
     }
     launch_combine(call, sorting, lone, pdl, stream);
@@ -193,7 +196,7 @@ class CudaDevice final : public Device {
   std::string describe_facts() const override { return describe(gpu_); }
   std::string describe_plan(const View& x, const PackedMatrix& w, const Epilogue& epilogue,
                             const MatmulOptions& options) const override {
-    return describe(plan_for(make_problem(x, weights_of(w), epilogue, options), w));
+    return describe(plan_for(make_problem(x, weights_of(w), epilogue, options, arch_for(w)), w));
   }
   std::string describe_routed_plan(const View& x, int64_t choices, const PackedMatrix& w,
                                    const MatmulOptions& options) const override {
@@ -225,16 +228,18 @@ class CudaDevice final : public Device {
   }
 
   void launch_product(const View& x, Weights w, const Epilogue& epilogue, const Batches& batches, const Plan& plan,
-                      bool pdl, cudaStream_t stream) const {
+                      std::byte* slice_sums, bool pdl, cudaStream_t stream) const {
     if (plan.method == Method::none) return launch_fallback(x, w, epilogue, batches, stream);
     const auto launch_with = [&](const Epilogue& ending) {
       if (plan.method == Method::gemv) return launch_gemv(x, w, ending, batches, plan, pdl, stream);
-      launch_gemm(x, w, ending, batches, plan, gpu_.sms, pdl, stream);
+      launch_gemm(x, w, ending, batches, plan, slice_sums, gpu_.sms, pdl, stream);
     };
     launch_with(epilogue);
     w.remainders = needs_remainders(w.layout, x.dtype);
     if (w.remainders) launch_with({.y = epilogue.y, .c = epilogue.y, .alpha = epilogue.alpha, .beta = 1});
   }
+
+  Arch arch_for(const PackedMatrix& w) const { return w.forced ? read_forced(*w.forced).arch : gpu_.arch; }
 
   Plan plan_for(const Problem& problem, const PackedMatrix& w) const {
     return w.forced ? make_plan(problem, gpu_, read_forced(*w.forced)) : recall_plan(problem, gpu_);
