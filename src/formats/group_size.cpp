@@ -34,7 +34,8 @@ std::optional<int64_t> labelled_group_size(int64_t k, int64_t groups, const Writ
 int64_t rows_per_block(int64_t n, int64_t blocks, const Writer& writer) {
   if (blocks == n || blocks == 1) return n / blocks;
   if (const auto rows = labelled_size(n, blocks, writer.group_sizes.of_blocks)) return *rows;
-  fail(NYBBLE_BAD_FILE, "its {} outputs have {} rows of scales; it needs a config with a block_structure that fits", n,
+  fail(NYBBLE_BAD_FILE,
+       "its {} outputs have {} rows of scales; it needs a config whose block_structure or weight_block_size fits", n,
        blocks);
 }
 

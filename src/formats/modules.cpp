@@ -11,7 +11,7 @@ namespace {
 // For engines that also quantize activations or the KV cache. nybble takes x as it comes.
 constexpr auto activation_statistics = std::to_array<std::string_view>(
     {"input_scale", "input_scale_2", "input_zero_point", "input_global_scale", "output_scale", "output_scale_2",
-     "output_zero_point", "k_scale", "v_scale", "k_bias", "v_bias"});
+     "output_zero_point", "k_scale", "v_scale", "k_bias", "v_bias", "activation_scale"});
 
 // A router's own tensors, which act on its outputs. They are entries by themselves, though named like its parts.
 bool is_for_routing(std::string_view name) {

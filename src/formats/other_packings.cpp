@@ -70,7 +70,8 @@ bool recognize_other(const Module& module, const Writer& /*writer*/, Layer& laye
   const auto format = format_of(module);
   if (!format) return false;
   layer.format = *format;
-  fail(NYBBLE_UNSUPPORTED, "it is quantized as {}", *format);
+  fail(NYBBLE_UNSUPPORTED, "it is quantized as {}{}", *format,
+       *format == "F8_E4M3" ? ", without a weight_scale or weight_scale_inv that fits" : "");
 }
 
 }  // namespace nybble::impl::formats

@@ -60,9 +60,11 @@ TEST_F(Wide, Fp8HasAScaleForTheMatrixARowOrABlock) {
                            {"a.weight_scale", {n, 1}, 1, k},
                            {"a.weight_scale_inv", {2, 2}, 8, 64},
                            {"a.weight_scale", {2, 1, 2, 1}, 8, 64}}) {
-    const Checkpoint checkpoint =
-        configured({{"a.weight", "F8_E4M3", {n, k}, codes}, scales(grid.name, grid.shape), scales("a.input_scale", {})},
-                   R"("quant_method": "fp8", "weight_block_size": [8, 64])");
+    const Checkpoint checkpoint = configured({{"a.weight", "F8_E4M3", {n, k}, codes},
+                                              scales(grid.name, grid.shape),
+                                              scales("a.input_scale", {}),
+                                              scales("a.activation_scale", {})},
+                                             R"("quant_method": "fp8", "weight_block_size": [8, 64])");
     EXPECT_TRUE(is_by(checkpoint, "FP8"));
     EXPECT_EQ(weights_of(checkpoint.layer("a")), matrix_of([&](int64_t row, int64_t column) {
                 return signed_e4m3(byte(row, column)) *

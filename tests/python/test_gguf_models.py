@@ -1,5 +1,7 @@
 """GGUF files in `from_pretrained`, beside transformers' own dequantized models."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -17,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 HIDDEN, HEADS, KV_HEADS, WIDTH, VOCABULARY, EXPERTS = 64, 4, 2, 16, 96, 4
 
 
-def write_gguf(path, architecture="llama", is_tied=False, **extra):
+def write_gguf(path, architecture="llama", is_tied=False, settings=None, **extra):
     """With a mix of types, as llama.cpp chooses for small models."""
     random = np.random.default_rng(0)
     writer = gguf.GGUFWriter(path, architecture)
@@ -27,8 +29,9 @@ def write_gguf(path, architecture="llama", is_tied=False, **extra):
     sizes |= {"attention.key_length": WIDTH, "rope.dimension_count": WIDTH}
     if architecture == "qwen3moe":
         sizes |= {"expert_count": EXPERTS, "expert_used_count": 2, "expert_feed_forward_length": 768}
-    for key, size in sizes.items():
-        writer.add_uint32(f"{architecture}.{key}", size)
+    for key, value in (sizes | (settings or {})).items():
+        add_value = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}[type(value)]
+        add_value(f"{architecture}.{key}", value)
     writer.add_token_list([str(token) for token in range(VOCABULARY)])
     writer.add_tokenizer_model("gpt2")
 
@@ -53,12 +56,15 @@ def write_gguf(path, architecture="llama", is_tied=False, **extra):
         add(f"{layer}.ffn_gate{ending}.weight", "Q4_0", *stack, 768, HIDDEN)
         add(f"{layer}.ffn_up{ending}.weight", "Q4_0", *stack, 768, HIDDEN)
         add(f"{layer}.ffn_down{ending}.weight", "Q8_0", *stack, HIDDEN, 768)
+        if architecture == "gemma2":
+            add(f"{layer}.post_attention_norm.weight", "F32", HIDDEN, mean=1)
+            add(f"{layer}.post_ffw_norm.weight", "F32", HIDDEN, mean=1)
         if stack:
             add(f"{layer}.ffn_gate_inp.weight", "F32", EXPERTS, HIDDEN)
             add(f"{layer}.attn_q_norm.weight", "F32", WIDTH, mean=1)
             add(f"{layer}.attn_k_norm.weight", "F32", WIDTH, mean=1)
     for name, tensor in extra.items():
-        writer.add_tensor(f"{name}.weight", tensor)
+        writer.add_tensor(name if "." in name else f"{name}.weight", tensor)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -72,7 +78,13 @@ def dequantized_by_transformers(file):
 
 @pytest.mark.parametrize(
     ("architecture", "is_tied", "layers", "experts"),
-    [("llama", False, 15, 0), ("llama", True, 15, 0), ("qwen2", True, 15, 0), ("qwen3moe", False, 9, 2)],
+    [
+        ("llama", False, 15, 0),
+        ("llama", True, 15, 0),
+        ("qwen2", True, 15, 0),
+        ("gemma2", True, 15, 0),
+        ("qwen3moe", False, 9, 2),
+    ],
 )
 def test_every_matrix_stays_quantized(architecture, is_tied, layers, experts, device, tmp_path):
     file = write_gguf(tmp_path / "model.gguf", architecture, is_tied)
@@ -95,3 +107,88 @@ def test_llama_3s_factors_divide_the_frequencies(tmp_path):
     dense = dequantized_by_transformers(file)
     dense.model.rotary_emb.inv_freq /= torch.from_numpy(factors)
     assert error(logits(nybble.from_pretrained(file, device="cpu")), logits(dense)) < 3e-4
+
+
+SHORT, LONG = np.linspace(1, 3, WIDTH // 2, dtype=np.float32), np.linspace(2, 9, WIDTH // 2, dtype=np.float32)
+
+
+@pytest.mark.parametrize(
+    ("stored", "tensors", "rope"),
+    [
+        ({"type": "linear", "factor": 8.0}, {}, {"rope_type": "linear", "factor": 8.0}),
+        (
+            {"type": "yarn", "factor": 4.0, "original_context_length": 16},
+            {},
+            {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16},
+        ),
+        *(
+            (
+                {"attn_factor": 1.25, "original_context_length": length},
+                {"rope_factors_short": SHORT, "rope_factors_long": LONG},
+                {"rope_type": "longrope", "factor": 1.0, "attention_factor": 1.25}
+                | {"short_factor": [*SHORT], "long_factor": [*LONG], "original_max_position_embeddings": length},
+            )
+            for length in (2, 32)
+        ),
+    ],
+)
+def test_the_rope_is_scaled_as_the_file_says(stored, tensors, rope, tmp_path):
+    settings = {f"rope.scaling.{key}": value for key, value in stored.items()}
+    file = write_gguf(tmp_path / "model.gguf", settings=settings, **tensors)
+    dense = dequantized_by_transformers(file)
+    unscaled = logits(dense)
+    dense.config.rope_parameters |= rope
+    dense.model.rotary_emb = type(dense.model.rotary_emb)(dense.config)
+    assert (
+        error(logits(nybble.from_pretrained(file, device="cpu")), logits(dense)) < 3e-4 < error(unscaled, logits(dense))
+    )
+
+
+def test_a_bias_that_the_config_lacks_is_applied(tmp_path):
+    bias = np.linspace(-1, 1, KV_HEADS * WIDTH, dtype=np.float32)
+    file = write_gguf(tmp_path / "model.gguf", **{"blk.1.attn_k.bias": bias})
+    dense = dequantized_by_transformers(file)
+    # llama.cpp interleaves the halves of each head.
+    dense.model.layers[1].self_attn.k_proj.bias = torch.nn.Parameter(
+        torch.tensor(bias).view(KV_HEADS, -1, 2).mT.flatten()
+    )
+    assert error(logits(nybble.from_pretrained(file, device="cpu")), logits(dense)) < 3e-4
+
+
+def test_an_unknown_tensor_is_refused_only_in_a_layer_that_runs(tmp_path):
+    norm = np.ones(WIDTH, np.float32)
+    with pytest.raises(NotImplementedError, match="attn_q_norm"):
+        nybble.from_pretrained(write_gguf(tmp_path / "model.gguf", **{"blk.1.attn_q_norm.weight": norm}))
+    with pytest.warns(UserWarning, match="no place"):
+        nybble.from_pretrained(write_gguf(tmp_path / "model.gguf", **{"blk.2.attn_q_norm.weight": norm}))
+
+
+def test_an_adapter_is_applied_beside_the_file_or_from_its_own_folder(tmp_path):
+    peft = pytest.importorskip("peft")
+    file = write_gguf(tmp_path / "model.gguf")
+    assert nybble.from_pretrained(file).name_or_path == str(tmp_path)
+    settings = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(dequantized_by_transformers(file), settings).eval()
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    for move in (lambda: None, lambda: shutil.move(file, tmp_path / "adapter")):
+        move()
+        model = nybble.from_pretrained(tmp_path / "adapter", gguf_file=file.name, device="cpu")
+        assert error(logits(model), logits(adapted)) < 3e-4
+
+
+def test_a_new_head_may_start_at_random(tmp_path):
+    file = write_gguf(tmp_path / "model.gguf", is_tied=True)
+    with pytest.warns(UserWarning, match="score.weight"):
+        model = nybble.from_pretrained(file, auto_class=transformers.AutoModelForSequenceClassification)
+    assert count(model, Linear) == 14
+
+
+def test_a_mistake_in_naming_the_file_is_explained(tmp_path):
+    file = write_gguf(tmp_path / "model.gguf")
+    with pytest.raises(FileNotFoundError, match="there is no file"):
+        nybble.from_pretrained(tmp_path / "other.gguf")
+    with pytest.raises(ValueError, match="gguf_file='model.gguf'"):
+        nybble.from_pretrained(tmp_path)
+    file.write_bytes(file.read_bytes()[:-5000])
+    with pytest.raises(ValueError, match="ffn_down"):
+        nybble.from_pretrained(file)

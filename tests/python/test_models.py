@@ -156,7 +156,7 @@ def test_errors_name_their_cause(tmp_path):
     (folder / "config.json").write_text(
         json.dumps(json.loads((folder / "config.json").read_text()) | {"intermediate_size": 128})
     )
-    with pytest.raises(ValueError, match=r"gate_proj' has the shape \(96, 64\), but config.json makes it \(128, 64\)"):
+    with pytest.raises(ValueError, match=r"gate_proj' has the shape \(96, 64\), but the config makes it \(128, 64\)"):
         load_with({})
 
 

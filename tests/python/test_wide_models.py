@@ -72,6 +72,7 @@ def test_float_codes_are_saved_only_in_a_state_dict(tmp_path):
 def test_a_head_is_quantized_only_on_request(bits, loss, is_tied, device, tmp_path):
     folder, dense = write_mixed(tiny_model("llama", tie_word_embeddings=is_tied), {"_proj": rounded}, tmp_path)
     assert not isinstance(nybble.from_pretrained(folder).lm_head, Linear)
+    assert not isinstance(nybble.from_pretrained(folder, head_bits=bits, ignore="lm_head").lm_head, Linear)
     model = nybble.from_pretrained(folder, device=device, head_bits=bits)
     model.tie_weights()
     assert model.lm_head.packed().unpack().code_bits == bits

@@ -93,7 +93,7 @@ def require_complete(model: Any, files: Files, routes: Routes) -> None:
 
 def require_shape(name: str, found: Sequence[int], wanted: Sequence[int]) -> None:
     if tuple(found) != tuple(wanted):
-        raise ValueError(f"{name!r} has the shape {tuple(found)}, but config.json makes it {tuple(wanted)}")
+        raise ValueError(f"{name!r} has the shape {tuple(found)}, but the config makes it {tuple(wanted)}")
 
 
 def require_adapter_applied(files: Files) -> None:

@@ -50,7 +50,7 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
         self.ignore = [ignore] if isinstance(ignore, str) else list(ignore)
         self.fuse = fuse
         self.head_bits = head_bits
-        if head_bits not in (None, 4, 8):
+        if head_bits not in (None, 4, 8) or isinstance(head_bits, float):
             raise ValueError(f"head_bits is {head_bits!r}; it must be 8, 4 or None")
         inspect.signature(_matrix.quantize).bind(None, **self.options)
         if self.options.get("group_size", 0) is None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,25 +16,19 @@ from torch import Tensor
 from transformers import modeling_gguf_pytorch_utils as processors
 from transformers.integrations import gguf as converters
 
-from nybble._checkpoint import Checkpoint
 from nybble._matrix import QuantizedMatrix
 from nybble._transformers.files import Files, Stored
+from nybble._transformers.gguf_rope import ROPE_TENSORS
 from nybble._transformers.rows import STAND_IN_COLUMNS, Recipe, take_rows, whole_rows
 
 _EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(gate|up|down)_exps\.(weight|bias)")
-_EMBEDDING, _HEAD, _ROPE_FACTORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
+_IN_BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
+_EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 
 
-def add_rope_factors(config: Any, path: str) -> None:
-    """Llama 3 divides each frequency by a factor, which is a tensor here. transformers would leave it out."""
-    checkpoint = Checkpoint(path)
-    if any(entry.name == _ROPE_FACTORS for entry in checkpoint.entries()):
-        if config.rope_parameters.get("rope_type") != "default":
-            raise NotImplementedError(f"{path} has {_ROPE_FACTORS}, which does not go with {config.rope_parameters}")
-        factors = checkpoint.read_tensor(_ROPE_FACTORS).tolist()
-        lengths = {"factor": 1.0, "original_max_position_embeddings": config.max_position_embeddings}
-        scaling = {"short_factor": factors, "long_factor": factors, "attention_factor": 1.0}
-        config.rope_parameters = config.rope_parameters | {"rope_type": "longrope"} | scaling | lengths
+def read_metadata(path: str) -> dict[str, Any]:
+    metadata: dict[str, Any] = converters.read_gguf_metadata(path)[0]
+    return metadata
 
 
 class GgufFiles(Files):
@@ -41,19 +36,23 @@ class GgufFiles(Files):
 
     def __init__(self, path: str, model: Any) -> None:
         super().__init__([path], (), whole_folder=False)
-        stored = {key: dataclasses.replace(one, is_plain=False) for key, one in self.tensors.items()}
-        stored.pop(_ROPE_FACTORS, None)
+        stored = {
+            key: dataclasses.replace(one, is_plain=False)
+            for key, one in self.tensors.items()
+            if key not in ROPE_TENSORS
+        }
         if _HEAD not in stored and _EMBEDDING in stored and stored[_EMBEDDING].layer and model.get_output_embeddings():
             stored[_HEAD] = dataclasses.replace(stored[_EMBEDDING], key=_HEAD)
         self._rows: dict[str, NDArray[np.int64]] = {}
         self.tensors = stored
-        architecture = _architecture_of(path)
+        architecture = read_metadata(path)["general.architecture"]
         if converters.is_gguf_arch_supported(architecture):
             self.conversions = converters.get_gguf_conversion_mapping(architecture, model.config)
             return
         kind = processors.TENSOR_PROCESSORS.get(architecture, processors.TensorProcessor)
         self._processor = kind(config=model.config.to_dict())
         self._names = processors.get_gguf_hf_weights_map(model, self._processor)
+        self._names = _other_names(stored, self._names, model) | self._names
         self.conversions = []
         self.tensors = {one.key: one for one in (self._restore(one, model) for one in stored.values())}
 
@@ -86,15 +85,27 @@ class GgufFiles(Files):
         read = functools.partial(self._read, stored.key, stored.read)
         if stored.layer is not None and len(stored.shape) == 2:
             n = stored.shape[0]
-            key, numbers = self._process(stored.key, np.arange(n * STAND_IN_COLUMNS).reshape(n, -1))
-            if (rows := whole_rows(torch.from_numpy(numbers.copy()), stored.shape, None)) is not None:
-                if (rows[0] != np.arange(n)).any():
-                    self._rows[key] = rows[0]
-                return dataclasses.replace(stored, key=key, read=read)
+            with contextlib.suppress(ValueError):  # from a processor that needs all the columns
+                key, numbers = self._process(stored.key, np.arange(n * STAND_IN_COLUMNS).reshape(n, -1))
+                if (rows := whole_rows(torch.from_numpy(numbers.copy()), stored.shape, None)) is not None:
+                    if (rows[0] != np.arange(n)).any():
+                        self._rows[key] = rows[0]
+                    return dataclasses.replace(stored, key=key, read=read)
         key, ones = self._process(stored.key, np.broadcast_to(np.float32(-1), stored.shape))
         return Stored(key, ones.shape, read, is_plain=False)
 
 
-def _architecture_of(path: str) -> str:
-    architecture: str = converters.read_gguf_metadata(path)[0]["general.architecture"]
-    return architecture
+def _other_names(keys: Iterable[str], names: Mapping[str, str], model: Any) -> dict[str, str]:
+    """transformers names only what the model has. Another tensor gets the name that it would have in its layer, so that
+    it is judged like one of any checkpoint: as a bias to add, as idle, or as a reason to refuse.
+    """
+    layers, parts = "", {}
+    for key, name in names.items():
+        if (theirs := _IN_BLOCK.fullmatch(key)) and (ours := re.fullmatch(r"(.*?)\.\d+\.(.*)", name)):
+            layers, parts[theirs[2]] = ours[1], ours[2]
+    biases = {f"{part[:-6]}bias": f"{name[:-6]}bias" for part, name in parts.items() if part.endswith(".weight")}
+    parts = biases | parts
+    found = filter(None, map(_IN_BLOCK.fullmatch, keys))
+    others = {one[0]: f"{layers}.{one[1]}.{parts.get(one[2], one[2])}" for one in found}
+    heads = (name for name, module in model.named_modules() if module is model.get_output_embeddings())
+    return others | {_HEAD: f"{next(heads, 'output')}.weight"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,12 +20,14 @@ def untie(model: Any) -> None:
         config.tie_word_embeddings = False
 
 
-def quantize_head(model: Any, bits: int, is_dispatched: bool) -> None:
+def quantize_head(model: Any, bits: int, ignored: Sequence[str], is_dispatched: bool) -> None:
     """After loading, since a tied head has no tensor of its own in the checkpoint."""
     head = model.get_output_embeddings()
     if isinstance(head, Linear):
         return
     name = next((name for name, module in model.named_modules() if module is head), "")
+    if any(text in name for text in ignored):
+        return
     other_ties = model.all_tied_weights_keys.keys() - {f"{name}.weight"}
     if type(head) is not torch.nn.Linear or name in layers_with_read_weights(model) or other_ties:
         return checks.warn(f"head_bits has no effect, since the head of {type(model).__name__} is no plain product")

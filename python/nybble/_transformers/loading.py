@@ -80,8 +80,7 @@ class Loading:
     ) -> None:
         self._model = model
         self._files = files
-        self._fuse = config.fuse
-        self._head_bits = config.head_bits
+        self._config = config
         self._device_of = device_of
         self._packed: dict[str, PackedModule] = {}
         plan = self.plan = Plan(model, files, conversions, config)
@@ -140,7 +139,10 @@ class Loading:
         owner, leaf, device = self.plan.owner(name), name.rpartition(".")[2], self._device_of(name)
         if stacks := stacks_of(owner):
             gate = fused_gate_of(owner) if leaf == stacks[0] else None
-            self._packed[name] = PackedModule(matrices, None, gate, device, is_stack=True)
+            try:
+                self._packed[name] = PackedModule(matrices, None, gate, device, is_stack=True)
+            except ValueError as error:
+                raise ValueError(f"{error}. To dequantize them instead, name their module in ignore") from None
         else:
             self._packed[name] = Linear(matrices[0], device=device)
         self._packed[name].replaces_transposed = self.plan.is_transposed(name)
@@ -159,9 +161,9 @@ class Loading:
         is_dispatched = hasattr(model, "hf_device_map")
         for name, weights in self.plan.modules.items():
             model.set_submodule(name, self._replacement(name, weights, is_dispatched))
-        if self._head_bits:
-            quantize_head(model, self._head_bits, is_dispatched)
-        if self._fuse:
+        if self._config.head_bits:
+            quantize_head(model, self._config.head_bits, self._config.ignore, is_dispatched)
+        if self._config.fuse:
             fuse_layers(model)
         if is_dispatched:
             _run_where_packed(model)

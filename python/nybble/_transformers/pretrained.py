@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import glob
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,8 +13,10 @@ import transformers
 from huggingface_hub import snapshot_download
 from transformers.utils import CONFIG_NAME, cached_file, find_adapter_config_file
 
+from nybble._checkpoint import Checkpoint
 from nybble._transformers.config import NybbleConfig
 from nybble._transformers.files import SETTINGS_FILES, forget_quantization, safetensors_in, with_text_config
+from nybble._transformers.gguf_rope import complete_rope
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
@@ -40,7 +43,13 @@ def from_pretrained(
         auto_class: the kind of model. By default the one that the checkpoint names.
         options: those of transformers' `from_pretrained`.
     """
-    if os.fspath(name_or_path).endswith(".gguf") and os.path.isfile(file := os.path.expanduser(name_or_path)):
+    if (
+        (file := os.path.expanduser(name_or_path)).endswith(".gguf")
+        and not os.path.isdir(file)
+        and "gguf_file" not in options
+    ):
+        if not os.path.exists(file):
+            raise FileNotFoundError(f"there is no file {file}")
         name_or_path, options["gguf_file"] = os.path.split(os.path.abspath(file))
     name = _resolve(name_or_path)
     ours = {"quantize": quantize, "ignore": ignore, "fuse": fuse, "head_bits": head_bits}
@@ -52,8 +61,17 @@ def from_pretrained(
     older_dtype = options.pop("torch_dtype", None)
 
     hub = {option: value for option in _HUB_OPTIONS if (value := options.pop(option, None)) is not None}
-    base, base_hub = _base_model(name, hub, options.get("adapter_kwargs") or {})
-    gguf = {"gguf_file": file} if (file := options.pop("gguf_file", None)) else {}
+    gguf = {"gguf_file": file} if (file := options.pop("gguf_file", "")) else {}
+    of_adapter = hub | (options.get("adapter_kwargs") or {})
+    has_adapter = find_adapter_config_file(name, **of_adapter) is not None
+    base, base_hub = name, hub
+    if has_adapter and not os.path.exists(os.path.join(name, file or CONFIG_NAME)):
+        base, base_hub = _base_model(name, hub, of_adapter)
+    if gguf:
+        path: Any = cached_file(base, file, **base_hub)
+        checkpoint = _open_gguf(path)
+    elif not os.path.exists(os.path.join(base, CONFIG_NAME)) and (files := glob.glob("*.gguf", root_dir=base)):
+        raise ValueError(f"{base} has no {CONFIG_NAME}; for its GGUF file, pass gguf_file={files[0]!r}")
     config, options = _read_config(options.pop("config", None) or base, base_hub | gguf, options)
     stored = next(filter(None, (getattr(one, "quantization_config", None) for one in with_text_config(config))), None)
     if isinstance(stored, (dict, NybbleConfig)):
@@ -75,7 +93,12 @@ def from_pretrained(
     model_class = auto_class or _class_of(config, options.get("trust_remote_code"))
     options |= {"config": config, "dtype": dtype, "quantization_config": settings}
     if gguf:
-        return _load_gguf(model_class, cached_file(base, gguf["gguf_file"], **base_hub), model_arguments, options)
+        loaded = _load_gguf(model_class, path, checkpoint, model_arguments, options)
+        model = loaded[0] if options.get("output_loading_info") else loaded
+        model.name_or_path = model.config.name_or_path = base
+        if has_adapter:
+            model.load_adapter(name, options.get("adapter_name", "default"), adapter_kwargs=of_adapter)
+        return loaded
     options |= hub
     try:
         return model_class.from_pretrained(name, *model_arguments, **options)
@@ -88,18 +111,32 @@ def from_pretrained(
     return model_class.from_pretrained(name, *model_arguments, **options)
 
 
-def _load_gguf(model_class: Any, path: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+def _open_gguf(path: str) -> Checkpoint:
+    """Before transformers does, which would meet a file that is cut short with an error of NumPy's."""
+    checkpoint = Checkpoint(path)
+    for entry in checkpoint.entries():
+        if entry.kind == "unsupported":
+            checkpoint.layer(entry.name)  # which raises the exception that suits its problem
+    return checkpoint
+
+
+def _load_gguf(
+    model_class: Any, path: str, checkpoint: Checkpoint, arguments: Sequence[Any], options: dict[str, Any]
+) -> Any:
     """transformers lets no other quantizer have a GGUF file, so it gets a state_dict that ours fills."""
-    from nybble._transformers.gguf_files import add_rope_factors
+    from nybble._transformers.gguf_files import read_metadata
 
     config, settings = options["config"], options["quantization_config"]
-    add_rope_factors(config, path)
+    complete_rope(config, checkpoint, read_metadata(path))
+    config.architectures = config.architectures or [_model_class(_class_of(config, False), config).__name__]
     settings.of_files, settings.gguf = None, (path, {})
     if options["dtype"] in (None, "auto"):
         options["dtype"] = torch.bfloat16
-    if hasattr(model_class, "_model_mapping"):
-        model_class = model_class._model_mapping[type(config)]
-    return model_class.from_pretrained(None, *arguments, state_dict=settings.gguf[1], **options)
+    return _model_class(model_class, config).from_pretrained(None, *arguments, state_dict=settings.gguf[1], **options)
+
+
+def _model_class(maybe_auto: Any, config: Any) -> Any:
+    return maybe_auto._model_mapping[type(config)] if hasattr(maybe_auto, "_model_mapping") else maybe_auto
 
 
 def _any_safetensors(name: str, hub: dict[str, Any]) -> list[str]:
@@ -133,11 +170,9 @@ def _settings(given: Any, ours: dict[str, Any]) -> NybbleConfig:
 
 def _base_model(name: str, hub: dict[str, Any], of_adapter: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """An adapter's folder may hold no model, but name one."""
-    if find_adapter_config_file(name, **hub | of_adapter) is None or os.path.exists(os.path.join(name, CONFIG_NAME)):
-        return name, hub
     import peft
 
-    base: Any = peft.PeftConfig.from_pretrained(name, **hub | of_adapter).base_model_name_or_path
+    base: Any = peft.PeftConfig.from_pretrained(name, **of_adapter).base_model_name_or_path
     return base, {option: value for option, value in hub.items() if option != "revision"}
 
 
