@@ -105,7 +105,6 @@ struct Kernel {
   void (*multiply)(const Job& job, Range tokens, Range tiles);
   // One row of y, from those of `results` whose places are not negative.
   void (*combine)(const View& results, std::span<const int32_t> places, const float* weights, const Epilogue& epilogue);
-  int64_t batch_bytes = 512 << 10;  // what a batch's blocks may take of L2
 };
 
 }  // namespace nybble::impl::cpu

@@ -1,5 +1,7 @@
 #include "cpu/matmul.hpp"
 
+#include <unistd.h>
+
 #include <cmath>
 #include <utility>
 
@@ -79,12 +81,18 @@ void prepare(const Kernel& kernel, const Job& job, const Threads& threads) {
   });
 }
 
+// What a batch's blocks may take of L2. Each batch reads and expands the weights again, so it is never very small.
+int64_t batch_bytes() {
+  static const int64_t bytes = std::max<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE) / 2, 512 << 10);
+  return bytes;
+}
+
 // A task is an N block, which is some tiles, by a batch of tokens.
 void multiply(const Kernel& kernel, const Job& job, const Threads& threads) {
   const int64_t tokens = job.x.rows;
   const int64_t tiles = job.layout.tiles;
-  const int64_t batch = std::clamp<int64_t>(kernel.batch_bytes / job.token_bytes() / team_tokens * team_tokens,
-                                            team_tokens, max_batch_tokens);
+  const int64_t batch =
+      std::clamp<int64_t>(batch_bytes() / job.token_bytes() / team_tokens * team_tokens, team_tokens, max_batch_tokens);
   const int64_t batches = ceil_div(tokens, batch);
   const auto n_blocks_for = [&](int64_t tasks, int64_t least_products) {
     const int64_t least_tiles = ceil_div(least_products, std::min(tokens, batch) * tile_rows * job.format.k);

@@ -228,11 +228,9 @@ void multiply(const Job& job, Range tokens, Range tiles) {
   if (teams.end < tokens.end) avx512_kernel.multiply(job, {teams.end, tokens.end}, tiles);
 }
 
-constexpr int64_t half_of_l2 = 1 << 20;
-
 }  // namespace
 
-constinit const Kernel amx_kernel{"amx", true, prepare, multiply, combine<Avx512>, half_of_l2};
+constinit const Kernel amx_kernel{"amx", true, prepare, multiply, combine<Avx512>};
 
 }  // namespace nybble::impl::cpu
 NYBBLE_END_TARGET
