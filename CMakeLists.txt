@@ -28,6 +28,13 @@ if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 
+# Most of the time that a file takes goes to the headers of others, so a target's files are read as one. Whoever builds
+# the tests edits files, and would rather compile only those again.
+if(NOT DEFINED CMAKE_UNITY_BUILD AND NOT NYBBLE_TESTS)
+  set(CMAKE_UNITY_BUILD ON)
+endif()
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
 include(cmake/Compilers.cmake)
 if(NYBBLE_CUDA)
   include(cmake/Cuda.cmake)

@@ -31,12 +31,8 @@ target_sources(nybble_internal PRIVATE
   runtime/gpu.cu)
 target_link_libraries(nybble_internal PRIVATE CUDA::cudart_static)
 
-# A file for each entry of gemm_shapes, so that they compile side by side; or two files, which read the headers less.
-set(parts 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18)
-if(CMAKE_UNITY_BUILD)
-  set(parts 0_1_2_3_4_5_6_7_8_9_10_11_12_13 14_15_16_17_18)
-endif()
-foreach(part IN LISTS parts)
+# The entries of gemm_shapes compile side by side, in files that each take about as long as the largest entry.
+foreach(part 12 0_1_2 3_4_5_13 6_7 8_9_10_11 14_15_16 17_18)
   string(REGEX REPLACE "([0-9]+)_?" "template std::vector<GemmKernel> instantiate_gemm<\\1>();\n" instances ${part})
   file(CONFIGURE OUTPUT gemm_shape_${part}.cu CONTENT [[
 #include "cuda/gemm/kernel.cuh"
