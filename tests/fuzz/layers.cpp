@@ -28,6 +28,7 @@ std::vector<std::string> seeds() {
   const std::string shape = "\na.weight_shape I32 2 =" + bytes_of<int32_t>(8) + bytes_of<int32_t>(32);
   const std::string bitsandbytes =
       "a.weight U8 64 1\na.weight.quant_map F32 16\na.weight.quant_state.bitsandbytes__nf4 U8 ";
+  const std::string config = "\n#quantization_config ";
   const std::string quark =
       R"({"method":"quark","pack_method":"order","global_quant_config":{"weight":{"dtype":"int4"}}})";
   const std::string comfy = "a.weight U8 16 16\na.weight_scale F8_E4M3 128 4\na.weight_scale_2 F32\n";
@@ -37,10 +38,8 @@ std::vector<std::string> seeds() {
       "a.qweight I32 8 8\na.qzeros I32 2 2\na.scales F16 2 8",
       "a.weight_packed I32 8 8\na.weight_scale F16 8 2\na.weight_zero_point I32 2 2" + shape,
       "a.weight F8_E4M3 2 4 32\na.weight_scale_inv F32 2 1 2\nb.weight F8_E4M3 2 32\nb.weight_scale U8 2 1",
-      "a.weight I8 2 32\na.weight_scale F16 2 1\na.weight_zero_point I8 2 1\n"
-      R"(#quantization_config {"method":"sparseml"})",
-      "a.weight U32 2 6\na.scales F16 2 1\na.biases F16 2 1\n"
-      R"(#quantization_config {"bits":6})",
+      "a.weight I8 2 32\na.weight_scale F16 2 1\na.weight_zero_point I8 2 1" + config + R"({"method":"sparseml"})",
+      "a.weight U32 2 6\na.scales F16 2 1\na.biases F16 2 1" + config + R"({"bits":6})",
       "a.qweight I32 32 1\na.qzeros I32 2 1\na.scales F16 2 8",
       "a.weight_packed I32 8 4\na.weight_scale F16 8 2\na.weight_zero_point I32 1 2\na.weight_g_idx I32 32 =\1" + shape,
       "a.weight_packed I32 2 8 4\na.weight_scale F32 2 1 1\na.weight_zero_point I8 2 1 1 =\1" + shape,
@@ -51,7 +50,7 @@ std::vector<std::string> seeds() {
       "a.weight U32 2 2 4\na.scales F16 2 2 1\na.biases F16 2 2 1",
       "a.weight U32 2 4\na.scales U8 2 2\na.global_scale F32 1",
       "a.weight U8 2 16\na.weight_scale U8 2 1\nb.scales F32 2\nc.qweight I32 1\nc.d.weight F16 1",
-      "a.weight I32 32 1\na.weight_zero_point I32 2 1\na.weight_scale F16 2 8\n#quantization_config " + quark,
+      "a.weight I32 32 1\na.weight_zero_point I32 2 1\na.weight_scale F16 2 8" + config + quark,
       comfy + R"(#_quantization_metadata {"layers":{"a":{"format":"nvfp4","orig_shape":[9,21]}}})",
       comfy + "a.bias F32 9\n" + R"(a.comfy_quant U8 18 ={"format":"nvfp4"})",
       "a._weight_qdata I8 2 2 16\na._weight_scale F16 2 2 2\na._weight_zero_point F16 2 2 2\n" + torchao +
