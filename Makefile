@@ -75,13 +75,13 @@ test-vllm:
 	$(BUILD)/vllm/bin/pip install --quiet -r tests/vllm/requirements.txt .
 	$(BUILD)/vllm/bin/pytest tests/vllm -q -rsf
 
-# The first processor has NEON's dot products, and the second has not.
+# The first processor has NEON's dot products, and the second has not. QEMU 7.2 aborts when a forked child starts a thread.
 test-arm:
 	@scripts/install-packages build arm
 	@scripts/configure $(BUILD)-arm --toolchain cmake/aarch64-qemu.cmake -DNYBBLE_CUDA=OFF -DNYBBLE_CLI=OFF -DNYBBLE_TESTS=ON $(CMAKE_OPTIONS)
 	cmake --build $(BUILD)-arm --parallel $(JOBS) --target conformance_test
-	qemu-aarch64 -cpu neoverse-n1 $(BUILD)-arm/conformance_test --gtest_filter='-*Large*:*cpu_neon:*portable'
-	qemu-aarch64 -cpu cortex-a53 $(BUILD)-arm/conformance_test --gtest_filter='-*Large*:*portable'
+	qemu-aarch64 -cpu neoverse-n1 $(BUILD)-arm/conformance_test --gtest_filter='-*Large*:*Forked*:*cpu_neon:*portable'
+	qemu-aarch64 -cpu cortex-a53 $(BUILD)-arm/conformance_test --gtest_filter='-*Large*:*Forked*:*portable'
 
 # Only Clang's OpenMP tells the sanitizer how it synchronizes. It allows no threads after a fork.
 test-races:
