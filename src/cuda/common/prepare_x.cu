@@ -45,10 +45,13 @@ View launch_prepare(const View& x, const Weights& w, std::byte* scratch, int sms
   const int64_t row_ctas = ceil_div<int64_t>(columns, cta_threads * 4);
   // One wave for a small batch. A large one needs more loads in flight than that has.
   const int64_t grid_rows = x.rows > max_x_rows ? ceil_div<int64_t>(x.rows, 4) : sms / row_ctas;
+  // CTAs that start early crowd onto the few SMs that are idle then. Through a column map, each SM reads only about
+  // one element a clock.
+  const bool may_crowd = w.column_map == nullptr || x.rows <= operand_rows;
   launch(x.dtype == DType::f32 ? prepare_kernel<float> : prepare_kernel<uint16_t>,
          {.grid = dim3(row_ctas, std::clamp<int64_t>(grid_rows, 1, x.rows)),
           .threads = cta_threads,
-          .pdl = pdl,
+          .pdl = pdl && may_crowd,
           .stream = stream},
          x, w, prepared);
   return prepared;
