@@ -12,6 +12,7 @@
 #include "cuda/layout/layout.hpp"
 #include "cuda/layout/limits.hpp"
 #include "cuda/ptx/shared_memory.cuh"
+#include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/warp.cuh"
 
 namespace nybble::impl::cuda {
@@ -28,6 +29,12 @@ class SharedLookups {
  public:
   __device__ SharedLookups(ptx::SharedAddress address, int lane)
       : subscales_(address), levels_(address + subscale_lookup_bytes + lane * 4) {}
+
+  // For one thread: asks L2 for what `fill` reads.
+  template <class Codec>
+  __device__ static void prefetch(const Weights& w) {
+    if (!has_plain_scales<Codec> && w.layout.has_lookups()) ptx::tma_prefetch(&lookups_of(w), sizeof(Lookups));
+  }
 
   // For all the consumer threads of a CTA.
   template <class Operand, class Codec>

@@ -78,7 +78,8 @@ class AffineReader {
 
   // For the first of the lane's steps, or for both. The loads of all come before any arithmetic.
   template <int Steps>
-  __device__ void read(ptx::SharedAddress chunk, const SharedLookups& lookups, Affines<Rows> (&affines)[Steps]) const {
+  __device__ void read(bool regular, ptx::SharedAddress chunk, const SharedLookups& lookups,
+                       Affines<Rows> (&affines)[Steps]) const {
     uint32_t subscales[Steps][planes] = {};
     const bool has_subscales = is_float4 || (!is_plain && layout_.has_subscales);
     if constexpr (!is_plain) {
@@ -102,7 +103,7 @@ class AffineReader {
         ptx::load_floats(affines[i].plane(plane), __dp4a(indices_, (f32 ? 4U : 2U) << 8 * byte, first), f32,
                          layout_.scale_type == DType::f16);
       });
-      if (!is_plain && __builtin_expect(layout_.scales_divide, 0)) {
+      if (!is_plain && !regular && __builtin_expect(layout_.scales_divide, 0)) {
         each_value([](float& value, int, int, int) { value = ptx::reciprocal(value); });
       }
       if constexpr (family == Family::table)

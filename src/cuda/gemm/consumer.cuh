@@ -39,25 +39,18 @@ class GemmConsumer {
     for (int chunk = first; chunk < end; ++chunk, pipeline.advance()) {
       pipeline.wait_until_full();
       const ptx::SharedAddress weights = pipeline.stage() + chunk_offset_;
-      typename Codes::Word words[Form::tiles][Codes::loaded_steps];
+      Words words;
 #pragma unroll
       for (int step = 0; step < chunk_steps; step += commit_steps) {
         if (checks_halfway && step == 4 && chunk == half_chunk) break;
-        uint32_t operands[commit_steps][Form::tiles][4];
-#pragma unroll
-        for (int t = 0; t < Form::tiles; ++t) {
-          const auto fetch = [&](int of_step) {
-            if (of_step % Codes::loaded_steps == 0)
-              Codes::load(words[t], weights + words_offset_ + Codes::word_offset(t, of_step, 0));
-            if (of_step == 0) dequantizers_[t].begin_chunk(weights, chunk, lookups_);
-            dequantizers_[t].fetch(of_step, words[t][of_step % Codes::loaded_steps], lookups_);
-          };
-#pragma unroll
-          for (int i = step; i < step + commit_steps; ++i) {
-            if (!fetches_ahead || i == 0) fetch(i);
-            dequantizers_[t].dequantize(operands[i - step][t]);
-            if (fetches_ahead && i + 1 < chunk_steps) fetch(i + 1);
-          }
+        Operands operands;
+        const bool regular = call_.w.layout.has_regular_groups;
+        if (!branches_once) {
+          dequantize(regular, weights, chunk, step, words, operands);
+        } else if (regular) {
+          dequantize(true, weights, chunk, step, words, operands);
+        } else {
+          dequantize(false, weights, chunk, step, words, operands);
         }
 
         if constexpr (Form::f32_x) {
@@ -109,6 +102,33 @@ class GemmConsumer {
   // A stage is given back only once the next has been begun, so that the tensor cores never drain.
   static constexpr bool releases_late = Form::wgmma && !Form::f32_x;
 
+  // Nor does ptxas move a load across a branch. Narrow M blocks have too little wgmma to hide one at every other step,
+  // so they have a commit group's code twice, for regular groups and for any.
+  static constexpr bool branches_once = Form::wgmma && !Form::f32_x && !Form::one_group && Form::block_m <= 64;
+
+  using Words = typename Codes::Word[Form::tiles][Codes::loaded_steps];
+  using Operands = uint32_t[commit_steps][Form::tiles][4];
+
+  // The commit group that begins at `first_step`.
+  __device__ __forceinline__ void dequantize(bool regular, ptx::SharedAddress weights, int chunk, int first_step,
+                                             Words& words, Operands& operands) {
+#pragma unroll
+    for (int t = 0; t < Form::tiles; ++t) {
+      const auto fetch = [&](int step) {
+        if (step % Codes::loaded_steps == 0)
+          Codes::load(words[t], weights + words_offset_ + Codes::word_offset(t, step, 0));
+        if (step == 0) dequantizers_[t].begin_chunk(regular, weights, chunk, lookups_);
+        dequantizers_[t].fetch(regular, step, words[t][step % Codes::loaded_steps], lookups_);
+      };
+#pragma unroll
+      for (int step = first_step; step < first_step + commit_steps; ++step) {
+        if (!fetches_ahead || step == 0) fetch(step);
+        dequantizers_[t].dequantize(operands[step - first_step][t]);
+        if (fetches_ahead && step + 1 < chunk_steps) fetch(step + 1);
+      }
+    }
+  }
+
   template <size_t... Tiles>
   __device__ Dequantizers make_dequantizers(const CtaTile<Form>& cta_tile, Place place,
                                             const RowFactors<Form> (&factors)[Form::tiles],
@@ -117,8 +137,7 @@ class GemmConsumer {
   }
 
   // With wgmma, the commit group is only begun on return, and the one before it complete.
-  __device__ void multiply(ptx::SharedAddress stage, int step, uint32_t (&operands)[commit_steps][Form::tiles][4],
-                           Sums& sums, bool from_zero) const {
+  __device__ void multiply(ptx::SharedAddress stage, int step, Operands& operands, Sums& sums, bool from_zero) const {
     const ptx::SharedAddress half = stage + step / 4 * Form::half_bytes;
     constexpr int step_bytes = step_columns * 2;
     if constexpr (Form::wgmma) {

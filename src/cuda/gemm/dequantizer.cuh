@@ -79,18 +79,18 @@ class GemmDequantizer {
   }
 
   // Where groups are small, the four lanes that share these rows each convert the groups of two steps, and hand them
-  // round. Odd steps need their own only if groups have an odd number.
-  __device__ void begin_chunk(ptx::SharedAddress chunk, int index, const SharedLookups& lookups) {
-    if (!Form::one_group && __builtin_expect(layout_.runs_drift, 0)) reader_.find_slots(index);
-    if (!Form::one_group && has_odd_groups()) {
-      load_groups<2>(chunk, lookups);
+  // round. With regular groups, an odd step keeps the group of the one before.
+  __device__ void begin_chunk(bool regular, ptx::SharedAddress chunk, int index, const SharedLookups& lookups) {
+    if (Form::one_group || regular) {
+      load_groups<1>(!Form::one_group, chunk, lookups);
     } else {
-      load_groups<1>(chunk, lookups);
+      if (__builtin_expect(layout_.runs_drift, 0)) reader_.find_slots(index);
+      load_groups<2>(false, chunk, lookups);
     }
   }
 
   // The part of dequantizing a step that waits for shared memory.
-  __device__ void fetch(int step, typename Codes::Word word, const SharedLookups& lookups) {
+  __device__ void fetch(bool regular, int step, typename Codes::Word word, const SharedLookups& lookups) {
     if constexpr (Form::family == Family::table) {
       Form::Codec::levels(word, lookups, fetched_);
     } else {
@@ -103,7 +103,7 @@ class GemmDequantizer {
       if (step % 2 == 1) memcpy(words, &group_, sizeof words);
 #pragma unroll
       for (size_t i = 0; i < std::size(words); ++i) {
-        words[i] = ptx::from_quad_or(step % 2 == 0 || has_odd_groups(), own[i], step / 2, words[i]);
+        words[i] = ptx::from_quad_or(step % 2 == 0 || !regular, own[i], step / 2, words[i]);
       }
       memcpy(&group_, words, sizeof words);
     }
@@ -114,12 +114,10 @@ class GemmDequantizer {
   __device__ const Group& group() const { return Form::one_group ? own_[0] : group_; }
 
  private:
-  __device__ bool has_odd_groups() const { return layout_.groups.steps & 1; }
-
   template <int Steps>
-  __device__ void load_groups(ptx::SharedAddress chunk, const SharedLookups& lookups) {
+  __device__ void load_groups(bool regular, ptx::SharedAddress chunk, const SharedLookups& lookups) {
     Affines<2> affines[Steps];
-    reader_.read(chunk, lookups, affines);
+    reader_.read(regular, chunk, lookups, affines);
 #pragma unroll
     for (int i = 0; i < Steps; ++i) {
       factors_.apply(affines[i].scales);

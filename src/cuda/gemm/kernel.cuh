@@ -132,6 +132,7 @@ __global__ void __maxnreg__(Form::registers) gemm_kernel(const __grid_constant__
       producer.init_pipeline(warp, warps);
       if (splits_k && warp == warps - 1) GemmReducer<Form>(call, {call, blockIdx.x}, shared).init_barrier();
       ptx::publish_barriers();
+      if (warp == warps - 1) SharedLookups::prefetch<typename Form::Codec>(call.w);
     }
     wait_for_blob(call.w, [&] {
       if (warp == 0 && ptx::elect_one()) producer.prefetch_weights();

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/common/gather.cuh"
+#include "cuda/dequant/lookup.cuh"
 #include "cuda/gemm/cta.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/pdl.cuh"
@@ -75,12 +76,26 @@ class GemmProducer {
             cta_tile.strips, first_chunk_of_cta(call_)};
   }
 
+  // Consumers load these one after another before they begin, and should not wait for DRAM each time.
+  __device__ void prefetch_tail(const CtaTile<Form>& cta_tile) const {
+    const Layout& layout = call_.w.layout;
+    const auto prefetch_rows = [&](int64_t offset, int row_bytes) {
+      ptx::tma_prefetch(
+          call_.w.blob_of(cta_tile.expert) + offset + int64_t{cta_tile.first_strip} * strip_rows * row_bytes,
+          cta_tile.strips * strip_rows * row_bytes);
+    };
+    prefetch_rows(layout.scale_bounds_offset(), sizeof(float));
+    if (!has_plain_scales<typename Form::Codec> && layout.has_row_scales)
+      prefetch_rows(layout.row_scales_offset(), size_of(layout.scale_type));
+  }
+
   // These need not wait for the previous kernel: wait_for_blob has, if that could have written them.
   __device__ void copy_all_weights_by_tma() const {
     const int chunk_bytes = call_.w.layout.chunk_bytes;
     Pipeline pipeline = pipeline_of(call_, shared_);
     for_each_cta_tile<Form>(call_, [&](const CtaTile<Form>& cta_tile) {
       Strips strips = strips_of(cta_tile);
+      prefetch_tail(cta_tile);
 #pragma unroll 1
       for (int left = chunks_of_cta(call_); left > 0; --left, pipeline.advance()) {
         pipeline.wait_until_empty();

@@ -87,7 +87,7 @@ class AffineDequantizer {
 
   __device__ void begin_chunk(ptx::SharedAddress chunk, int index) {
     if (__builtin_expect(layout_.runs_drift, 0)) reader_.find_slots(index);
-    reader_.read(chunk, lookups_, own_);
+    reader_.read(false, chunk, lookups_, own_);
   }
 
   __device__ void begin_sum(int /*step*/) const {}

@@ -212,6 +212,7 @@ Layout::Layout(const Format& stored)
       rounds_table(
           std::ranges::any_of(stored.table, [](float level) { return bf16_to_float(float_to_bf16(level)) != level; })),
       runs_drift(groups.drifts() || spans.drifts()),
+      has_regular_groups(groups.steps % 2 == 0 && !runs_drift && (has_row_scales || !scales_divide)),
       code_bits(static_cast<uint8_t>(stored.code_bits)),
       zeros_offset(chunk_code_bytes(code_bits)) {
   for (const Plane plane : all_planes) {

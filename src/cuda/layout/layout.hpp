@@ -165,9 +165,10 @@ struct Layout {
   bool has_subscales;
   bool e4m3_subscales;
   bool scales_divide;
-  bool has_row_scales;  // subscales refine one scale for the whole row, which no chunk repeats
-  bool rounds_table;    // bf16 cannot hold it
-  bool runs_drift;      // chunks differ in the steps at which groups or spans end
+  bool has_row_scales;      // subscales refine one scale for the whole row, which no chunk repeats
+  bool rounds_table;        // bf16 cannot hold it
+  bool runs_drift;          // chunks differ in the steps at which groups or spans end
+  bool has_regular_groups;  // they end after the same even steps in every chunk, and no scale in a chunk divides
   uint8_t code_bits;
   std::array<int, all_planes.size()>
       plane_offsets{};  // absent offsets point at the scales, so that loading them is safe
