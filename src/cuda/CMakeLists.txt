@@ -17,13 +17,13 @@ if(NOT NYBBLE_CUDA)
 endif()
 
 target_sources(nybble_internal PRIVATE
+  common/add_slices.cu
   common/prepare_x.cu
   driver/current_device.cpp
   driver/entry_points.cpp
   driver/launch.cpp
   driver/tensor_map.cpp
   fallback/kernel.cu
-  gemm/add_slices.cu
   gemm/launch.cpp
   gemv/kernel.cu
   moe/routing.cu

@@ -19,13 +19,13 @@ std::vector<Target> tensor_core_kernels() {
 CONFORMANCE_SUITE(CudaPlans, tensor_core_kernels());
 CONFORMANCE_SUITE(CudaLargePlans, tensor_core_kernels());
 
-int most_gemv_split_k(const Target& target) { return target.kernel == "ampere" ? 1 : 8; }
-
 // A short pipeline, so that it goes round many times, and small enough for any GPU.
 std::string draw_gemv_plan(Random& random, const std::string& kernel, int split_k, int k_warps) {
+  const bool in_scratch = kernel == "ampere" && split_k > 1;
+  if (in_scratch) k_warps = 1;
   const int64_t cta_strips = random.between(1, 8 / k_warps);
   const int64_t stages = k_warps == 8 ? 1 : random.between(1, cta_strips > 4 ? 2 : 3);
-  const int64_t depth = cta_strips * k_warps <= 2 ? random.between(1, 2) : 1;
+  const int64_t depth = cta_strips * k_warps <= 2 && !in_scratch ? random.between(1, 2) : 1;
   return fmt::format(
       "{} split_k={} k_warps={} cta_strips={} stage_chunks={} stages={} window={} weight_warps={} x_warps={}", kernel,
       split_k, k_warps, cta_strips, k_warps * depth, stages, random.between(1, stages),
@@ -35,7 +35,7 @@ std::string draw_gemv_plan(Random& random, const std::string& kernel, int split_
 // The order of sums is `split_k` and `k_warps`: every other setting must leave the bits alone.
 TEST_P(CudaPlans, OfTheGemvAreAllRightAndAgreeWhereTheyAddAlike) {
   Random random(5);
-  for (int split_k = 1; split_k <= most_gemv_split_k(target()); split_k *= 2) {
+  for (int split_k = 1; split_k <= 8; split_k *= 2) {
     for (int k_warps = 1; k_warps <= 8; k_warps *= 2) {
       for (int i = 0; i < 4; ++i) {
         // With nine chunks, a large cluster has warps with none.
@@ -124,7 +124,7 @@ TEST_P(CudaPlans, AllServeExperts) {
     EXPECT_TRUE(computes_pairs(gaussian(type, tokens, 1096, 9), w, routing, {type})) << plan;
   };
   for (const DType type : kernel_types) {
-    for (int split_k = 1; split_k <= most_gemv_split_k(target()); split_k *= 2) {
+    for (int split_k = 1; split_k <= (target().kernel == "ampere" ? 1 : 8); split_k *= 2) {
       expect_right(draw_gemv_plan(random, target().kernel, split_k, random.pick({1, 2, 4})), type,
                    random.between(1, 30));
     }
@@ -192,8 +192,7 @@ TEST_P(CudaPlans, OfOtherFamiliesAreRight) {
     const auto split_k = [&] { return random.pick({1, 2}); };
     for (const DType type : kernel_types) {
       for (const int64_t m : {3, 13}) {
-        const std::string plan = draw_gemv_plan(random, target().kernel,
-                                                std::min(split_k(), most_gemv_split_k(target())), random.pick({1, 2}));
+        const std::string plan = draw_gemv_plan(random, target().kernel, split_k(), random.pick({1, 2}));
         ASSERT_TRUE(computes(matrix, unstable::force(packed, plan), {.kind = {m, type, type}}))
             << describe(named.format);
       }
@@ -254,7 +253,7 @@ TEST_P(CudaPlans, AskForScratchOnlyWhereTheyUseIt) {
 }
 
 // A narrow matrix with a long K is one that every planner splits. The second plan makes sure.
-TEST_P(CudaPlans, GiveTheSameBitsWithAndWithoutScratch) {
+TEST_P(CudaPlans, OfTheGemmGiveTheSameBitsWithAndWithoutScratch) {
   Random random(8);
   for (const NamedFormat& named : {NamedFormat{}, q4_k, nvfp4, q6_k}) {
     for (const DType type : kernel_types) {
@@ -271,6 +270,25 @@ TEST_P(CudaPlans, GiveTheSameBitsWithAndWithoutScratch) {
         const MatmulOptions options{.alpha = 0.3F};
         matmul(device_x.view(), w, y.view(), options);
         ASSERT_TRUE(same_bits(y.read(), multiply(x, w, type, options))) << describe(format) << settings;
+      }
+    }
+  }
+}
+
+TEST_P(CudaPlans, OfTheGemvGiveTheSameBitsWithAndWithoutScratch) {
+  Random random(3);
+  for (const NamedFormat& named : {NamedFormat{}, q4_k, nvfp4, q6_k}) {
+    for (const DType type : kernel_types) {
+      MatrixFormat format = named.of_shape(random.between(100, 300), random.between(300, 700) * 8);
+      format.act_order = random.one_in(3);
+      const PackedMatrix packed = pack(random_matrix(format, random.bits()), device());
+      for (const std::string& settings : {std::string(), fmt::format(" k_warps=1 split_k={}", random.pick({2, 4}))}) {
+        const PackedMatrix w = unstable::force(packed, target().kernel + settings);
+        const HostArray x = gaussian(type, random.between(1, settings.empty() ? 16 : 40), format.k, random.bits());
+        const DeviceArray device_x(device(), x);
+        const DeviceArray y(device(), DType::f32, x.rows(), w.n());
+        matmul(device_x.view(), w, y.view());
+        ASSERT_TRUE(same_bits(y.read(), multiply(x, w, DType::f32))) << describe(format) << settings;
       }
     }
   }

@@ -79,6 +79,12 @@ void expect_fits(const GemmPlan& plan, int64_t launch_tokens, const Problem& pro
 
 int split_k_of(const Plan& plan) { return plan.method == Method::gemm ? plan.gemm.split_k : plan.gemv.split_k; }
 
+// CTAs that add up in scratch take the place of k warps.
+std::tuple<Method, int, int> order_of_sums(const Plan& plan) {
+  if (plan.gemv.in_scratch) return {plan.method, plan.gemv.k_warps, plan.gemv.split_k};
+  return {plan.method, split_k_of(plan), plan.gemv.k_warps};
+}
+
 TEST(CudaPlan, FitsEveryGpu) {
   std::mt19937_64 random(1);
   for (int i = 0; i < 1000 && !HasFailure(); ++i) {
@@ -123,10 +129,8 @@ TEST(CudaPlan, KeepsTheOrderOfSumsWhereBitsArePromised) {
         batch.m = m;
         batch.scratch_tokens = m % 3 == 0 ? 0 : 16;
         if (batch.x_access == XAccess::copied && m % 2 == 1) batch.x_access = XAccess::gathered_as_it_lies;
-        const Plan plan = make_plan(batch, gpu);
-        ASSERT_EQ(plan.method, alone.method);
-        ASSERT_EQ(split_k_of(plan), split_k_of(alone));
-        ASSERT_EQ(plan.gemv.k_warps, alone.gemv.k_warps);
+        batch.holds_slices = batch.scratch_tokens != 0 && !has_clusters(gpu.arch);
+        ASSERT_EQ(order_of_sums(make_plan(batch, gpu)), order_of_sums(alone));
       }
     }
   }
@@ -136,7 +140,7 @@ TEST(CudaPlan, KeepsTheOrderOfSumsWithoutScratch) {
   std::mt19937_64 random(3);
   for (int i = 0; i < 200; ++i) {
     Problem bare = random_problem(random);
-    bare.m = static_cast<int64_t>(1 + random() % 300);
+    bare.m = static_cast<int64_t>(1 + random() % (i % 2 == 0 ? 16 : 300));
     bare.scratch_tokens = 0;
     for (const Gpu& gpu : tensor_core_gpus) {
       Problem full = bare;
@@ -145,8 +149,7 @@ TEST(CudaPlan, KeepsTheOrderOfSumsWithoutScratch) {
       const Plan with = make_plan(full, gpu);
       const Plan without = make_plan(bare, gpu);
       ASSERT_FALSE(without.uses_scratch());
-      ASSERT_EQ(std::tuple(with.method, split_k_of(with), with.gemv.k_warps),
-                std::tuple(without.method, split_k_of(without), without.gemv.k_warps));
+      ASSERT_EQ(order_of_sums(with), order_of_sums(without));
     }
   }
 }
@@ -155,7 +158,7 @@ TEST(CudaPlan, KeepsTheOrderOfSumsWithoutScratch) {
 TEST(CudaPlan, FillsDesktopGpusWithTheLayersOfAModel) {
   for (const Gpu& gpu : {rtx_3060, rtx_3090, rtx_4090, rtx_5090}) {
     for (const auto& [n, k] : {std::pair{6144, 4096}, {4096, 4096}, {28672, 4096}, {4096, 14336}, {1024, 14336}}) {
-      for (const int64_t m : {32, 50, 64, 128}) {
+      for (const int64_t m : {16, 32, 50, 64, 128}) {
         Problem problem = problem_of(n, k, m);
         problem.holds_slices = !has_clusters(gpu.arch);
         const Plan plan = make_plan(problem, gpu);
@@ -296,8 +299,7 @@ TEST(CudaPlan, RefusesSettingsThatCannotRun) {
                                      {"hopper block_m=256 stages=4", "shared memory"},
                                      {"hopper split_k=16", "from 1 to 8"},
                                      {"hopper stages=0", "from 1 to"},
-                                     {"ampere split_k=2 k_warps=1", "cannot split K"},
-                                     {"ampere split_k=2", "contradict"},
+                                     {"ampere split_k=2 k_warps=2", "contradict"},
                                      {"hopper weight_warps=2", "contradict"},
                                      {"fallback split_k=1", "takes none"},
                                      {"hopper k_warps=3", "contradict"},

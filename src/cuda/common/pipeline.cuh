@@ -94,21 +94,31 @@ class Strips {
                             int threads = 1) {
     const std::byte* from = from_;
     ptx::SharedAddress to = pipeline.stage() + offset;
-    int left = count_;
-    if constexpr (Tma) pipeline.weights_full().arrive_expecting(count_ * bytes);
+    if constexpr (Tma) {
+      pipeline.weights_full().arrive_expecting(count_ * bytes);
+      int left = count_;
 #pragma unroll 1
-    do {
-      if constexpr (Tma) {
+      do {
         ptx::tma_load(to, from, bytes, pipeline.weights_full());
-      } else {
-        copy_by_threads(to, from, bytes, thread, threads);
-      }
-      to += pitch;
-      from += strip_bytes_;
-    } while (--left > 0);
-    if constexpr (!Tma) pipeline.weights_full().arrive_after_cp_async();
+        to += pitch;
+        from += strip_bytes_;
+      } while (--left > 0);
+    } else {
+      // A warp takes whole strips if there are enough, since short copies leave most of several warps idle.
+      const bool by_warp = count_ * warp_lanes >= threads;
+      const int first = by_warp ? thread / warp_lanes : 0;
+      const int stride = by_warp ? threads / warp_lanes : 1;
+      to += first * pitch;
+      from += first * strip_bytes_;
+#pragma unroll 1
+      for (int left = count_ - first; left > 0; left -= stride, to += stride * pitch, from += stride * strip_bytes_)
+        copy_by_threads(to, from, bytes, thread - first * warp_lanes, by_warp ? warp_lanes : threads);
+      pipeline.weights_full().arrive_after_cp_async();
+    }
     from_ += pitch;
   }
+
+  __device__ void skip(int bytes) { from_ += bytes; }
 
   // sm_90, for one thread: asks L2 for the next `bytes` of each.
   __device__ void prefetch_next(int bytes) const {

@@ -7,22 +7,11 @@
 #include <vector>
 
 #include "core/operation.hpp"
+#include "cuda/common/add_slices.hpp"
 #include "cuda/common/batches.hpp"
 #include "cuda/plan/gemm_plan.hpp"
 
 namespace nybble::impl::cuda {
-
-// See slices.cuh, and slice_sums_bytes.
-struct SliceSums {
-  constexpr float4* quad(int slice, int row_pair, int output_pair) const {
-    return quads + (slice * row_pairs + row_pair) * output_pairs + output_pair;
-  }
-
-  float4* quads;
-  float2* units;
-  int row_pairs;
-  int output_pairs;
-};
 
 struct GemmCall {
   Weights w;
@@ -49,8 +38,5 @@ struct GemmKernel {
 // A shape's kernels. Of those that can serve a call, the first is the fastest.
 template <int Shape>
 std::vector<GemmKernel> instantiate_gemm();
-
-void load_add_slices_kernel();
-void launch_add_slices(const GemmCall& call, cudaStream_t stream);
 
 }  // namespace nybble::impl::cuda

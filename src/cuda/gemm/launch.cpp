@@ -40,17 +40,9 @@ bool stores_plainly(const Epilogue& epilogue, DType x_type) {
   return holds_pairs(epilogue.y, x_type) && (epilogue.c.empty() || holds_pairs(epilogue.c, x_type));
 }
 
-SliceSums lay_out_slices(std::byte* scratch, const View& x, const Layout& layout, int split_k) {
-  const int row_pairs = ceil_div(static_cast<int>(x.rows) * x_rows_per_token(x.dtype), 2);
-  SliceSums slices{reinterpret_cast<float4*>(scratch), nullptr, row_pairs, ceil_div(layout.rows, 2)};
-  slices.units = reinterpret_cast<float2*>(slices.quad(split_k, 0, 0));
-  return slices;
-}
-
 }  // namespace
 
 void load_gemm_kernels(int max_shared_bytes, bool with_wgmma) {
-  load_add_slices_kernel();
   for (int shape = 0; shape < std::ssize(gemm_shapes); ++shape) {
     if (gemm_shapes[shape].wgmma && !with_wgmma) continue;
     for (const GemmKernel& kernel : kernels_of(shape)) allow_shared_bytes(kernel.function, max_shared_bytes);
@@ -73,7 +65,7 @@ void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, cons
                       .x = x,
                       .epilogue = epilogue,
                       .batches = batches,
-                      .slices = in_scratch ? lay_out_slices(slice_sums, x, w.layout, gemm.split_k) : SliceSums{},
+                      .slices = in_scratch ? SliceSums(slice_sums, x, w.layout, gemm.split_k) : SliceSums{},
                       .x_tensor_map = uses_tma && !gemm.gather_x ? make_x_tensor_map(x, GemmGeometry::x_pitch, block_m,
                                                                                      CU_TENSOR_MAP_SWIZZLE_128B)
                                                                  : CUtensorMap{}};
@@ -88,7 +80,7 @@ void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, cons
           .pdl = pdl,
           .stream = stream},
          call);
-  if (in_scratch) launch_add_slices(call, stream);
+  if (in_scratch) launch_add_slices(call.slices, gemm.split_k, x, w.layout, epilogue, stream);
 }
 
 }  // namespace nybble::impl::cuda

@@ -1,5 +1,4 @@
-// The GEMM's split-K where a GPU has no clusters. A K slice's sums go to the caller's scratch, and add_slices.cu adds
-// them up in a second kernel. So no CTA waits for another, and the scratch needs no zeroing.
+// The GEMM's split-K where a GPU has no clusters: see common/add_slices.hpp.
 //
 // Without scratch, one CTA takes the slices in turn and adds them in the same order, which gives the same bits.
 #pragma once

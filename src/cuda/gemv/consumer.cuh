@@ -36,11 +36,11 @@ class GemvConsumer {
     ptx::SharedAddress x = pipeline.stage() + geometry.x_offset + x_row * geometry.x_pitch +
                            part.k_warp * x_chunk_bytes + lane_ / operand_rows * 16;
     ptx::SharedAddress weights = pipeline.stage() + part.strip * geometry.strip_pitch + part.k_warp * chunk_bytes;
-    const int end = work.first_chunk + work.chunks;
+    const int end = work.first_chunk + work.chunks * geometry.cta_stride;
 
     int in_stage = 0;  // chunks, counted from this warp's first
 #pragma unroll 1
-    for (int chunk = work.first_chunk + part.k_warp; chunk < end; chunk += call_.plan.k_warps) {
+    for (int chunk = work.first_chunk + part.k_warp; chunk < end; chunk += geometry.warp_stride) {
       if (in_stage == 0) pipeline.wait_until_full();
       multiply_chunk(chunk, weights + in_stage * chunk_bytes, x + in_stage * x_chunk_bytes, totals);
       in_stage += call_.plan.k_warps;

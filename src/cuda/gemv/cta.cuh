@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "core/operation.hpp"
+#include "cuda/common/add_slices.hpp"
 #include "cuda/common/batches.hpp"
 #include "cuda/common/pipeline.cuh"
 #include "cuda/plan/gemv_plan.hpp"
@@ -20,6 +21,7 @@ struct GemvCall {
   View x;
   Epilogue epilogue;
   Batches batches;
+  SliceSums slices;
   CUtensorMap x_tensor_map;  // only for TMA copies of x
 };
 
@@ -39,8 +41,9 @@ struct CtaWork {
       : rank(blockIdx.x & (call.plan.split_k - 1)),
         first_strip((blockIdx.x >> call.geometry.split_k_bits) * call.plan.cta_strips),
         strips(min(call.plan.cta_strips, call.w.layout.strips - first_strip)),
-        first_chunk(rank * call.w.layout.chunks >> call.geometry.split_k_bits),
-        chunks(((rank + 1) * call.w.layout.chunks >> call.geometry.split_k_bits) - first_chunk),
+        first_chunk(call.plan.in_scratch ? rank : rank * call.w.layout.chunks >> call.geometry.split_k_bits),
+        chunks(call.plan.in_scratch ? ((call.w.layout.chunks - rank - 1) >> call.geometry.split_k_bits) + 1
+                                    : ((rank + 1) * call.w.layout.chunks >> call.geometry.split_k_bits) - first_chunk),
         expert(batch.expert),
         first_token(batch.first_token),
         tokens(batch.tokens),

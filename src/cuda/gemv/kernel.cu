@@ -55,10 +55,11 @@ __global__ void __maxnreg__((most_registers<typename Dequantizer::Codec, XTiles>
   start_pipeline(call, work, shared, warp, lane);
   if (threadIdx.x == blockDim.x - 1) {
     note_batch(work, shared);
-    GemvReducer<XTiles>(call, work, shared, lane).init_barrier();
+    if (!call.plan.in_scratch) GemvReducer<XTiles>(call, work, shared, lane).init_barrier();
   }
   __syncthreads();
-  if (call.plan.split_k > 1) ptx::sync_cluster();  // from here on, the other CTAs can be sent sums
+  // From here on, the other CTAs can be sent sums.
+  if (call.plan.split_k > 1 && !call.plan.in_scratch) ptx::sync_cluster();
 
   if (warp >= call.geometry.warps) return hold_sm();
 
@@ -78,7 +79,9 @@ __global__ void __maxnreg__((most_registers<typename Dequantizer::Codec, XTiles>
           .run(work, part, pipeline_of(call, shared), totals);
     }
     // Worked out again, because the loop has no registers to spare for keeping it.
-    reducer().push(WarpWork(call, threadIdx.x / warp_lanes), totals);
+    const WarpWork same_part(call, threadIdx.x / warp_lanes);
+    if (call.plan.in_scratch) return reducer().store_slice(same_part, totals, Operand::unit);
+    reducer().push(same_part, totals);
   } else {
     const int x_warp = warp - call.plan.weight_warps;
     if (x_warp < 0) {
@@ -98,7 +101,7 @@ __global__ void __maxnreg__((most_registers<typename Dequantizer::Codec, XTiles>
     // As this kernel's last copies go out, so that the next one's first keep the memory busy while this one ends.
     if (warp <= 1) trigger_next_kernel();
     ptx::cp_async_wait_all();
-    if (call.plan.spreads) return;
+    if (call.plan.spreads || call.plan.in_scratch) return;
   }
   // Warps that are idle come first, so that they stand ready when the sums come.
   const int writers = call.plan.spreads ? max_consumer_warps * warp_lanes : blockDim.x;
@@ -159,7 +162,7 @@ void load_gemv_kernels(int max_shared_bytes) {
 }
 
 void launch_gemv(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches, const Plan& plan,
-                 bool pdl, cudaStream_t stream) {
+                 std::byte* slice_sums, bool pdl, cudaStream_t stream) {
   const GemvPlan& gemv = plan.gemv;
   const GemvGeometry geometry(w.layout, x.dtype, gemv);
   const GemvCall call{
@@ -170,17 +173,19 @@ void launch_gemv(const View& x, const Weights& w, const Epilogue& epilogue, cons
       .x = x,
       .epilogue = epilogue,
       .batches = batches,
+      .slices = gemv.in_scratch ? SliceSums(slice_sums, x, w.layout, gemv.split_k) : SliceSums{},
       .x_tensor_map = gemv.tma_x ? make_x_tensor_map(x, geometry.x_pitch, geometry.x_rows, CU_TENSOR_MAP_SWIZZLE_NONE)
                                  : CUtensorMap{}};
   launch(choose_kernel(call),
          {.grid = dim3(call.geometry.n_blocks * gemv.split_k, batches.count(x.rows, gemv.tokens)),
-          .cluster = dim3(gemv.split_k),
+          .cluster = dim3(gemv.in_scratch ? 1 : gemv.split_k),
           .threads = call.geometry.warps * warp_lanes,
           .spreads = gemv.spreads,
           .shared_bytes = gemv.shared_bytes,
           .pdl = pdl,
           .stream = stream},
          call);
+  if (gemv.in_scratch) launch_add_slices(call.slices, gemv.split_k, x, w.layout, epilogue, stream);
 }
 
 }  // namespace nybble::impl::cuda

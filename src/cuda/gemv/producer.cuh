@@ -18,7 +18,7 @@ namespace nybble::impl::cuda {
 
 __device__ inline Strips strips_of(const GemvCall& call, const CtaWork& work, int first_chunk) {
   return {call.w,           work.expert, call.geometry.strip_bytes,
-          work.first_strip, work.strips, work.first_chunk + first_chunk};
+          work.first_strip, work.strips, work.first_chunk + first_chunk * call.geometry.cta_stride};
 }
 
 // The experts of a lone token may all share its row.
@@ -99,6 +99,7 @@ __device__ inline void copy_weights(const GemvCall& call, const CtaWork& work, p
       if (tma && left == after_first_lap && !pipeline.empty().has_ended(0)) strips.prefetch_next(bytes);
       pipeline.wait_until_empty();
       strips.copy_next<tma>(bytes, pipeline, 0, call.geometry.strip_pitch, thread, call.plan.weight_warps * warp_lanes);
+      if constexpr (!tma) strips.skip((call.geometry.cta_stride - 1) * bytes);
     }
   });
 }
@@ -157,8 +158,8 @@ __device__ inline void copy_activations(const GemvCall& call, const CtaWork& wor
     }
     pipeline.x_full().arrive_after_cp_async();
     pipeline.advance();
-    from += chunks * chunk_bytes;
-    present -= chunks;
+    from += chunks * call.geometry.cta_stride * chunk_bytes;
+    present -= chunks * call.geometry.cta_stride;
   }
 }
 
@@ -168,7 +169,7 @@ template <class Element>
 __device__ void gather_activations(const GemvCall& call, const CtaWork& work, Pipeline pipeline, int warp, int lane) {
   constexpr int unroll = 4;  // tokens whose loads are all issued before any is waited for
   const auto inputs_in = [&](int chunk) {
-    return inputs_of(call.w, (work.first_chunk + chunk) * chunk_columns + lane * 4);
+    return inputs_of(call.w, (work.first_chunk + chunk * call.geometry.cta_stride) * chunk_columns + lane * 4);
   };
   int chunk = warp;
   int4 next_inputs = inputs_in(chunk);

@@ -60,6 +60,24 @@ class GemvReducer {
     }
   }
 
+  // In place of all else here, where the sums are added up in scratch.
+  __device__ void store_slice(const WarpWork& part, const float (&totals)[strip_tiles][XTiles][4], float unit) const {
+    const SliceSums& slices = call_.slices;
+    const int first_pair = work_.first_token * x_rows_per_token(call_.x.dtype) / 2;
+#pragma unroll
+    for (int t = 0; t < strip_tiles; ++t) {
+      const int output_pair = ((work_.first_strip + part.strip) * strip_tiles + t) * quads + lane_ / 4;
+      if (output_pair >= slices.output_pairs) break;
+      if (work_.rank == 0 && first_pair + pair_of(0) == 0) slices.units[output_pair] = {unit, unit};
+#pragma unroll
+      for (int i = 0; i < XTiles; ++i) {
+        const float(&sums)[4] = totals[t][i];
+        if (pair_of(i) < pairs_)
+          *slices.quad(work_.rank, first_pair + pair_of(i), output_pair) = {sums[0], sums[1], sums[2], sums[3]};
+      }
+    }
+  }
+
   // Each of the threads finishes four sums at a time.
   __device__ void write_outputs(int thread, int threads, float unit) const {
     const GemvGeometry& geometry = call_.geometry;
@@ -93,10 +111,7 @@ class GemvReducer {
           if (j < sources) ptx::load_words(words[j], from);
         }
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          sums[i] += (__uint_as_float(words[0][i]) + __uint_as_float(words[1][i])) +
-                     (__uint_as_float(words[2][i]) + __uint_as_float(words[3][i]));
-        }
+        for (int i = 0; i < 16; ++i) sums[i % 4] += __uint_as_float(words[i / 4][i % 4]);
       }
       if (f32_x) {
         sums[0] += sums[1];

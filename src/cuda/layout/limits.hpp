@@ -34,4 +34,12 @@ inline constexpr int max_x_rows = 2 * operand_rows;  // in one pass of the GEMV
 // Of an x that has been gathered into scratch.
 constexpr int64_t prepared_columns(const Layout& layout) { return int64_t{layout.chunks} * chunk_columns; }
 
+// What a split-K keeps in scratch: each slice's sums, as ResultQuads, and the unit in which each output's count.
+constexpr int64_t slice_sums_bytes(const Layout& layout, int64_t x_rows, int split_k) {
+  return ceil_div(layout.rows, 2) * (split_k * ceil_div<int64_t>(x_rows, 2) * 16 + 8);
+}
+
+// A product with more sums than this fills any GPU without a split.
+inline constexpr int64_t max_slice_sums_bytes = 8 << 20;
+
 }  // namespace nybble::impl::cuda

@@ -35,7 +35,7 @@ float clocks_per_step(const GemmRates::Loop& loop, const GemmShape& shape, const
       loop.per_x_row * real(shape.block_m) + loop.dequantizing - (fused ? rates.fused_scale_saving : 0);
   if (is_one_group(layout)) return clocks;
   const float of_f32 = rates.f32_scaling + (layout.codec_family() == Family::offset ? rates.f32_offsets : 0);
-  return clocks + loop.small_groups[rated_family(layout)] + (layout.groups.steps % 2 == 1 ? rates.odd_groups : 0) +
+  return clocks + loop.small_groups[rated_family(layout)] + (layout.has_regular_groups ? 0 : rates.odd_groups) +
          (shape.f32_x ? of_f32 * real(shape.block_m) : 0);
 }
 
@@ -58,15 +58,14 @@ float clocks_per_chunk(const GemmPlan& plan, const Load& load, const Problem& pr
 }
 
 float ending_clocks(const GemmPlan& plan, const Load& load, const Problem& problem, const Gpu& gpu,
-                    const GemmRates& rates) {
+                    const Rates& all_rates) {
+  const GemmRates& rates = all_rates.gemm;
   const float units = load.warpgroup_tiles * real(plan.warp_tiles * plan.block_m);
   const float storing = real(load.waves) * rates.wave_clocks + units * rates.store_clocks_per_unit;
   if (plan.reduction == Reduction::none) return storing;
   if (plan.reduction == Reduction::in_turn) return storing + real(load.waves * plan.split_k) * rates.slice_clocks;
   if (plan.reduction == Reduction::scratch) {
-    const int64_t x_rows = modelled_tokens(plan, problem) * x_rows_per_token(problem.x_type);
-    const int64_t bytes = slice_sums_bytes(problem.layout, x_rows, plan.split_k);
-    return storing + gpu.clocks(rates.adding_ns) + real(bytes) / (rates.added_bytes_per_sm_clock * real(gpu.sms));
+    return storing + adding_clocks(problem, modelled_tokens(plan, problem), plan.split_k, gpu, all_rates);
   }
   return storing + real(load.waves) * (rates.exchange_clocks + real(plan.split_k) * rates.exchange_clocks_per_rank) +
          units * (rates.exchange_clocks_per_unit + real(plan.split_k) * rates.exchange_clocks_per_unit_and_rank);
@@ -96,10 +95,12 @@ float estimate_clocks(const GemmPlan& plan, const Problem& problem, const Gpu& g
   const bool overlaps_next = has_pdl(gpu.arch) && load.cta_tiles < plan.ctas_per_sm;
   const float preparing =
       gpu.clocks(all_rates.preparing_ns) + real(tokens * layout.columns) / rates.prepared_elements_per_clock;
+  const float no_room =
+      gpu.clocks(rates.no_room_ns + (layout.has_lookups() && plan.ctas_per_sm == 1 ? rates.lookups_ns : 0));
   const float launch =
       overlapped(memory, loop * (overlaps_next ? placement_slowdown(plan, geometry, load, gpu, rates) : 1)) +
-      ending_clocks(plan, load, problem, gpu, rates) + gpu.clocks(rates.launch_ns) +
-      (overlaps_next ? 0 : gpu.clocks(rates.no_room_ns)) + (plan.prepare_x != 0 ? preparing : 0);
+      ending_clocks(plan, load, problem, gpu, all_rates) + gpu.clocks(rates.launch_ns) + (overlaps_next ? 0 : no_room) +
+      (plan.prepare_x != 0 ? preparing : 0);
   if (problem.experts != 0) return launch * (plan.ctas_per_sm > 1 ? rates.routed_sharing_slowdown : 1);
   return launch * real(ceil_div(problem.m, tokens));
 }

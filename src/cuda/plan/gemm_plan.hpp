@@ -104,14 +104,6 @@ struct GemmPlan {
   int shared_bytes = 0;  // may be more than is used, to hold the number of CTAs on an SM
 };
 
-// What a split-K keeps in scratch: each slice's sums, as ResultQuads, and the unit in which each output's count.
-constexpr int64_t slice_sums_bytes(const Layout& layout, int64_t x_rows, int split_k) {
-  return ceil_div(layout.rows, 2) * (split_k * ceil_div<int64_t>(x_rows, 2) * 16 + 8);
-}
-
-// A product with more sums than this fills any GPU without a split.
-inline constexpr int64_t max_slice_sums_bytes = 8 << 20;
-
 // A number cut into parts that differ by one at most.
 struct EvenParts {
   constexpr EvenParts(int total, int parts) : smallest(total / parts), larger_parts(total % parts) {}

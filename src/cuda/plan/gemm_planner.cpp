@@ -58,9 +58,8 @@ class Search {
   Reduction reduction() const {
     if (plan_.split_k == 1) return Reduction::none;
     if (has_clusters(gpu_.arch)) return Reduction::cluster;
-    const int64_t x_rows = modelled_tokens(plan_, problem_) * x_rows_per_token(problem_.x_type);
-    const bool fits = slice_sums_bytes(problem_.layout, x_rows, plan_.split_k) <= max_slice_sums_bytes;
-    return problem_.holds_slices && fits && gpu_.can_split(plan_.split_k) ? Reduction::scratch : Reduction::in_turn;
+    return can_add_in_scratch(problem_, modelled_tokens(plan_, problem_), plan_.split_k, gpu_) ? Reduction::scratch
+                                                                                               : Reduction::in_turn;
   }
 
   void try_ctas() {

@@ -55,7 +55,7 @@ float estimate_clocks(const GemvPlan& plan, const Problem& problem, const Gpu& g
       (family.chunk_clocks[kind] + real(chunk_steps / sum_steps(layout)) * family.clocks_per_sum[kind]);
 
   const float adding_up = real(geometry.consumer_warps) * rates.source_clocks * real(geometry.x_rows) / operand_rows +
-                          real(geometry.split_k_bits) * rates.split_k_clocks;
+                          (plan.in_scratch ? 0 : real(geometry.split_k_bits) * rates.split_k_clocks);
   const float crowded_sms = std::min(1.0F, real(grid) / real(sms) - 1);
   const float starting = ctas > 1 ? crowded_sms * family.crowded_clocks
                                   : real(geometry.n_blocks * geometry.x_rows) * rates.shared_x_clocks;
@@ -63,7 +63,8 @@ float estimate_clocks(const GemvPlan& plan, const Problem& problem, const Gpu& g
       overlapped(copying, multiplying, chunks * x_clocks_per_chunk(plan, geometry, at_once, gpu, rates)) +
       rates.cta_clocks + starting + adding_up;
   const float looping = passes == 1 || problem.experts != 0 ? 1 : rates.passes_slowdown;
-  return looping * overlapped(memory, waves * wave) + (plan.prepare_x != 0 ? gpu.clocks(all_rates.preparing_ns) : 0);
+  return looping * overlapped(memory, waves * wave) + (plan.prepare_x != 0 ? gpu.clocks(all_rates.preparing_ns) : 0) +
+         (plan.in_scratch ? adding_clocks(problem, problem.m, plan.split_k, gpu, all_rates) : 0);
 }
 
 }  // namespace nybble::impl::cuda

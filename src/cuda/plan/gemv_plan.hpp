@@ -8,6 +8,9 @@
 //   strip 1   warp 2    warp 3    warp 2    warp 3   |  next CTA           k_warps = 2
 //
 // `split_k` and `k_warps` fix the order of every sum. The other settings change the speed, but no bit of the result.
+//
+// Without clusters, the CTAs take single chunks in turn, as the warps would, and their sums meet in scratch. So
+// `split_k` = 4 with one k warp gives the bits of `k_warps` = 4 in one CTA, which needs no scratch.
 #pragma once
 
 #include <bit>
@@ -53,6 +56,7 @@ struct GemvPlan {
   int x_warps = 0;
   int prepare_x = 0;                // 1: an x that cannot be copied is first gathered into scratch
   bool gather_x = false;            // or else in every CTA
+  bool in_scratch = false;          // the K slices are added up there, and a stage is one chunk
   bool tma_x = false;               // a stage's x is one TMA copy
   bool spreads = false;             // one CTA on each SM: see common/spread.cuh
   bool triggers_pdl_early = false;  // at its own start, and not near its end
@@ -73,6 +77,8 @@ struct GemvGeometry {
         slice_chunks(ceil_div(layout.chunks, plan.split_k)),
         split_k_bits(std::countr_zero(static_cast<unsigned>(plan.split_k))),
         k_warp_bits(std::countr_zero(static_cast<unsigned>(plan.k_warps))),
+        cta_stride(plan.in_scratch ? plan.split_k : 1),
+        warp_stride(cta_stride * plan.k_warps),
         consumer_warps(plan.cta_strips * plan.k_warps),
         producer_warps(plan.weight_warps + plan.x_warps),
         warps(producer_warps + (plan.spreads ? max_consumer_warps : consumer_warps)),
@@ -80,7 +86,7 @@ struct GemvGeometry {
         pair_bits(static_cast<int>(std::bit_width(static_cast<unsigned>(x_rows - 1) / 2))),
         tile_sums_bytes(ceil_div(x_rows, 2) * pair_sums_bytes),
         source_bytes(ceil_div(plan.cta_strips * strip_tiles, plan.split_k) * tile_sums_bytes),
-        lookups_offset(barrier_bytes + plan.split_k * plan.k_warps * source_bytes),
+        lookups_offset(barrier_bytes + (plan.in_scratch ? 0 : plan.split_k * plan.k_warps * source_bytes)),
         stages_offset(lookups_offset + lookup_bytes(layout)),
         strip_pitch(plan.stage_chunks * layout.chunk_bytes),
         x_offset(round_up(plan.cta_strips * strip_pitch, 128)),
@@ -93,6 +99,8 @@ struct GemvGeometry {
   int slice_chunks;  // in the longest
   int split_k_bits;
   int k_warp_bits;
+  int cta_stride;  // from one of its chunks to the next
+  int warp_stride;
   int consumer_warps;
   int producer_warps;
   int warps;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "cuda/plan/gemv_model.hpp"
 #include "cuda/plan/model.hpp"
@@ -25,7 +26,7 @@ int pass_tokens(const Problem& problem) {
 
 bool has_whole_sm(const GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
   return !has_pdl(gpu.arch) && problem.experts == 0 &&
-         problem.passes(plan.tokens) * ceil_div(problem.layout.strips, plan.cta_strips) <= gpu.sms;
+         problem.passes(plan.tokens) * ceil_div(problem.layout.strips, plan.cta_strips) * plan.split_k <= gpu.sms;
 }
 
 void choose_producers(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
@@ -49,6 +50,7 @@ void choose_stages(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
   const int room = (gpu.shared_bytes - plan.prepare_x * reserved_shared_bytes) / ctas_per_sm - reserved_shared_bytes;
   const auto geometry = [&] { return GemvGeometry(problem.layout, problem.x_type, plan); };
   const auto stages_that_fit = [&] { return (room - geometry().stages_offset) / geometry().stage_bytes; };
+  if (plan.in_scratch) plan.stage_chunks = or_else(plan.stage_chunks, 1);
   if (plan.stage_chunks == 0) {
     // Short copies are slow to issue, but a pipeline of two stages is worse, and so is waiting for all of K at once.
     plan.stage_chunks = std::max(plan.k_warps, plan.cta_strips == 1 ? 4 : 2);
@@ -105,6 +107,7 @@ GemvPlan complete(GemvPlan plan, const Problem& problem, const Gpu& gpu) {
 
 bool can_run(const GemvPlan& plan, const Gpu& gpu) {
   return plan.shared_bytes + reserved_shared_bytes <= gpu.shared_bytes && plan.window <= plan.stages &&
+         plan.stage_chunks % plan.k_warps == 0 && (plan.stage_chunks == 1 || !plan.in_scratch) &&
          (plan.weight_warps == 1 || !has_tma(gpu.arch)) &&
          plan.weight_warps + plan.x_warps + plan.cta_strips * plan.k_warps <= max_lone_cta_warps;
 }
@@ -128,20 +131,40 @@ Choice fastest_width(GemvPlan plan, const Problem& problem, const Gpu& gpu) {
   return best;
 }
 
+// Without clusters, `k_warps` alone stands for the order of sums. Those warps may then lie in one CTA, or each in one
+// of `split_k`.
+Choice fastest_of_order(GemvPlan order, const Problem& problem, const Gpu& gpu) {
+  if (has_clusters(gpu.arch)) return fastest_width(order, problem, gpu);
+  const int forced_split_k = std::exchange(order.split_k, 1);
+  const bool can_split = order.k_warps > 1 && order.k_warps <= problem.layout.chunks && problem.experts == 0 &&
+                         can_add_in_scratch(problem, problem.m, order.k_warps, gpu);
+  Choice best = fastest_width(order, problem, gpu);
+  // The same order must be possible for a call without scratch.
+  if (!can_split || forced_split_k == 1 || (forced_split_k == 0 && !best.plan)) return best;
+  if (forced_split_k > 1) best = {};
+  std::swap(order.split_k, order.k_warps);
+  order.in_scratch = true;
+  best.keep_faster(fastest_width(order, problem, gpu));
+  return best;
+}
+
 // Calls visit(plan) with each order of sums, a `split_k` and `k_warps`, that agrees with the settings in `fixed`.
 template <class Visit>
 void for_each_order(const GemvPlan& fixed, const Problem& problem, const Gpu& gpu, const Visit& visit) {
   if (fixed.split_k != 0 && !std::has_single_bit<unsigned>(fixed.split_k)) return;
-  if (fixed.split_k > 1 && !has_clusters(gpu.arch)) return;
-  // No CTA of a cluster is left without a chunk, even where a larger split is forced.
-  const int wanted_split_k = or_else(fixed.split_k, has_clusters(gpu.arch) ? max_split_k : 1);
-  const auto most_split_k = static_cast<int>(std::bit_floor<unsigned>(std::min(wanted_split_k, problem.layout.chunks)));
   GemvPlan plan = fixed;
+  const auto for_each_k_warps = [&] {
+    for (plan.k_warps = 1; plan.k_warps <= max_consumer_warps; plan.k_warps *= 2) {
+      if (or_else(fixed.k_warps, plan.k_warps) == plan.k_warps) visit(plan);
+    }
+  };
+  if (!has_clusters(gpu.arch)) return for_each_k_warps();
+  // No CTA of a cluster is left without a chunk, even where a larger split is forced.
+  const int wanted_split_k = or_else(fixed.split_k, max_split_k);
+  const auto most_split_k = static_cast<int>(std::bit_floor<unsigned>(std::min(wanted_split_k, problem.layout.chunks)));
   for (plan.split_k = fixed.split_k != 0 ? most_split_k : 1;
        plan.split_k <= most_split_k && gpu.can_split(plan.split_k); plan.split_k *= 2) {
-    for (plan.k_warps = 1; plan.k_warps <= max_consumer_warps; plan.k_warps *= 2) {
-      if (or_else(fixed.k_warps, plan.k_warps) == plan.k_warps && fixed.stage_chunks % plan.k_warps == 0) visit(plan);
-    }
+    for_each_k_warps();
   }
 }
 
@@ -150,12 +173,13 @@ void for_each_order(const GemvPlan& fixed, const Problem& problem, const Gpu& gp
 GemvPlan invariant_order(const GemvPlan& fixed, Problem problem, const Gpu& gpu) {
   if (problem.x_access == XAccess::gathered_as_it_lies) problem.x_access = XAccess::copied;
   problem.scratch_tokens = max_x_rows;
+  problem.holds_slices = problem.experts == 0;
   problem.experts = 0;
   Choice best;
   for_each_order(fixed, problem, gpu, [&](const GemvPlan& order) {
     const auto clocks_at = [&](int64_t m) {
       problem.m = m;
-      return fastest_width(order, problem, gpu).clocks;
+      return fastest_of_order(order, problem, gpu).clocks;
     };
     if (std::isfinite(clocks_at(max_x_rows))) best.keep_faster({order, clocks_at(1) + clocks_at(invariant_rows)});
   });
@@ -165,11 +189,15 @@ GemvPlan invariant_order(const GemvPlan& fixed, Problem problem, const Gpu& gpu)
 }  // namespace
 
 std::optional<GemvPlan> plan_gemv(GemvPlan fixed, const Problem& problem, const Gpu& gpu) {
+  if (!has_clusters(gpu.arch) && fixed.split_k > 1) {
+    if (fixed.k_warps > 1) return std::nullopt;
+    fixed.k_warps = fixed.split_k;
+  }
   if ((problem.experts == 0 && problem.m <= invariant_rows) || problem.batch_invariant)
     fixed = invariant_order(fixed, problem, gpu);
   Choice best;
   for_each_order(fixed, problem, gpu,
-                 [&](const GemvPlan& order) { best.keep_faster(fastest_width(order, problem, gpu)); });
+                 [&](const GemvPlan& order) { best.keep_faster(fastest_of_order(order, problem, gpu)); });
   return best.plan;
 }
 

@@ -35,6 +35,20 @@ inline bool can_spread(int64_t clusters, int split_k, const Problem& problem, co
   return has_pdl(gpu.arch) && problem.experts == 0 && clusters <= gpu.clusters_at_once(split_k);
 }
 
+inline int64_t slice_sums_bytes(const Problem& problem, int64_t tokens, int split_k) {
+  return slice_sums_bytes(problem.layout, tokens * x_rows_per_token(problem.x_type), split_k);
+}
+
+inline bool can_add_in_scratch(const Problem& problem, int64_t tokens, int split_k, const Gpu& gpu) {
+  return problem.holds_slices && slice_sums_bytes(problem, tokens, split_k) <= max_slice_sums_bytes &&
+         gpu.can_split(split_k);
+}
+
+inline float adding_clocks(const Problem& problem, int64_t tokens, int split_k, const Gpu& gpu, const Rates& rates) {
+  return gpu.clocks(rates.adding_ns) + static_cast<float>(slice_sums_bytes(problem, tokens, split_k)) /
+                                           (rates.added_bytes_per_sm_clock * static_cast<float>(gpu.sms));
+}
+
 // Activities that overlap take about as long as the slowest, and somewhat longer where two are close.
 template <class... Clocks>
 float overlapped(Clocks... clocks) {

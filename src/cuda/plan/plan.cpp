@@ -100,8 +100,8 @@ Plan with_order_of_full_scratch(Plan fixed, Problem problem, const Gpu& gpu) {
   problem.holds_slices = !has_clusters(gpu.arch);
   const Plan full = fastest_plan(problem, gpu, fixed);
   fixed.method = full.method;
-  fixed.gemv.split_k = full.gemv.split_k;
-  fixed.gemv.k_warps = full.gemv.k_warps;
+  fixed.gemv.split_k = full.gemv.in_scratch ? 0 : full.gemv.split_k;
+  fixed.gemv.k_warps = full.gemv.in_scratch ? full.gemv.split_k : full.gemv.k_warps;
   fixed.gemm.split_k = full.gemm.split_k;
   return fixed;
 }

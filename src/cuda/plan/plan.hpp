@@ -56,7 +56,8 @@ struct Plan {
 
   int batch_tokens() const;
   bool prepares_x() const { return (method == Method::gemm ? gemm.prepare_x : gemv.prepare_x) != 0; }
-  bool uses_scratch() const { return prepares_x() || gemm.reduction == Reduction::scratch; }
+  bool reduces_in_scratch() const { return gemv.in_scratch || gemm.reduction == Reduction::scratch; }
+  bool uses_scratch() const { return prepares_x() || reduces_in_scratch(); }
 };
 
 inline constexpr int fallback_pass_tokens = 8;

@@ -11,11 +11,11 @@ namespace {
 constexpr std::array table{
     //                                                hopper blackwell    ampere
     RATE(gemv.read_efficiency,                         0.945,    0.945,    0.945),
-    RATE(gemv.lone_cta_efficiency,                     0.875,    0.875,    0.875),
+    RATE(gemv.lone_cta_efficiency,                     0.875,    0.875,     0.95),
     RATE(gemv.lone_table_slowdown,                       1.3,      1.3,      1.3),
     RATE(gemv.weight_bytes_per_clock[0],                27.5,     27.5,     27.5),
     RATE(gemv.weight_bytes_per_clock[1],                  40,       40,       40),
-    RATE(gemv.x_bytes_per_clock,                        18.3,     18.3,     18.3),
+    RATE(gemv.x_bytes_per_clock,                          23,       23,     18.3),
     RATE(gemv.single_stage_slowdown,                    1.24,     1.24,     1.24),
     RATE(gemv.single_chunk_slowdown,                    1.15,     1.15,     1.15),
     RATE(gemv.families[0].chunk_clocks[0],               255,      255,      255),
@@ -82,11 +82,10 @@ constexpr std::array table{
     RATE(gemm.exchange_clocks_per_rank,                  157,      157,      157),
     RATE(gemm.exchange_clocks_per_unit,                  3.9,      3.9,      3.9),
     RATE(gemm.exchange_clocks_per_unit_and_rank,         2.9,      2.9,      2.9),
-    RATE(gemm.adding_ns,                                2000,     2000,     2000),
-    RATE(gemm.added_bytes_per_sm_clock,                   10,       10,       10),
     RATE(gemm.slice_clocks,                              400,      400,      400),
     RATE(gemm.launch_ns,                              222.22,   222.22,   222.22),
     RATE(gemm.no_room_ns,                             616.16,   616.16,   616.16),
+    RATE(gemm.lookups_ns,                               1500,     1500,        0),
     RATE(gemm.uneven_placement,                         0.17,     0.17,     0.17),
     RATE(gemm.uneven_placement_of_clusters,            0.076,    0.076,    0.076),
     RATE(gemm.uneven_placement_when_full,              0.126,    0.126,    0.126),
@@ -95,6 +94,8 @@ constexpr std::array table{
     RATE(gemm.gather_ns_per_token,                    75.758,   75.758,   75.758),
     RATE(gemm.prepared_elements_per_clock,               400,      400,      400),
     RATE(preparing_ns,                                1515.2,   1515.2,   1515.2),
+    RATE(adding_ns,                                     2000,     2000,     2000),
+    RATE(added_bytes_per_sm_clock,                        10,       10,       10),
 };
 #undef RATE
 // clang-format on

@@ -84,13 +84,11 @@ struct GemmRates {
   float exchange_clocks_per_unit;
   float exchange_clocks_per_unit_and_rank;
 
-  // Split-K without clusters: the kernel that adds up slices in scratch, or a CTA's pause between two of its own.
-  float adding_ns;
-  float added_bytes_per_sm_clock;
-  float slice_clocks;
+  float slice_clocks;  // a CTA's pause between two K slices that it takes in turn
 
   float launch_ns;
-  float no_room_ns;  // where the next kernel cannot start beside this one
+  float no_room_ns;  // where the next kernel cannot start beside this one,
+  float lookups_ns;  // and more to fill lookups, where a CTA waits for a whole SM
 
   // Where it can, two of its CTAs may be placed on one SM. That is likelier after a product of another shape, with
   // large clusters, and where the next kernel is triggered late on a GPU that has no idle SM.
@@ -110,6 +108,10 @@ struct Rates {
   GemvRates gemv;
   GemmRates gemm;
   float preparing_ns;  // one more kernel in the chain
+
+  // The kernel that adds up K slices in scratch.
+  float adding_ns;
+  float added_bytes_per_sm_clock;
 };
 
 // A row of the table.

@@ -101,8 +101,6 @@ Plan read_forced(const ForcedPlan& forced) {
             name);
     fixed.method = method;
   }
-  require(fixed.method != Method::gemv || fixed.gemv.split_k <= 1 || has_clusters(arch),
-          "the plan has split_k={}, but the GEMV of {} cannot split K", fixed.gemv.split_k, forced.kernel);
   return fixed;
 }
 

@@ -4,6 +4,7 @@
 
 #include "core/error.hpp"
 #include "core/packed.hpp"
+#include "cuda/common/add_slices.hpp"
 #include "cuda/common/prepare_x.hpp"
 #include "cuda/driver/current_device.hpp"
 #include "cuda/fallback/launch.hpp"
@@ -48,6 +49,7 @@ class CudaDevice final : public Device {
     load_routing_kernels();
     if (gpu_.arch == Arch::fallback) return;
     load_prepare_kernels();
+    load_add_slices_kernel();
     const int max_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
     load_gemv_kernels(max_shared_bytes);
     load_gemm_kernels(max_shared_bytes, gpu_.arch == Arch::hopper);
@@ -104,8 +106,7 @@ class CudaDevice final : public Device {
     if (plan.uses_scratch()) require_on_device("the scratch", options.scratch.data(), options.stream);
     auto* prepared = reinterpret_cast<std::byte*>(
         round_up<uintptr_t>(reinterpret_cast<uintptr_t>(options.scratch.data()), copy_bytes));
-    std::byte* slice_sums =
-        plan.gemm.reduction == Reduction::scratch ? prepared + prepared_bytes(weights.layout, x.rows) : nullptr;
+    std::byte* slice_sums = plan.reduces_in_scratch() ? prepared + prepared_bytes(weights.layout, x.rows) : nullptr;
     auto* stream = static_cast<cudaStream_t>(options.stream);
     const bool pdl = options.overlap_launches && has_pdl(plan.arch);
     for (int64_t first = 0; first < x.rows; first += plan.launch_tokens) {
@@ -231,7 +232,7 @@ class CudaDevice final : public Device {
                       std::byte* slice_sums, bool pdl, cudaStream_t stream) const {
     if (plan.method == Method::none) return launch_fallback(x, w, epilogue, batches, stream);
     const auto launch_with = [&](const Epilogue& ending) {
-      if (plan.method == Method::gemv) return launch_gemv(x, w, ending, batches, plan, pdl, stream);
+      if (plan.method == Method::gemv) return launch_gemv(x, w, ending, batches, plan, slice_sums, pdl, stream);
       launch_gemm(x, w, ending, batches, plan, slice_sums, gpu_.sms, pdl, stream);
     };
     launch_with(epilogue);

@@ -1,7 +1,7 @@
-// The second kernel of a split-K through scratch: see slices.cuh. A thread finishes one ResultQuad.
+// A thread finishes one ResultQuad.
+#include "cuda/common/add_slices.hpp"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/driver/launch.hpp"
-#include "cuda/gemm/call.hpp"
 
 namespace nybble::impl::cuda {
 namespace {
@@ -40,10 +40,11 @@ __global__ void __launch_bounds__(cta_threads)
 
 void load_add_slices_kernel() { keep_shared_memory_large(add_slices_kernel); }
 
-void launch_add_slices(const GemmCall& call, cudaStream_t stream) {
-  const dim3 grid(ceil_div(call.slices.row_pairs * call.slices.output_pairs, cta_threads));
-  launch(add_slices_kernel, {.grid = grid, .threads = cta_threads, .stream = stream}, call.slices, call.plan.split_k,
-         static_cast<int>(call.x.rows), call.w.layout.rows, call.x.dtype == DType::f32, call.epilogue);
+void launch_add_slices(const SliceSums& slices, int split_k, const View& x, const Layout& layout,
+                       const Epilogue& epilogue, cudaStream_t stream) {
+  const dim3 grid(ceil_div(slices.row_pairs * slices.output_pairs, cta_threads));
+  launch(add_slices_kernel, {.grid = grid, .threads = cta_threads, .stream = stream}, slices, split_k,
+         static_cast<int>(x.rows), layout.rows, x.dtype == DType::f32, epilogue);
 }
 
 }  // namespace nybble::impl::cuda
