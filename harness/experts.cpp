@@ -36,11 +36,13 @@ HostArray rounded_pairs(const HostArray& x, const HostExperts& w, const HostRout
 }  // namespace
 
 double exact_gate(const Gate& gate, double g, double u) {
+  if (gate.rows == GateRows::ungated) u = 1;
   switch (gate.activation) {
     case GateActivation::silu: return g / (1 + std::exp(-g)) * u;
     case GateActivation::gelu: return g / 2 * std::erfc(-g / std::numbers::sqrt2) * u;
     case GateActivation::gelu_tanh:
       return g / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (g + 0.044715 * g * g * g))) * u;
+    case GateActivation::squared_relu: return (g < 0 ? 0 : g * g) * u;
     case GateActivation::clamped_swiglu: break;
   }
   g = std::min<double>(g, gate.limit);

@@ -8,20 +8,25 @@
 
 namespace nybble::harness {
 
-// Where one of `outputs` finds its two sums.
+constexpr int64_t rows_per_output(const std::optional<Gate>& gate) {
+  return gate && gate->rows != GateRows::ungated ? 2 : 1;
+}
+
+// Where one of `outputs` finds its two sums. Ungated, they are the same.
 struct GateColumns {
   GateColumns(const Gate& gate, int64_t output, int64_t outputs)
-      : g(gate.rows == GateRows::halves ? output : 2 * output),
-        u(gate.rows == GateRows::halves ? g + outputs : g + 1) {}
+      : g(gate.rows == GateRows::interleaved ? 2 * output : output),
+        u(gate.rows == GateRows::halves ? g + outputs : g + rows_per_output(gate) - 1) {}
 
   int64_t g;
   int64_t u;
 };
 
+// Ungated, it ignores u.
 double exact_gate(const Gate& gate, double g, double u);
 
 struct HostExperts {
-  int64_t outputs() const { return matrices.front().n() / (gate ? 2 : 1); }
+  int64_t outputs() const { return matrices.front().n() / rows_per_output(gate); }
 
   std::vector<QuantizedMatrix> matrices;
   std::optional<Gate> gate = {};

@@ -26,7 +26,7 @@ NYBBLE_API nybble_status nybble_routed_matmul(const nybble_view* x, const nybble
 
 typedef struct nybble_expert_layer {
   size_t struct_size;
-  const nybble_packed* gate_up; /* packed with a gate */
+  const nybble_packed* gate_up; /* packed with a nybble_gate; if that is ungated, up alone */
   const nybble_packed* down;
   const nybble_view* gate_up_bias; /* [experts, n], or null */
   const nybble_view* down_bias;

@@ -39,9 +39,9 @@ typedef struct nybble_matmul_options {
         NYBBLE_ACTIVATIONS_INT16, 0, false                                                      \
   }
 
-/* x is [m, k] and y is [m, n], or [m, n / 2] for a matrix with a gate, which takes no c. They, c and bias lie on w's
- * device, each in f16, bf16 or f32. Nothing may overlap y but a c that is y. On a GPU the call is asynchronous, and
- * neither allocates nor synchronizes. */
+/* x is [m, k] and y is [m, n], or [m, n / 2] for a matrix with a gate's rows. One with an activation takes no c.
+ * They, c and bias lie on w's device, each in f16, bf16 or f32. Nothing may overlap y but a c that is y. On a GPU the
+ * call is asynchronous, and neither allocates nor synchronizes. */
 NYBBLE_API nybble_status nybble_matmul(const nybble_view* x, const nybble_packed* w, const nybble_view* y,
                                        const nybble_matmul_options* options);
 

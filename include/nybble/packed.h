@@ -11,8 +11,9 @@ typedef struct nybble_packed nybble_packed;
 
 typedef int32_t nybble_gate_rows;
 enum {
-  NYBBLE_GATE_HALVES = 1,     /* all the gate's rows and then all of up's, as joining the two gives */
-  NYBBLE_GATE_INTERLEAVED = 2 /* a row of the gate, and then its row of up, as in gpt-oss */
+  NYBBLE_GATE_HALVES = 1,      /* all the gate's rows and then all of up's, as joining the two gives */
+  NYBBLE_GATE_INTERLEAVED = 2, /* a row of the gate, and then its row of up, as in gpt-oss */
+  NYBBLE_GATE_UNGATED = 3      /* only up's rows, which go through the activation themselves, as in Nemotron-H */
 };
 
 typedef int32_t nybble_gate_activation;
@@ -20,12 +21,13 @@ enum {
   NYBBLE_GATE_SILU = 1,
   NYBBLE_GATE_GELU = 2,
   NYBBLE_GATE_GELU_TANH = 3,
-  /* gpt-oss's: g * sigmoid(sharpness * g) * (u + 1), with g at most `limit` and u within +-limit */
-  NYBBLE_GATE_CLAMPED_SWIGLU = 4
+  /* gpt-oss's: g * sigmoid(sharpness * g) * (u + 1), with g at most `limit` and u within +-limit. Never ungated. */
+  NYBBLE_GATE_CLAMPED_SWIGLU = 4,
+  NYBBLE_GATE_SQUARED_RELU = 5 /* max(g, 0)^2 */
 };
 
-/* A product with a gate has n / 2 outputs, activation(g) * u, from the fp32 sums after the bias. Alpha comes before
- * it in nybble_matmul, and after it in a routed product. */
+/* A product with a gate has n / 2 outputs, activation(g) * u, from the fp32 sums after the bias. An ungated one has
+ * all n, each the activation of its sum. Alpha comes before either in nybble_matmul, and after in a routed product. */
 typedef struct nybble_gate {
   size_t struct_size;
   nybble_gate_rows rows;
@@ -83,12 +85,14 @@ typedef struct nybble_packed_info {
   size_t blob_offset;
   const void* descriptor; /* opaque host bytes, valid while the matrix lives */
   size_t descriptor_bytes;
-  int64_t outputs; /* n, or half of it with a gate */
+  int64_t outputs; /* n, or half of it with a gate's rows */
   int64_t experts;
   bool has_group_index; /* so x is gathered, which scratch makes faster */
+  int32_t padding;
+  bool has_activation; /* it was packed with a nybble_gate, even an ungated one, so its product is not linear */
 } nybble_packed_info;
 #define NYBBLE_PACKED_INFO_INIT \
-  { sizeof(nybble_packed_info), 0, 0, NULL, NULL, 0, 0, NULL, 0, 0, 0, false }
+  { sizeof(nybble_packed_info), 0, 0, NULL, NULL, 0, 0, NULL, 0, 0, 0, false, 0, false }
 
 NYBBLE_API nybble_status nybble_packed_describe(const nybble_packed* packed, nybble_packed_info* info);
 

@@ -28,6 +28,7 @@ class PackedMatrix {
   int64_t outputs() const { return info().outputs; }
   int64_t experts() const { return info().experts; }
   bool has_group_index() const { return info().has_group_index; }
+  bool has_activation() const { return info().has_activation; }
   PackedMatrix expert(int64_t index) const {
     return PackedMatrix(detail::make(nybble_packed_free, nybble_packed_expert, handle(), index));
   }
@@ -59,13 +60,18 @@ class PackedMatrix {
   std::shared_ptr<const nybble_packed> handle_;
 };
 
-enum class GateRows : nybble_gate_rows { halves = NYBBLE_GATE_HALVES, interleaved = NYBBLE_GATE_INTERLEAVED };
+enum class GateRows : nybble_gate_rows {
+  halves = NYBBLE_GATE_HALVES,
+  interleaved = NYBBLE_GATE_INTERLEAVED,
+  ungated = NYBBLE_GATE_UNGATED
+};
 
 enum class GateActivation : nybble_gate_activation {
   silu = NYBBLE_GATE_SILU,
   gelu = NYBBLE_GATE_GELU,
   gelu_tanh = NYBBLE_GATE_GELU_TANH,
-  clamped_swiglu = NYBBLE_GATE_CLAMPED_SWIGLU
+  clamped_swiglu = NYBBLE_GATE_CLAMPED_SWIGLU,
+  squared_relu = NYBBLE_GATE_SQUARED_RELU
 };
 
 // See nybble_gate.

@@ -44,8 +44,8 @@ void require_matching(const PackedMatrix& first, const PackedMatrix& down) {
           down.device->info().name);
   require(first.descriptor.experts == down.descriptor.experts,
           "gate_up has {} experts and down has {}; they must agree", first.descriptor.experts, down.descriptor.experts);
-  require(first.descriptor.gate.exists(), "gate_up was packed without a gate; it needs one");
-  require(!down.descriptor.gate.exists(), "down was packed with a gate; only gate_up has one");
+  require(first.descriptor.gate.exists(), "gate_up was packed without a gate or an activation; it needs one");
+  require(!down.descriptor.gate.exists(), "down was packed with a gate or an activation; only gate_up has one");
   require(first.descriptor.outputs() == down.descriptor.original.k,
           "gate_up has {} outputs and down has {} inputs; they must agree", first.descriptor.outputs(),
           down.descriptor.original.k);

@@ -68,7 +68,9 @@ nybble_status nybble_packed_describe(const nybble_packed* packed, nybble_packed_
                   .descriptor_bytes = sizeof matrix.sealed,
                   .outputs = matrix.descriptor.outputs(),
                   .experts = matrix.descriptor.experts,
-                  .has_group_index = matrix.descriptor.mapped});
+                  .has_group_index = matrix.descriptor.mapped,
+                  .padding = 0,
+                  .has_activation = matrix.descriptor.gate.exists()});
   });
 }
 

@@ -26,7 +26,7 @@ Epilogue make_epilogue(const View& x, const Format& w, const Gate& gate, const V
   require_shape("y", y, x.rows, gate.outputs(w.n));
   Epilogue epilogue = make_epilogue(y, alpha, beta, c);
   require(!overlap(x, y), "x overlaps y; they must share no memory");
-  require(beta == 0 || !gate.exists(), "beta is {}, but a matrix with a gate takes no c", beta);
+  require(beta == 0 || !gate.exists(), "beta is {}, but a matrix with a gate or an activation takes no c", beta);
   epilogue.gate = gate;
   if (bias != nullptr) {
     require_shape("the bias", *bias, 1, w.n);

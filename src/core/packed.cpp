@@ -22,7 +22,8 @@ void for_each_field(Descriptor& descriptor, const Visit& visit) {
     std::apply(each, f->table);
   }
   each(descriptor.mapped, descriptor.layout_bytes, descriptor.experts, descriptor.close_scales);
-  each(descriptor.gate.rows, descriptor.gate.limit, descriptor.gate.up_offset);
+  each(descriptor.gate.rows, descriptor.gate.limit, descriptor.gate.up_offset, descriptor.gate.floor,
+       descriptor.gate.squares);
   std::apply(each, descriptor.gate.slope);
 }
 
@@ -117,7 +118,7 @@ BlobWriter writer_for(const PackedMatrix& packed, void* stream) {
 Descriptor describe(std::span<const QuantizedMatrix* const> experts, const Gate& gate, const Device& device) {
   const Format common = stacked_format(experts);
   const Format stored = stored_format(experts, common);
-  require(!gate.exists() || stored.n % 2 == 0, "the matrix has {} rows; with a gate it must have an even number",
+  require(!gate.has_gate_rows() || stored.n % 2 == 0, "the matrix has {} rows; with a gate it must have an even number",
           stored.n);
   return {.original = common,
           .stored = stored,

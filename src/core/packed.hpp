@@ -41,7 +41,7 @@ struct Descriptor {
 };
 
 // A descriptor as callers hold it: its fields as words, and a checksum that also covers the backend and the layouts.
-using SealedDescriptor = std::array<int64_t, 72>;
+using SealedDescriptor = std::array<int64_t, 74>;
 
 struct PackedMatrix {
   const std::byte* data(int64_t expert = 0) const { return blob.data() + expert * descriptor.expert_pitch(); }

@@ -13,7 +13,8 @@ static_assert(TYPE_F32 == int{NYBBLE_F32} && TYPE_F16 == int{NYBBLE_F16} && TYPE
 static_assert(SUBSCALE_INT8 == int{NYBBLE_SUBSCALE_INT8} && SUBSCALE_E4M3 == int{NYBBLE_SUBSCALE_E4M3} &&
               SUBSCALE_E8M0 == int{NYBBLE_SUBSCALE_E8M0} && NYBBLE_SUBSCALE_NONE == 0);
 
-static_assert(GATE_HALVES == int{NYBBLE_GATE_HALVES} && MAX_GATE_SQUARE == Gate::max_square);
+static_assert(GATE_HALVES == int{NYBBLE_GATE_HALVES} && GATE_UNGATED == int{NYBBLE_GATE_UNGATED} &&
+              MAX_GATE_SQUARE == Gate::max_square);
 
 // Drivers built on CUDA or Vulkan take no more in a grid's second dimension.
 constexpr int64_t max_passes = 65535;
@@ -64,7 +65,13 @@ Array array_of(const View& view) {
 }
 
 GateFormula formula_of(const Gate& gate, int64_t outputs) {
-  GateFormula formula{static_cast<int32_t>(gate.rows), static_cast<int32_t>(outputs), gate.limit, gate.up_offset, {}};
+  GateFormula formula{static_cast<int32_t>(gate.rows),
+                      static_cast<int32_t>(outputs),
+                      gate.limit,
+                      gate.up_offset,
+                      {},
+                      gate.floor,
+                      gate.squares};
   std::ranges::copy(gate.slope, formula.slope);
   return formula;
 }

@@ -12,6 +12,7 @@ namespace {
 using test::refuses;
 
 constexpr Gate gpt_oss_gate{GateRows::interleaved, GateActivation::clamped_swiglu, 1.5F};
+constexpr Gate nemotron_gate{GateRows::ungated, GateActivation::squared_relu};
 constexpr MatrixFormat shuffled{.n = 50, .k = 300, .zero_points = true, .act_order = true};
 
 MatrixFormat of_shape(MatrixFormat format, int64_t n, int64_t k) { return NamedFormat{"", format}.of_shape(n, k); }
@@ -26,7 +27,9 @@ TEST_P(Experts, EachPairMeetsItsExpert) {
                                     {q4_k.of_shape(33, 512), 3},
                                     {q6_k.of_shape(33, 512), 3},
                                     {fp8.of_shape(66, 300), 4, Gate{}},
-                                    {mxfp4.of_shape(72, 288), 4, gpt_oss_gate, DType::f16}}) {
+                                    {mxfp4.of_shape(72, 288), 4, gpt_oss_gate, DType::f16},
+                                    {{167, 512}, 5, nemotron_gate, DType::bf16},
+                                    {{128, 512}, 3, Gate{GateRows::ungated, GateActivation::gelu}}}) {
     const Stack w(target(), format);
     for (const int64_t tokens : {1, 3, 16, 45, 210}) {
       const HostRouting routing = random_routing(tokens, random.between(1, 3), format.experts,
@@ -70,10 +73,12 @@ TEST_P(Experts, BlocksAgreeWithFloat64) {
                            {shuffled, 300, {.activation = GateActivation::gelu}, DType::f32},
                            {mxfp4.of_shape(0, 288), 288, gpt_oss_gate, DType::bf16},
                            {q4_k.of_shape(0, 256), 256, {}, {}, q6_k.format},
-                           {int8.of_shape(0, 256), 256, {}, {}, q5_k.format}}) {
+                           {int8.of_shape(0, 256), 256, {}, {}, q5_k.format},
+                           {{.k = 512}, 512, nemotron_gate, {}},
+                           {shuffled, 301, nemotron_gate, DType::f16}}) {
     const int64_t hidden = form.matrix.k;
-    const Stack gate_up(target(), {of_shape(form.matrix, 2 * form.intermediate, hidden), 4, form.gate, form.bias_type},
-                        1);
+    const int64_t rows = rows_per_output(form.gate) * form.intermediate;
+    const Stack gate_up(target(), {of_shape(form.matrix, rows, hidden), 4, form.gate, form.bias_type}, 1);
     const Stack down(target(),
                      {of_shape(form.down.value_or(form.matrix), hidden, form.intermediate), 4, {}, form.bias_type}, 2);
     for (const CallKind& kind : {CallKind{1}, {9, DType::f32, DType::f32}, {40, DType::bf16, DType::bf16}}) {

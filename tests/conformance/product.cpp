@@ -126,9 +126,12 @@ void Expected::add(float factor, const HostArray& values) {
   }
 }
 
-// No activation is steeper than 1.13, and none is computed worse than to 2e-6 of its input and 1.
+// Squared ReLU is twice as steep as its input is large, and is rounded once. No other activation is steeper than 1.13,
+// and none is computed worse than to 2e-6 of its input and 1.
 void Expected::apply(const Gate& gate) {
-  const int64_t outputs = columns_ / 2;
+  const int64_t outputs = columns_ / rows_per_output(gate);
+  const bool ungated = gate.rows == GateRows::ungated;
+  const bool squares = gate.activation == GateActivation::squared_relu;
   std::vector<double> values;
   std::vector<double> slack;
   for (size_t row = 0; row < values_.size(); row += columns_) {
@@ -138,9 +141,12 @@ void Expected::apply(const Gate& gate) {
       const size_t u = row + columns.u;
       const double factor =
           std::abs(values_[u]) + slack_[u] + (gate.activation == GateActivation::clamped_swiglu ? 1 : 0);
+      const double highest = std::max(0.0, values_[g] + slack_[g]);
+      const double size = squares ? highest * highest : std::abs(values_[g]);
+      const double error =
+          squares ? 2 * highest * slack_[g] + epilogue_roundoff * size : 1.13 * slack_[g] + 2e-6 * (size + 1);
       values.push_back(exact_gate(gate, values_[g], values_[u]));
-      slack.push_back((1.13 * slack_[g] + 2e-6 * (std::abs(values_[g]) + 1)) * factor +
-                      std::abs(values_[g]) * slack_[u]);
+      slack.push_back(ungated ? error : error * factor + size * slack_[u]);
     }
   }
   columns_ = outputs;

@@ -48,7 +48,7 @@ class Expected {
   // `values` is [m, n], or one row for all.
   void add(float factor, const HostArray& values);
 
-  // Halves the columns.
+  // A gate's rows halve the columns.
   void apply(const Gate& gate);
 
   testing::AssertionResult matches(const HostArray& y) const;

@@ -127,7 +127,7 @@ TEST(CApi, StructsKeepTheirLayout) {
   expect(offsetof(nybble_quantize_options, importance), offsetof(nybble_quantize_options, threads), 32, 24);
   expect(sizeof(nybble_gate), offsetof(nybble_gate, sharpness), 24, 20);
   expect(sizeof(nybble_pack_options), offsetof(nybble_pack_options, gate), 56, 48);
-  expect(sizeof(nybble_packed_info), offsetof(nybble_packed_info, has_group_index), 96, 88);
+  expect(offsetof(nybble_packed_info, has_activation), offsetof(nybble_packed_info, has_group_index), 96, 88);
   expect(offsetof(nybble_matmul_options, blob_unchanged), offsetof(nybble_matmul_options, activations), 88, 80);
   expect(sizeof(nybble_routing), offsetof(nybble_routing, weights_offset), 56, 48);
   expect(sizeof(nybble_expert_layer), offsetof(nybble_expert_layer, down_bias), 40, 32);

@@ -14,34 +14,37 @@ void add_outputs(const View& view, int64_t token, int64_t output, float factor, 
 
 // A tile's outputs lie a row apart, which is further than the processor looks ahead.
 [[gnu::always_inline]] inline void prefetch_outputs(const Epilogue& epilogue, Range tokens, int64_t row) {
-  const int64_t bytes_per_sum = size_of(epilogue.y.dtype) / (epilogue.gate.exists() ? 2 : 1);
+  const int64_t bytes_per_sum = size_of(epilogue.y.dtype) / (epilogue.gate.has_gate_rows() ? 2 : 1);
   for (int64_t token = tokens.first; token < tokens.end; ++token) {
     const uintptr_t first = reinterpret_cast<uintptr_t>(epilogue.y.row(token)) + row * bytes_per_sum;
     for (int64_t at = 0; at <= tile_rows * bytes_per_sum; at += cache_line) prefetch<Cache::l2>(first + at);
   }
 }
 
-template <class Isa>
-void write_gated(const Epilogue& epilogue, int64_t token, int64_t row, const float (&sums)[tile_rows]) {
-  constexpr int outputs = tile_rows / 2;
+template <class Isa, int RowsPerOutput>
+void write_activated(const Epilogue& epilogue, int64_t token, int64_t row, const float (&sums)[tile_rows]) {
+  constexpr int outputs = tile_rows / RowsPerOutput;
   const View& y = epilogue.y;
   const Gate gate = epilogue.gate;
-  const int64_t present = std::min<int64_t>(outputs, y.columns - row / 2);
+  const int64_t present = std::min<int64_t>(outputs, y.columns - row / RowsPerOutput);
   alignas(64) float values[tile_rows];
   for (int i = 0; i < tile_rows; ++i) values[i] = epilogue.alpha * sums[i] * sum_unit;
-  for (int64_t i = 0; !epilogue.bias.empty() && i < 2 * present; ++i) {
-    values[i] += load(epilogue.bias.dtype, epilogue.bias.data, gate.source_row(row + i, 2 * y.columns));
+  for (int64_t i = 0; !epilogue.bias.empty() && i < RowsPerOutput * present; ++i) {
+    values[i] += load(epilogue.bias.dtype, epilogue.bias.data, gate.source_row(row + i, RowsPerOutput * y.columns));
   }
-  alignas(64) float gated[outputs];
-  for (int i = 0; i < outputs; ++i) gated[i] = gate.apply(values[2 * i], values[2 * i + 1]);
-  std::byte* to = y.row(token) + row / 2 * size_of(y.dtype);
-  if (present == outputs) return from_floats<Isa, outputs>(y.dtype, gated, to);
-  for (int64_t i = 0; i < present; ++i) store(y.dtype, to, i, gated[i]);
+  alignas(64) float activated[outputs];
+  for (int i = 0; i < outputs; ++i) {
+    activated[i] = RowsPerOutput == 2 ? gate.apply(values[2 * i], values[2 * i + 1]) : gate.activate(values[i]);
+  }
+  std::byte* to = y.row(token) + row / RowsPerOutput * size_of(y.dtype);
+  if (present == outputs) return from_floats<Isa, outputs>(y.dtype, activated, to);
+  for (int64_t i = 0; i < present; ++i) store(y.dtype, to, i, activated[i]);
 }
 
 template <class Isa>
 void write_outputs(const Epilogue& epilogue, int64_t token, int64_t output, const float (&sums)[tile_rows]) {
-  if (epilogue.gate.exists()) return write_gated<Isa>(epilogue, token, output, sums);
+  if (epilogue.gate.has_gate_rows()) return write_activated<Isa, 2>(epilogue, token, output, sums);
+  if (epilogue.gate.exists()) return write_activated<Isa, 1>(epilogue, token, output, sums);
   const View& y = epilogue.y;
   if (y.columns - output < tile_rows) {
     for (int64_t i = 0; i < y.columns - output; ++i) finish(epilogue, token, output + i, sums[i]);

@@ -25,7 +25,7 @@ typedef struct {
 } Array;
 
 // See core/gate.hpp.
-enum { GATE_HALVES = 1 };
+enum { GATE_HALVES = 1, GATE_UNGATED = 3 };
 #define MAX_GATE_SQUARE 30.0F
 typedef struct {
   int32_t rows;  // 0 if there is none
@@ -33,6 +33,8 @@ typedef struct {
   float limit;
   float up_offset;
   float slope[6];
+  float floor;
+  int32_t squares;
 } GateFormula;
 
 // A routed product has a row of y for each pair, in the order of the ids.

@@ -136,14 +136,22 @@ INLINE int source_row(GateFormula gate, int row) {
   return gate.rows == GATE_HALVES ? row / 2 + row % 2 * gate.outputs : row;
 }
 
-INLINE float apply_gate(GateFormula gate, float g, float u) {
-  g = g > gate.limit ? gate.limit : g;
-  u = u > gate.limit ? gate.limit : u < -gate.limit ? -gate.limit : u;
+// Unlike clamp, this keeps a NaN.
+INLINE float within(float value, float least, float most) {
+  return value > most ? most : value < least ? least : value;
+}
+
+INLINE float activate(GateFormula gate, float g) {
+  g = within(g, gate.floor, gate.limit);
   const float square = fmin(g * g, MAX_GATE_SQUARE);
   float slope = gate.slope[5];
 #pragma unroll
   for (int i = 4; i >= 0; --i) slope = multiply_add(slope, square, gate.slope[i]);
-  return g / (1 + exp2(g * slope)) * (u + gate.up_offset);
+  return g * (gate.squares ? g : 1) / (1 + exp2(g * slope));
+}
+
+INLINE float apply_gate(GateFormula gate, float g, float u) {
+  return activate(gate, g) * (within(u, -gate.limit, gate.limit) + gate.up_offset);
 }
 
 INLINE float plus_c(float value, global const uchar* c, Call call, long token, int output) {
@@ -161,11 +169,13 @@ INLINE float if_stamped(global const uchar* blob, Matrix w, float result) {
   return w.stamp == 0 || *(global const long*)(blob + w.stamp) == w.wanted_stamp ? result : NAN;
 }
 
-// With a gate, an even row's lane also finishes the next, whose sum is `partner`.
+// With a gate's rows, an even row's lane also finishes the next, whose sum is `partner`.
 INLINE void finish(global uchar* y, global const uchar* c, global const uchar* bias, Call call, long token, int row,
                    float sum, float partner) {
   float value = plus_bias(plus_c(call.alpha * sum * SUM_UNIT, c, call, token, row), bias, call, row);
-  if (call.gate.rows != 0) {
+  if (call.gate.rows == GATE_UNGATED) {
+    value = activate(call.gate, value);
+  } else if (call.gate.rows != 0) {
     if (row % 2 == 1) return;
     value = apply_gate(call.gate, value, plus_bias(call.alpha * partner * SUM_UNIT, bias, call, row + 1));
     row /= 2;
