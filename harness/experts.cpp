@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 namespace nybble::harness {
 namespace {
@@ -54,7 +55,17 @@ HostArray inputs_of(const HostArray& x, const HostRouting& routing, std::vector<
   return x.select_rows(pairs);
 }
 
+HostArray weighted_inputs(const HostArray& x, const HostRouting& routing) {
+  std::vector<int64_t> pairs(routing.pairs());
+  std::iota(pairs.begin(), pairs.end(), 0);
+  std::vector<double> values = inputs_of(x, routing, pairs).values();
+  for (size_t at = 0; at < values.size(); ++at)
+    values[at] = static_cast<float>(values[at] * routing.weights[at / x.columns()]);
+  return {x.dtype(), {values.data(), DType::f64, routing.pairs(), x.columns()}};
+}
+
 HostArray exact_routed(const HostArray& x, const HostExperts& w, const HostRouting& routing, DType y_type) {
+  if (routing.weights_on_input) return exact_routed(weighted_inputs(x, routing), w, with_unit_weights(routing), y_type);
   const HostArray pairs = rounded_pairs(x, w, routing, y_type);
   if (routing.weights.empty()) return {DType::f64, pairs.view()};
   const std::vector<double> terms = pairs.values();
@@ -71,6 +82,9 @@ HostArray exact_routed(const HostArray& x, const HostExperts& w, const HostRouti
 
 HostArray exact_block(const HostArray& x, const HostExperts& gate_up, const HostExperts& down,
                       const HostRouting& routing, DType y_type) {
+  if (routing.weights_on_input) {
+    return exact_block(weighted_inputs(x, routing), gate_up, down, with_unit_weights(routing), y_type);
+  }
   return exact_routed(rounded_pairs(x, gate_up, routing, x.dtype()), down, routing, y_type);
 }
 

@@ -36,6 +36,9 @@ struct HostExperts {
 // The rows of x that these pairs multiply. It has one for each token or for each pair.
 HostArray inputs_of(const HostArray& x, const HostRouting& routing, std::vector<int64_t> pairs);
 
+// A row for each pair: its row of x times its weight in f32, rounded to x's type.
+HostArray weighted_inputs(const HostArray& x, const HostRouting& routing);
+
 // Both round what lies between their steps, as the library does: a pair's result to `y_type`, and a block's hidden
 // values to x's type.
 HostArray exact_routed(const HostArray& x, const HostExperts& w, const HostRouting& routing, DType y_type);

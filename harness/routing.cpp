@@ -1,11 +1,20 @@
 #include "harness/routing.hpp"
 
+#include <algorithm>
 #include <numeric>
 #include <set>
 
 #include "harness/random.hpp"
 
 namespace nybble::harness {
+namespace {
+
+std::span<const std::byte> bytes_of_ids(const HostRouting& routing) {
+  return routing.int64_ids.empty() ? std::as_bytes(std::span(routing.ids))
+                                   : std::as_bytes(std::span(routing.int64_ids));
+}
+
+}  // namespace
 
 std::vector<int64_t> HostRouting::pairs_of(int64_t expert) const {
   std::vector<int64_t> found;
@@ -18,11 +27,12 @@ std::vector<int64_t> HostRouting::pairs_of(int64_t expert) const {
 int64_t HostRouting::experts_touched() const { return std::ssize(std::set(ids.begin(), ids.end())); }
 
 HostRouting HostRouting::select_tokens(std::span<const int64_t> tokens) const {
-  HostRouting selected{choices};
+  HostRouting selected{.choices = choices, .weights_on_input = weights_on_input};
   for (const int64_t token : tokens) {
     for (int64_t pair = token * choices; pair < (token + 1) * choices; ++pair) {
       selected.ids.push_back(ids[pair]);
       if (!weights.empty()) selected.weights.push_back(weights[pair]);
+      if (!int64_ids.empty()) selected.int64_ids.push_back(int64_ids[pair]);
     }
   }
   return selected;
@@ -53,19 +63,37 @@ HostRouting random_routing(int64_t tokens, int64_t choices, int64_t experts, Spr
   return routing;
 }
 
+HostRouting with_unit_weights(HostRouting routing) {
+  routing.weights.assign(routing.ids.size(), 1);
+  routing.weights_on_input = false;
+  return routing;
+}
+
+HostRouting with_int64_ids(HostRouting routing, std::vector<int64_t> ids) {
+  routing.ids.clear();
+  for (const int64_t id : ids)
+    routing.ids.push_back(static_cast<int32_t>(std::clamp<int64_t>(id, INT32_MIN, INT32_MAX)));
+  routing.int64_ids = std::move(ids);
+  return routing;
+}
+
 // The weights follow the ids. A spare word gives even no tokens an address.
 DeviceRouting::DeviceRouting(const Device& device, const HostRouting& routing)
-    : memory_(device, (routing.ids.size() + routing.weights.size() + 1) * sizeof(float)),
-      routing_{.tokens = routing.tokens(), .choices = routing.choices, .ids = memory_.data()} {
+    : memory_(device, bytes_of_ids(routing).size() + (routing.weights.size() + 1) * sizeof(float)),
+      routing_{.tokens = routing.tokens(),
+               .choices = routing.choices,
+               .ids = memory_.data(),
+               .id_type = routing.int64_ids.empty() ? IdType::int32 : IdType::int64,
+               .weights_on_input = routing.weights_on_input} {
   if (!routing.weights.empty()) {
     routing_.weights = memory_.data();
-    routing_.weights_offset = routing.ids.size() * sizeof(int32_t);
+    routing_.weights_offset = bytes_of_ids(routing).size();
   }
   write(routing);
 }
 
 void DeviceRouting::write(const HostRouting& routing) {
-  memory_.write(routing.ids.data(), routing.ids.size() * sizeof(int32_t));
+  memory_.write(bytes_of_ids(routing).data(), bytes_of_ids(routing).size());
   memory_.write(routing.weights.data(), routing.weights.size() * sizeof(float), routing_.weights_offset);
 }
 

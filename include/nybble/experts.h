@@ -3,18 +3,25 @@
 
 #include <nybble/matmul.h>
 
+typedef int32_t nybble_id_type;
+enum { NYBBLE_IDS_INT32 = 0, NYBBLE_IDS_INT64 = 1 };
+
 /* A token and one of its choices are a pair. Both arrays are dense [tokens, choices], on the experts' device. */
 typedef struct nybble_routing {
   size_t struct_size;
   int64_t tokens;
   int64_t choices;     /* from 1 to 1024 */
-  const void* ids;     /* int32; one outside the stack contributes nothing */
+  const void* ids;     /* of `id_type`; one outside the stack contributes nothing */
   const void* weights; /* f32. With them y has a row for each token, its pairs' sum; without, one for each pair */
   size_t ids_offset;   /* in bytes */
   size_t weights_offset;
+  nybble_id_type id_type;
+  /* Llama 4's: a pair's weight multiplies its row of x, in fp32, and not its result. That row is rounded to x's type,
+   * and a token's results are simply added. It needs weights. */
+  bool weights_on_input;
 } nybble_routing;
 #define NYBBLE_ROUTING_INIT \
-  { sizeof(nybble_routing), 0, 1, NULL, NULL, 0, 0 }
+  { sizeof(nybble_routing), 0, 1, NULL, NULL, 0, 0, NYBBLE_IDS_INT32, false }
 
 /* A pair's result is its row of x times its expert, plus that expert's row of the options' bias, [experts, n]. It is
  * rounded to y's type. Then y = alpha * (the results, or their weighted sum in the order of the choices) + beta * c.

@@ -5,6 +5,8 @@
 
 namespace nybble {
 
+enum class IdType : nybble_id_type { int32 = NYBBLE_IDS_INT32, int64 = NYBBLE_IDS_INT64 };
+
 // See nybble_routing.
 struct Routing {
   int64_t tokens = 0;
@@ -13,6 +15,8 @@ struct Routing {
   const void* weights = nullptr;
   size_t ids_offset = 0;  // in bytes
   size_t weights_offset = 0;
+  IdType id_type = IdType::int32;
+  bool weights_on_input = false;
 };
 
 struct ExpertLayer {
@@ -25,8 +29,10 @@ struct ExpertLayer {
 namespace detail {
 
 inline nybble_routing to_c(const Routing& routing) {
-  return {sizeof(nybble_routing), routing.tokens,     routing.choices,       routing.ids,
-          routing.weights,        routing.ids_offset, routing.weights_offset};
+  return {
+      sizeof(nybble_routing),  routing.tokens,     routing.choices,        routing.ids,
+      routing.weights,         routing.ids_offset, routing.weights_offset, static_cast<nybble_id_type>(routing.id_type),
+      routing.weights_on_input};
 }
 
 // The C layer with the views that it points to.

@@ -16,16 +16,25 @@ void require_routable(int64_t tokens, int64_t choices) {
 
 Routes read_routes(const nybble_routing& routing, Addressing addressing) {
   require_routable(routing.tokens, routing.choices);
-  const auto array = [&](const char* name, const void* data, size_t offset) {
+  require(routing.id_type == NYBBLE_IDS_INT32 || routing.id_type == NYBBLE_IDS_INT64,
+          "the ids have the type {}; use NYBBLE_IDS_INT32 or NYBBLE_IDS_INT64", routing.id_type);
+  require(!routing.weights_on_input || routing.weights != nullptr || routing.tokens == 0,
+          "weights_on_input is set, but the routing has no weights");
+  const auto array = [&](const char* name, const void* data, size_t offset, DType dtype) {
     const uintptr_t start = offset + (addressing == Addressing::pointers ? reinterpret_cast<uintptr_t>(data) : 0);
-    require(start % 4 == 0, "{} starts at {:#x}; it must be aligned to 4 bytes", name, start);
+    require(start % size_of(dtype) == 0, "{} starts at {:#x}; it must be aligned to {} bytes", name, start,
+            size_of(dtype));
     return make_view(name,
-                     {sizeof(nybble_view), const_cast<void*>(data), NYBBLE_F32, routing.tokens, routing.choices,
-                      NYBBLE_CONTIGUOUS, offset},
-                     Types::kernel, addressing);
+                     {sizeof(nybble_view), const_cast<void*>(data), static_cast<nybble_dtype>(dtype), routing.tokens,
+                      routing.choices, NYBBLE_CONTIGUOUS, offset},
+                     Types::with_f64, addressing);
   };
-  return {array("the array of ids", routing.ids, routing.ids_offset),
-          routing.weights != nullptr ? array("the array of weights", routing.weights, routing.weights_offset) : View{}};
+  return {array("the array of ids", routing.ids, routing.ids_offset,
+                routing.id_type == NYBBLE_IDS_INT64 ? DType::f64 : DType::f32),
+          routing.weights != nullptr
+              ? array("the array of weights", routing.weights, routing.weights_offset, DType::f32)
+              : View{},
+          routing.weights_on_input};
 }
 
 RoutedProduct read_product(const nybble_packed* handle, const nybble_view* bias) {

@@ -58,11 +58,8 @@ void multiply_routed(const RoutedCall& call, const MatmulOptions& options) {
 
     const int64_t x_rows = call.x.rows / tokens;
     const int64_t y_rows = call.epilogue.y.rows / tokens;
-    const View weights = routes.weights.empty() ? View{} : routes.weights.slice_rows(first, count);
-    device.multiply_routed({call.x.slice_rows(first * x_rows, count * x_rows),
-                            {routes.ids.slice_rows(first, count), weights},
-                            call.products,
-                            call.epilogue.slice_rows(first * y_rows, count * y_rows)},
+    device.multiply_routed({call.x.slice_rows(first * x_rows, count * x_rows), routes.slice_tokens(first, count),
+                            call.products, call.epilogue.slice_rows(first * y_rows, count * y_rows)},
                            with_the_rest);
   }
 }

@@ -33,9 +33,20 @@ struct Routes {
   constexpr int64_t pairs() const { return ids.rows * ids.columns; }
   // How many pairs share a row of y.
   constexpr int64_t summed() const { return weights.empty() ? 1 : ids.columns; }
+  constexpr bool has_int64_ids() const { return size_of(ids.dtype) == sizeof(int64_t); }
 
-  View ids;      // dense [tokens, choices]; they are int32, and f32 only gives their size
+  // The weights that multiply each pair's row of x, and those that multiply its result. One or both are empty.
+  constexpr View input_weights() const { return weights_on_input ? weights : View{}; }
+  constexpr View result_weights() const { return weights_on_input ? View{} : weights; }
+
+  constexpr Routes slice_tokens(int64_t first, int64_t count) const {
+    return {ids.slice_rows(first, count), weights.empty() ? weights : weights.slice_rows(first, count),
+            weights_on_input};
+  }
+
+  View ids;      // dense [tokens, choices]; they are int32 or int64, and f32 or f64 only gives their size
   View weights;  // empty if y has a row for each pair
+  bool weights_on_input = false;  // a pair's row is then x * weight in fp32, rounded to x's type
 };
 
 struct RoutedCall {

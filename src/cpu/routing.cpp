@@ -16,7 +16,9 @@ size_t places_bytes(int64_t pairs) { return round_up<size_t>(pairs * sizeof(int3
 // Where each expert's rows begin, and the last one's end.
 using Starts = std::array<int32_t, max_experts + 1>;
 
-Starts sort_pairs(std::span<const int32_t> ids, int64_t experts, int32_t* places) {
+template <class Id>
+Starts sort_pairs(const Routes& routes, int64_t experts, int32_t* places) {
+  const std::span ids(reinterpret_cast<const Id*>(routes.ids.data), routes.pairs());
   Starts starts{};
   for (size_t pair = 0; pair < ids.size(); ++pair) {
     places[pair] = ids[pair] >= 0 && ids[pair] < experts ? starts[ids[pair]]++ : nowhere;
@@ -26,6 +28,21 @@ Starts sort_pairs(std::span<const int32_t> ids, int64_t experts, int32_t* places
     if (places[pair] != nowhere) places[pair] += starts[ids[pair]];
   }
   return starts;
+}
+
+void place_rows(const RoutedCall& call, const int32_t* places, const View& sorted_x, const Threads& threads) {
+  const View& x = call.x;
+  const auto* weights = reinterpret_cast<const float*>(call.routes.input_weights().data);
+  threads.for_each(sorted_x.rows, weights != nullptr ? x.columns : x.columns / 16, [&](int64_t pair) {
+    if (places[pair] == nowhere) return;
+    const std::byte* from = x.row(pair / call.sharing_x());
+    std::byte* to = sorted_x.row(places[pair]);
+    if (weights == nullptr) {
+      std::memcpy(to, from, x.columns * size_of(x.dtype));
+    } else {
+      for (int64_t i = 0; i < x.columns; ++i) store(x.dtype, to, i, weights[pair] * load(x.dtype, from, i));
+    }
+  });
 }
 
 // Threads that take whole experts never wait for each other, but need several each to end together.
@@ -40,7 +57,7 @@ bool can_share_out_experts(const Starts& starts, int64_t experts, const Threads&
 void combine(const Kernel& kernel, const View& results, const int32_t* places, const RoutedCall& call,
              const Threads& threads) {
   const int64_t summed = call.routes.summed();
-  const auto* weights = reinterpret_cast<const float*>(call.routes.weights.data);
+  const auto* weights = reinterpret_cast<const float*>(call.routes.result_weights().data);
   threads.for_each(call.epilogue.y.rows, summed * results.columns, [&](int64_t row) {
     kernel.combine(results, {places + row * summed, static_cast<size_t>(summed)},
                    weights != nullptr ? weights + row * summed : nullptr, call.epilogue.slice_rows(row, 1));
@@ -57,16 +74,12 @@ void multiply_routed(std::span<const Kernel* const> kernels, const RoutedCall& c
   const int64_t pairs = call.routes.pairs();
   const int64_t experts = call.products[0].w->descriptor.experts;
   auto* places = reinterpret_cast<int32_t*>(options.scratch.data());
-  const Starts starts =
-      sort_pairs({reinterpret_cast<const int32_t*>(call.routes.ids.data), static_cast<size_t>(pairs)}, experts, places);
+  const Starts starts = call.routes.has_int64_ids() ? sort_pairs<int64_t>(call.routes, experts, places)
+                                                    : sort_pairs<int32_t>(call.routes, experts, places);
 
   const View sorted_x{options.scratch.data() + places_bytes(pairs), call.x.dtype, pairs, call.x.columns,
                       call.x.columns};
-  options.threads.for_each(pairs, call.x.columns / 16, [&](int64_t pair) {
-    if (places[pair] == nowhere) return;
-    std::memcpy(sorted_x.row(places[pair]), call.x.row(pair / call.sharing_x()),
-                call.x.columns * size_of(call.x.dtype));
-  });
+  place_rows(call, places, sorted_x, options.threads);
 
   const auto multiply_expert = [&](int64_t expert, const MatmulOptions& with) {
     const int64_t first = starts[expert];

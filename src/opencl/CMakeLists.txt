@@ -15,7 +15,7 @@ target_link_libraries(nybble_internal PUBLIC nybble_opencl_driver)
 
 # Each file becomes a string of its name. `#line` keeps the compiler's log pointing at the files.
 set(strings "")
-foreach(file arguments.h elements.cl dequantizer.cl gemv.cl gemm.cl dequantize.cl combine.cl)
+foreach(file arguments.h elements.cl dequantizer.cl gemv.cl gemm.cl dequantize.cl routing.cl)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS kernels/${file})
   file(READ kernels/${file} text)
   string(REPLACE "." "_" name ${file})

@@ -44,6 +44,9 @@ struct Preparations {
 
 const Preparations& prepared(const PackedMatrix& w) { return *static_cast<const Preparations*>(w.prepared.get()); }
 
+// The scratch holds a row of x for each pair, in case the router's weights apply to it. Rows are padded for vectors.
+int64_t weighted_row_stride(const PackedMatrix& first) { return round_up<int64_t>(first.descriptor.original.k, 4); }
+
 class OpenClDevice final : public Device {
  public:
   OpenClDevice(const DeviceInfo& info, Owned<cl_command_queue> queue)
@@ -149,6 +152,11 @@ class OpenClDevice final : public Device {
     cl_command_queue queue = queue_of(options.stream);
     const View& scratch = call.products.back().epilogue.y;
     View x = call.x;
+    if (call.routes.weights_on_input) {
+      const PackedMatrix& first = *call.products[0].w;
+      x = {options.scratch.data(), x.dtype, call.routes.pairs(), x.columns, weighted_row_stride(first), scratch.buffer};
+      prepared(first).for_result(scratch, first.blob).weigh_inputs(queue, call.x, call.routes, x);
+    }
     for (const RoutedProduct& product : call.products) {
       prepared(*product.w).for_result(scratch, product.w->blob).multiply_pairs(queue, x, call.routes, product.epilogue);
       x = product.epilogue.y;
@@ -157,9 +165,8 @@ class OpenClDevice final : public Device {
     prepared(last).for_result(call.epilogue.y, last.blob).combine(queue, x, call.routes, call.epilogue);
   }
 
-  size_t routing_bytes(std::span<const RoutedProduct> /*products*/, int64_t /*pairs*/,
-                       DType /*x_type*/) const override {
-    return 0;
+  size_t routing_bytes(std::span<const RoutedProduct> products, int64_t pairs, DType x_type) const override {
+    return pairs * weighted_row_stride(*products[0].w) * size_of(x_type);
   }
 
   std::span<const char* const> kernel_names() const override { return kernel_names_; }

@@ -115,16 +115,22 @@ void PreparedMatrix::multiply(cl_command_queue queue, Method method, const View&
   }
 }
 
+void PreparedMatrix::weigh_inputs(cl_command_queue queue, const View& x, const Routes& routes,
+                                  const View& weighted) const {
+  launch(*kernels_.weigh_inputs, queue, {weigh_groups(), routes.pairs()}, x,
+         {.y = weighted, .bias = routes.input_weights()}, routes, routes.pairs() / x.rows);
+}
+
 void PreparedMatrix::multiply_pairs(cl_command_queue queue, const View& x, const Routes& routes,
                                     const Epilogue& epilogue) const {
-  launch(*kernels_.gemv[0], queue, {n_blocks(Method::gemv), routes.pairs()}, x, epilogue, routes.ids,
+  launch(*kernels_.gemv[0], queue, {n_blocks(Method::gemv), routes.pairs()}, x, epilogue, routes,
          routes.pairs() / x.rows);
 }
 
 void PreparedMatrix::combine(cl_command_queue queue, const View& results, const Routes& routes,
                              Epilogue epilogue) const {
-  epilogue.bias = routes.weights;
-  launch(*kernels_.combine, queue, {combine_groups(), epilogue.y.rows}, results, epilogue, routes.ids, routes.summed());
+  epilogue.bias = routes.result_weights();
+  launch(*kernels_.combine, queue, {combine_groups(), epilogue.y.rows}, results, epilogue, routes, routes.summed());
 }
 
 void PreparedMatrix::dequantize(cl_command_queue queue, const View& weights) const {
@@ -141,11 +147,14 @@ int64_t PreparedMatrix::dequantize_groups() const {
   return ceil_div(matrix_.columns, tiles::word_columns * plan_.gemm_threads);
 }
 
+int64_t PreparedMatrix::weigh_groups() const { return ceil_div<int64_t>(descriptor_.original.k, plan_.gemm_threads); }
+
 int64_t PreparedMatrix::combine_groups() const { return ceil_div<int64_t>(descriptor_.outputs(), plan_.gemm_threads); }
 
 // Every kernel takes the same arguments: see KERNEL_ARGUMENTS.
 void PreparedMatrix::launch(const Kernel& kernel, cl_command_queue queue, std::array<int64_t, 2> groups, const View& x,
-                            const Epilogue& epilogue, const View& ids, int64_t sharing) const {
+                            const Epilogue& epilogue, const Routes& routes, int64_t sharing) const {
+  const View& ids = routes.ids;
   const Call call{.x = array_of(x),
                   .y = array_of(epilogue.y),
                   .c = array_of(epilogue.c),
@@ -158,7 +167,8 @@ void PreparedMatrix::launch(const Kernel& kernel, cl_command_queue queue, std::a
                               .expert_bytes = static_cast<int64_t>(descriptor_.expert_pitch()),
                               .experts = ids.empty() ? 0 : static_cast<int32_t>(descriptor_.experts),
                               .sharing = static_cast<int32_t>(sharing),
-                              .columns = epilogue.y.columns}};
+                              .columns = static_cast<int32_t>(epilogue.y.columns),
+                              .has_int64_ids = routes.has_int64_ids()}};
   cl_mem codes = image_ ? image_.get() : blob_;
   kernel.launch(queue, groups,
                 std::array{Argument(codes), Argument(blob_), Argument(x.buffer), Argument(epilogue.y.buffer),
@@ -179,6 +189,7 @@ void PreparedMatrix::warm_up(cl_context context, cl_device_id device) const {
   for (const Kernel* gemv : kernels_.gemv) warm(*gemv, n_blocks(Method::gemv));
   warm(*kernels_.gemm, n_blocks(Method::gemm));
   warm(*kernels_.dequantize, dequantize_groups());
+  warm(*kernels_.weigh_inputs, weigh_groups());
   warm(*kernels_.combine, combine_groups());
 }
 

@@ -79,13 +79,14 @@ Kernels Programs::kernels_for(const Plan& plan, const Format& stored) const {
   Kernels kernels{{},
                   &kernel(gemm_cl, dequantizing, "gemm", plan.gemm_threads),
                   &kernel(dequantize_cl, dequantizing, "dequantize", plan.gemm_threads),
-                  &kernel(combine_cl, dequantizing, "combine", plan.gemm_threads)};
+                  &kernel(routing_cl, dequantizing, "weigh_inputs", plan.gemm_threads),
+                  &kernel(routing_cl, dequantizing, "combine", plan.gemm_threads)};
   for (size_t i = 0; i < kernels.gemv.size(); ++i) {
     kernels.gemv[i] = &kernel(gemv_cl, gemv_options, fmt::format("gemv{}", 1 << i).c_str(), threads);
     kernels.fit_their_work_groups &= kernels.gemv[i]->fits_its_work_group(device_);
     kernels.have_their_sub_groups &= sub_group == 0 || sub_group_size(*kernels.gemv[i], threads) == sub_group;
   }
-  for (const Kernel* other : {kernels.gemm, kernels.dequantize, kernels.combine}) {
+  for (const Kernel* other : {kernels.gemm, kernels.dequantize, kernels.weigh_inputs, kernels.combine}) {
     kernels.fit_their_work_groups &= other->fits_its_work_group(device_);
   }
   return kernels;

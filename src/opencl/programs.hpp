@@ -56,6 +56,7 @@ struct Kernels {
   std::array<const Kernel*, 4> gemv;  // for 1, 2, 4 and 8 tokens
   const Kernel* gemm;
   const Kernel* dequantize;
+  const Kernel* weigh_inputs;
   const Kernel* combine;
   bool fit_their_work_groups = true;
   bool have_their_sub_groups = true;

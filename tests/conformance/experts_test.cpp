@@ -115,6 +115,64 @@ TEST_P(Experts, AnyRoutingWorks) {
   EXPECT_EQ(run_routed(HostArray(DType::f16, 0, 512), w, {2}).rows(), 0);
 }
 
+// Cut to 32 bits, several of these would name an expert.
+TEST_P(Experts, Int64IdsGiveTheBitsOfInt32) {
+  const Stack gate_up(target(), {{96, 512}, 5, Gate{}, DType::f16}, 1);
+  const Stack down(target(), {{40, 48}, 5, {}, DType::f16}, 2);
+  constexpr int64_t wrap = int64_t{1} << 32;
+  const std::vector<int64_t> pattern{3, wrap + 3, -256 * wrap, 0, INT64_MIN, 4, -1, INT64_MAX, 5, 1, 2 - wrap};
+  for (const auto& [tokens, choices] : {std::pair{1, 11}, {3, 2}, {140, 3}}) {
+    HostRouting routing = random_routing(tokens, choices, 11, Spread::uniform, 9);
+    std::vector<int64_t> ids(routing.pairs());
+    for (size_t pair = 0; pair < ids.size(); ++pair) {
+      ids[pair] = pattern[pair % pattern.size()];
+      if (ids[pair] < 0 || ids[pair] >= 5) routing.weights[pair] = std::nanf("");
+    }
+    routing = with_int64_ids(routing, ids);
+    const HostArray x = gaussian(DType::bf16, tokens, 512, 9);
+    EXPECT_TRUE(computes_pairs(x, gate_up, routing));
+    for (const bool weights_on_input : {false, true}) {
+      routing.weights_on_input = weights_on_input;
+      HostRouting narrow = routing;
+      narrow.int64_ids.clear();
+      const HostArray y = run_block(x, gate_up, down, routing);
+      EXPECT_EQ(y.count_not_finite(), 0);
+      EXPECT_TRUE(same_bits(y, run_block(x, gate_up, down, narrow))) << tokens << " tokens";
+    }
+  }
+}
+
+// The bias and the gate both make this differ from weighting the results. The bits show how x was rounded.
+TEST_P(Experts, WeightsMayApplyToTheInput) {
+  for (const MatrixFormat& format : {MatrixFormat{.k = 512}, of_shape(shuffled, 0, 301)}) {
+    const Stack gate_up(target(), {of_shape(format, 512, format.k), 4, Gate{}, DType::f32}, 1);
+    const Stack down(target(), {of_shape(format, 300, 256), 4, {}, DType::bf16}, 2);
+    for (const CallKind& kind :
+         {CallKind{1}, {1, DType::bf16, DType::f32}, {9, DType::f32, DType::f32}, {40, DType::bf16, DType::bf16}}) {
+      for (const int64_t choices : {1, 3}) {
+        SCOPED_TRACE(describe(format) + "; " + describe(kind) + "; choices: " + std::to_string(choices));
+        HostRouting routing = random_routing(kind.m, choices, 4, Spread::skewed, 10);
+        routing.weights_on_input = true;
+        routing.weights.front() = -1.7F;
+        if (routing.pairs() > 1) {
+          routing.ids[1] = 4;
+          routing.weights[1] = std::nanf("");
+          routing.weights[2] = 0;
+        }
+        const HostArray x = gaussian(kind.x_type, kind.x_type == DType::f32 ? routing.pairs() : kind.m, format.k, 10);
+        const RoutedCall call{.y_type = kind.y_type,
+                              .x_place = choices == 1 ? Placement{} : Placement{format.k + 1, 1}};
+        const HostArray y = run_block(x, gate_up, down, routing, call);
+        EXPECT_TRUE(is_close(y, exact_block(x, gate_up.host(), down.host(), routing, kind.y_type), kind.x_type));
+        const HostArray weighted = weighted_inputs(x, routing);
+        const HostRouting unit = with_unit_weights(routing);
+        EXPECT_TRUE(same_bits(y, run_block(weighted, gate_up, down, unit, call)));
+        EXPECT_TRUE(same_bits(run_routed(x, gate_up, routing, call), run_routed(weighted, gate_up, unit, call)));
+      }
+    }
+  }
+}
+
 TEST_P(Experts, TheMostExpertsAndChoices) {
   const Stack w(target(), {{3, 512}, 1024});
   EXPECT_TRUE(computes_pairs(gaussian(DType::f16, 2, 512, 4), w, random_routing(2, 1024, 1024, Spread::uniform, 4)));
@@ -257,6 +315,9 @@ TEST_P(Stacks, RefuseBadCalls) {
   EXPECT_TRUE(refuses(block(layer, {4, 2, routing.ids}, options), "y is 4 x 512"));
   EXPECT_TRUE(refuses(block(layer, {4, 0, routing.ids}, options), "0 choices"));
   EXPECT_TRUE(refuses(block(layer, {4, 2}, options), "ids"));
+  EXPECT_TRUE(refuses(block(layer, {4, 2, routing.ids, nullptr, 0, 0, IdType::int32, true}, options), "no weights"));
+  EXPECT_TRUE(refuses(block(layer, {4, 2, routing.ids, routing.weights, 0, 0, IdType{2}}, options), "the type 2"));
+  EXPECT_TRUE(refuses(block(layer, {4, 2, routing.ids, routing.weights, 4, 0, IdType::int64}, options), "to 8 bytes"));
   EXPECT_TRUE(refuses([&] { expert_block(x.view(), layer, routing, x.view(), options); }, "x overlaps y"));
   EXPECT_TRUE(refuses([&] { matmul(x.view(), up.packed(), y.view()); }, "a stack of 3 experts"));
   EXPECT_TRUE(refuses([&] { up.packed().unpack(); }, "a stack of 3 experts"));
@@ -272,6 +333,15 @@ TEST_P(LargeRouting, IsTakenInMicroBatches) {
   EXPECT_TRUE(computes_pairs(x, w, routing));
   EXPECT_TRUE(is_close(run_routed(x, w, routing), exact_routed(x, w.host(), routing, DType::f32), DType::f32));
   EXPECT_EQ(routed_scratch_bytes(w.packed(), 1 << 20, 3), routed_scratch_bytes(w.packed(), routing.tokens(), 3));
+}
+
+TEST_P(LargeRouting, MicroBatchesKeepInt64IdsAndWeightsOnTheInput) {
+  const Stack w(target(), {{20, 32}, 9, {}, DType::f32});
+  HostRouting routing = random_routing(12'000, 3, 9, Spread::skewed, 8);
+  routing = with_int64_ids(routing, {routing.ids.begin(), routing.ids.end()});
+  routing.weights_on_input = true;
+  const HostArray x = gaussian(DType::f32, routing.tokens(), 32, 8);
+  EXPECT_TRUE(is_close(run_routed(x, w, routing), exact_routed(x, w.host(), routing, DType::f32), DType::f32));
 }
 
 }  // namespace

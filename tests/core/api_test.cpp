@@ -129,7 +129,7 @@ TEST(CApi, StructsKeepTheirLayout) {
   expect(sizeof(nybble_pack_options), offsetof(nybble_pack_options, gate), 56, 48);
   expect(offsetof(nybble_packed_info, has_activation), offsetof(nybble_packed_info, has_group_index), 96, 88);
   expect(offsetof(nybble_matmul_options, blob_unchanged), offsetof(nybble_matmul_options, activations), 88, 80);
-  expect(sizeof(nybble_routing), offsetof(nybble_routing, weights_offset), 56, 48);
+  expect(offsetof(nybble_routing, id_type), offsetof(nybble_routing, weights_offset), 56, 48);
   expect(sizeof(nybble_expert_layer), offsetof(nybble_expert_layer, down_bias), 40, 32);
   expect(sizeof(nybble_checkpoint_info), offsetof(nybble_checkpoint_info, warning_count), 40, 32);
   expect(sizeof(nybble_entry), offsetof(nybble_entry, data), 88, 80);

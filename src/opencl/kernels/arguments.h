@@ -43,7 +43,8 @@ typedef struct {
   int64_t expert_bytes;  // from one expert to the next
   int32_t experts;       // 0 for a dense product
   int32_t sharing;       // the pairs that share a row: of x, or when combining of y
-  int64_t columns;       // of y
+  int32_t columns;       // of y
+  int32_t has_int64_ids;
 } Routing;
 
 typedef struct {

@@ -127,8 +127,9 @@ INLINE void receive_x(Activations x, int tokens, int column, uint4* bits) {
 
 // Negative if the pair has none.
 INLINE int expert_of(global const uchar* ids, Call call, int pair) {
-  const int id = ((global const int*)(ids + call.routing.ids))[pair];
-  return id < call.routing.experts ? id : -1;
+  ids += call.routing.ids;
+  const long id = call.routing.has_int64_ids ? ((global const long*)ids)[pair] : ((global const int*)ids)[pair];
+  return id >= 0 && id < call.routing.experts ? id : -1;
 }
 
 // Which of the caller's rows a stored one is.
