@@ -178,6 +178,7 @@ void bind_packing(nb::module_& module) {
       .def_prop_ro("n", &PackedMatrix::n)
       .def_prop_ro("k", &PackedMatrix::k)
       .def_prop_ro("outputs", &PackedMatrix::outputs)
+      .def_prop_ro("has_activation", &PackedMatrix::has_activation)
       .def("descriptor", [](const PackedMatrix& w) { return nb::bytes(w.descriptor().data(), w.descriptor().size()); })
       .def("expert", &PackedMatrix::expert)
       .def(
@@ -229,16 +230,24 @@ void multiply(const PyView& x, const PackedMatrix& w, const PyView& y, float alp
 
 // One product, or the two of a block of experts.
 void multiply_routed(const PyView& x, const std::vector<PackedMatrix>& products,
-                     const std::vector<OptionalView>& biases, const PyView& y, int64_t tokens, int64_t choices,
-                     uintptr_t ids, uintptr_t weights, uintptr_t stream, const nb::callable& allocator,
+                     const std::vector<OptionalView>& biases, const PyView& y, float alpha, float beta,
+                     const OptionalView& c, int64_t tokens, int64_t choices, uintptr_t ids, int id_type,
+                     uintptr_t weights, bool weights_on_input, uintptr_t stream, const nb::callable& allocator,
                      bool batch_invariant, int64_t threads, int activations, bool blob_unchanged) {
   const bool is_block = products.size() > 1;
   const ExpertLayer layer{products.at(0), products.back(), view_of(biases.at(0)), view_of(biases.back())};
   const size_t bytes = is_block ? expert_block_scratch_bytes(layer, tokens, choices)
                                 : routed_scratch_bytes(products[0], tokens, choices);
-  if (tokens == 0) return;
-  const Routing routing{tokens, choices, pointer(ids), pointer(weights)};
-  const MatmulOptions options{.bias = is_block ? View{} : view_of(biases[0]),
+  const Routing routing{.tokens = tokens,
+                        .choices = choices,
+                        .ids = pointer(ids),
+                        .weights = pointer(weights),
+                        .id_type = static_cast<IdType>(id_type),
+                        .weights_on_input = weights_on_input};
+  const MatmulOptions options{.alpha = alpha,
+                              .beta = beta,
+                              .c = view_of(c),
+                              .bias = is_block ? View{} : view_of(biases[0]),
                               .stream = pointer(stream),
                               .scratch = allocate(allocator, bytes),
                               .batch_invariant = batch_invariant,
@@ -253,9 +262,9 @@ void multiply_routed(const PyView& x, const std::vector<PackedMatrix>& products,
 void bind_products(nb::module_& module) {
   module.def("matmul", multiply, "x"_a, "w"_a, "y"_a, "alpha"_a, "beta"_a, "c"_a.none(), "bias"_a.none(), "stream"_a,
              "allocator"_a, "batch_invariant"_a, "threads"_a, "activations"_a, "blob_unchanged"_a);
-  module.def("multiply_routed", multiply_routed, "x"_a, "products"_a, "biases"_a, "y"_a, "tokens"_a, "choices"_a,
-             "ids"_a, "weights"_a, "stream"_a, "allocator"_a, "batch_invariant"_a, "threads"_a, "activations"_a,
-             "blob_unchanged"_a);
+  module.def("multiply_routed", multiply_routed, "x"_a, "products"_a, "biases"_a, "y"_a, "alpha"_a, "beta"_a,
+             "c"_a.none(), "tokens"_a, "choices"_a, "ids"_a, "id_type"_a, "weights"_a, "weights_on_input"_a, "stream"_a,
+             "allocator"_a, "batch_invariant"_a, "threads"_a, "activations"_a, "blob_unchanged"_a);
 }
 
 }  // namespace

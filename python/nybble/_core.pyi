@@ -88,6 +88,7 @@ class Packed:
     n: int
     k: int
     outputs: int
+    has_activation: bool
     def descriptor(self) -> bytes: ...
     def expert(self, index: int, /) -> Packed: ...
     def unpack(self, stream: int, /) -> Matrix: ...
@@ -116,10 +117,15 @@ def multiply_routed(
     products: Sequence[Packed],
     biases: Sequence[View | None],
     y: View,
+    alpha: float,
+    beta: float,
+    c: View | None,
     tokens: int,
     choices: int,
     ids: int,
+    id_type: int,
     weights: int,
+    weights_on_input: bool,
     stream: int,
     allocator: Allocator,
     batch_invariant: bool,

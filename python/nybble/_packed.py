@@ -19,17 +19,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Gate:
-    """Makes a product give activation(gate) * up, and so half as many outputs as the matrix has rows."""
+    """Makes a product give activation(gate) * up, and so half as many outputs as the matrix has rows.
 
-    rows: Literal["halves", "interleaved"] = "halves"
-    activation: Literal["silu", "gelu", "gelu_tanh", "clamped_swiglu"] = "silu"
+    An "ungated" matrix has only up's rows, and gives activation(up).
+    """
+
+    rows: Literal["halves", "interleaved", "ungated"] = "halves"
+    activation: Literal["silu", "gelu", "gelu_tanh", "clamped_swiglu", "squared_relu"] = "silu"
     limit: float = 7.0  # these two are only for clamped_swiglu, which is gpt-oss's
     sharpness: float = 1.702
 
 
 def _gate_fields(gate: Gate) -> _core.Gate:
-    rows = choose("the gate's rows", gate.rows, {"halves": 1, "interleaved": 2})
-    activations = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "clamped_swiglu": 4}
+    rows = choose("the gate's rows", gate.rows, {"halves": 1, "interleaved": 2, "ungated": 3})
+    activations = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "clamped_swiglu": 4, "squared_relu": 5}
     return _core.Gate(rows, choose("the gate's activation", gate.activation, activations), gate.limit, gate.sharpness)
 
 
@@ -71,7 +74,7 @@ class PackedMatrix:
 
     @property
     def outputs(self) -> int:
-        """n, or half of it with a gate."""
+        """n, or half of it with a gate's rows."""
         return self._outputs
 
     @property

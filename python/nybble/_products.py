@@ -14,11 +14,12 @@ from nybble._packed import PackedMatrix
 Activations: TypeAlias = Literal["int16", "int8", "f32"]
 
 _ACTIVATIONS = {"int16": 0, "int8": 1, "f32": 2}
+_ID_TYPES = {"int32": 0, "int64": 1}
 
 
 @dataclass(frozen=True, eq=False)
 class ExpertLayer:
-    gate_up: PackedMatrix  # packed with a gate
+    gate_up: PackedMatrix  # packed with a Gate; if that is ungated, up alone
     down: PackedMatrix
     _: KW_ONLY
     gate_up_bias: Array | None = None  # [experts, n]
@@ -80,6 +81,12 @@ def _multiply_routed(
     biases: list[Any],
     ids: Any,
     weights: Any,
+    *,
+    weights_on_input: bool,
+    alpha: float,
+    beta: float,
+    c: Any,
+    out: Any,
     dtype: Any,
     batch_invariant: bool,
     activations: Activations,
@@ -92,27 +99,32 @@ def _multiply_routed(
     alive: list[Any] = []
     x_view = framework.view("x", x, device, alive)
     framework_of("ids", ids)
-    if dtype_name(ids.dtype) not in ("int32", "int64") or ids.ndim == 0:
+    id_type = dtype_name(ids.dtype)
+    if id_type not in _ID_TYPES or ids.ndim == 0:
         raise TypeError(f"ids is {ids.dtype} {tuple(ids.shape)}; it must be int32 or int64, of [..., choices]")
     if x.shape[:-1] not in (ids.shape[:-1], ids.shape):
         raise ValueError(f"x is {tuple(x.shape)} and ids {tuple(ids.shape)}; x needs a row for each token or each id")
-    if dtype_name(ids.dtype) == "int64":
-        ids = ids.clip(-1, products[0].experts)  # or one far outside the stack would wrap into it
-    ids = framework.dense("ids", ids, "int32", device)
+    ids = framework.dense("ids", ids, id_type, device)
     if weights is not None:
         weights = framework.dense("weights", weights, "float32", device)
         if weights.shape != ids.shape:
             raise ValueError(f"weights is {tuple(weights.shape)} and ids {tuple(ids.shape)}; they must agree")
-    y = framework.empty(x, (*(ids.shape if weights is None else ids.shape[:-1]), products[-1].outputs), dtype)
+    rows = ids.shape if weights is None else ids.shape[:-1]
+    y = framework.empty(x, (*rows, products[-1].outputs), dtype) if out is None else out
     _core.multiply_routed(
         x_view,
         [w._handle for w in products],
         [None if bias is None else framework.view("the bias", bias, device, alive) for bias in biases],
         framework.view("the result", y, device, None),
+        alpha=alpha,
+        beta=beta,
+        c=None if c is None else framework.view("c", c, device, alive),
         tokens=math.prod(ids.shape[:-1]),
         choices=ids.shape[-1],
         ids=framework.address(ids),
+        id_type=_ID_TYPES[id_type],
         weights=0 if weights is None else framework.address(weights),
+        weights_on_input=weights_on_input,
         stream=framework.stream(device),
         allocator=partial(_allocate, framework, x, alive),
         batch_invariant=batch_invariant,
@@ -129,7 +141,12 @@ def routed_matmul(
     ids: SameArray,
     weights: SameArray | None = None,
     *,
+    weights_on_input: bool = False,
     bias: SameArray | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    c: SameArray | None = None,
+    out: SameArray | None = None,
     dtype: Any = None,
     batch_invariant: bool = False,
     activations: Activations = "int16",
@@ -137,8 +154,24 @@ def routed_matmul(
     """Multiplies each token by the experts that `ids`, [..., choices], names. An id outside the stack adds nothing.
 
     x is [..., k] or [..., choices, k]. The result is [..., choices, n], or with `weights` their sum, [..., n].
+    `weights_on_input` weights each row of x instead of its product. Alpha, beta and c apply last.
     """
-    return _multiply_routed(x, [w], [bias], ids, weights, dtype, batch_invariant, activations)  # type: ignore[no-any-return]
+    y: SameArray = _multiply_routed(
+        x,
+        [w],
+        [bias],
+        ids,
+        weights,
+        weights_on_input=weights_on_input,
+        alpha=alpha,
+        beta=beta,
+        c=c,
+        out=out,
+        dtype=dtype,
+        batch_invariant=batch_invariant,
+        activations=activations,
+    )
+    return y
 
 
 def expert_block(
@@ -147,10 +180,30 @@ def expert_block(
     ids: SameArray,
     weights: SameArray | None = None,
     *,
+    weights_on_input: bool = False,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    c: SameArray | None = None,
+    out: SameArray | None = None,
     dtype: Any = None,
     batch_invariant: bool = False,
     activations: Activations = "int16",
 ) -> SameArray:
     """As `routed_matmul`, through gate and up and then down."""
     products, biases = [layer.gate_up, layer.down], [layer.gate_up_bias, layer.down_bias]
-    return _multiply_routed(x, products, biases, ids, weights, dtype, batch_invariant, activations)  # type: ignore[no-any-return]
+    y: SameArray = _multiply_routed(
+        x,
+        products,
+        biases,
+        ids,
+        weights,
+        weights_on_input=weights_on_input,
+        alpha=alpha,
+        beta=beta,
+        c=c,
+        out=out,
+        dtype=dtype,
+        batch_invariant=batch_invariant,
+        activations=activations,
+    )
+    return y

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import KINDS, dense_block, error, matrix_of
+from support import KINDS, SQUARED_RELU, dense_block, error, matrix_of, route, squared_relu
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import nybble
 
@@ -107,6 +108,71 @@ def test_experts(where, device):
     assert hidden.shape == (2, 4, 2, 64)
     assert (nybble.routed_matmul(hidden, layer.down, ids, weights) == y).all()
     assert nybble.expert_block(x[:0], layer, ids[:0], weights[:0]).shape == (0, 4, 256)
+
+
+def ungated_layer(device):
+    up = [matrix_of(n=63, seed=seed) for seed in range(3)]
+    down = [matrix_of(n=256, k=63, seed=seed) for seed in range(3)]
+    return (
+        nybble.ExpertLayer(nybble.pack_experts(up, device, gate=SQUARED_RELU), nybble.pack_experts(down, device)),
+        up,
+        down,
+    )
+
+
+@pytest.mark.parametrize("weights_on_input", [False, True])
+def test_experts_without_a_gate(weights_on_input, device):
+    layer, up, down = ungated_layer(device)
+    x, routing = torch.randn(5, 256, device=device), route(device)
+    y = nybble.expert_block(x, layer, *routing, weights_on_input=weights_on_input)
+    assert error(y, dense_block(x, up, down, *routing, squared_relu, weights_on_input)) < 2e-4
+    hidden = nybble.matmul(x, layer.gate_up.expert(1))
+    assert error(hidden, squared_relu(x.cpu() @ up[1].dequantize(torch.float32).T)) < 2e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_weights_on_the_input_round_as_torch_does(dtype, device):
+    w = ungated_layer(device)[0].gate_up
+    x, (ids, weights) = torch.randn(5, 256, dtype=dtype, device=device), route(device)
+    weights = weights.to(dtype)
+    weighted = x[:, None] * weights[..., None]
+    y = nybble.routed_matmul(x, w, ids, weights, weights_on_input=True)
+    assert torch.equal(y, nybble.routed_matmul(weighted, w, ids, torch.ones_like(weights)))
+
+
+def test_a_call_with_int64_ids_and_out_runs_no_operator_on_them(device):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            operators.append(operator)
+            return operator(*args, **kwargs or {})
+
+    layer, operators = ungated_layer(device)[0], []
+    x, out, (ids, weights) = torch.randn(5, 256, device=device), torch.empty(5, 256, device=device), route(device)
+    with Recorder():
+        nybble.expert_block(x, layer, ids, weights, out=out)
+    assert operators == [torch.ops.aten.new_empty.default]  # the scratch
+    assert torch.equal(out, nybble.expert_block(x, layer, ids.int(), weights))
+
+
+@pytest.mark.parametrize("where", ["numpy", "torch"])
+@pytest.mark.parametrize("is_block", [False, True])
+def test_routed_calls_write_into_a_view(is_block, where, device):
+    layer = ungated_layer("cpu" if where == "numpy" else device)[0]
+    multiply, w, n = (nybble.expert_block, layer, 256) if is_block else (nybble.routed_matmul, layer.gate_up, 63)
+    given = torch.randn(5, 256), torch.randn(5, 300), *route("cpu")
+    x, wide, ids, weights = (one.numpy() if where == "numpy" else one.to(device) for one in given)
+    out, rest = wide[:, :n], wide[:, n:] + 0
+    wanted = 2 * multiply(x, w, ids, weights) + 0.5 * out
+    assert multiply(x, w, ids, weights, alpha=2, beta=0.5, c=out, out=out) is out
+    assert (out == wanted).all()
+    assert (wide[:, n:] == rest).all()
+    for tokens in (0, 4):
+        with pytest.raises(ValueError, match=f"it must be {tokens} x {n}"):
+            multiply(x[:tokens], w, ids[:tokens], weights[:tokens], out=out)
+    with pytest.raises(ValueError, match="there is no c"):
+        multiply(x, w, ids, weights, beta=1)
+    with pytest.raises(ValueError, match="no weights"):
+        multiply(x, w, ids, weights_on_input=True)
 
 
 def test_errors_name_their_cause():

@@ -72,8 +72,9 @@ def test_the_bias_has_a_tangent(device):
 @pytest.mark.parametrize("name", ["tangent", "gradient", "jvp", "grad", "compiled jvp"])
 def test_gates_say_that_they_have_no_derivative(name, device):
     x, experts, routing = torch.randn(5, 256, device=device), make_experts(device)[0], route(device)
-    with pytest.raises(NotImplementedError, match="fused gate"):
-        TRANSFORMS[name](Linear(matrix_of(), gate=nybble.Gate(), device=device), x)
+    for gate in (nybble.Gate(), nybble.Gate(rows="ungated")):
+        with pytest.raises(NotImplementedError, match="fused gate"):
+            TRANSFORMS[name](Linear(matrix_of(), gate=gate, device=device), x)
     with pytest.raises(NotImplementedError, match="experts"):
         TRANSFORMS[name](lambda x: experts(x, *routing), x)
 

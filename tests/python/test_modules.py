@@ -1,11 +1,12 @@
 import copy
 import dataclasses
 import io
+import pickle
 
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import KINDS, dense_block, error, make_experts, matrix_of, route
+from support import KINDS, SQUARED_RELU, dense_block, error, make_experts, matrix_of, route, squared_relu
 
 import nybble
 from nybble.torch import Experts, Linear
@@ -32,7 +33,9 @@ def test_operators_pass_opcheck(device):
     torch.library.opcheck(torch.ops.nybble.linear_backward, (bias.detach(), layer.weight, layer._descriptor, 256))
     experts = make_experts(device)[0]
     stacks = [part for w in (experts.gate_up_proj, experts.down_proj) for part in (w.weight, w._descriptor, None)]
-    torch.library.opcheck(torch.ops.nybble.expert_block, (x.detach().view(6, 256), *route(device, 6), *stacks, False))
+    torch.library.opcheck(
+        torch.ops.nybble.expert_block, (x.detach().view(6, 256), *route(device, 6), *stacks, True, False)
+    )
 
 
 def test_compiles_to_one_graph(device):
@@ -122,6 +125,25 @@ def test_experts_round_trip(device):
     x, routing = torch.randn(5, 256, device=device), route(device)
     assert error(other(x, *routing), dense_block(x, gate_up, down, *routing)) < 2e-4
     assert torch.equal(copy.deepcopy(experts).to(device)(x, *routing), other(x, *routing))
+
+
+@pytest.mark.parametrize("weights_on_input", [False, True])
+def test_experts_without_a_gate_round_trip(weights_on_input, device):
+    def make(seed):
+        up, down = ([matrix_of(n=n, k=k, seed=seed + i) for i in range(3)] for n, k in ((63, 256), (256, 63)))
+        return Experts(up, down, gate=SQUARED_RELU, weights_on_input=weights_on_input, device=device), up, down
+
+    (experts, up, down), other = make(0), make(9)[0]
+    x, routing = torch.randn(5, 256, device=device), route(device)
+    y = experts(x, *routing)
+    assert error(y, dense_block(x, up, down, *routing, squared_relu, weights_on_input)) < 2e-4
+    other.load_state_dict(experts.state_dict())
+    for twin in (
+        other,
+        pickle.loads(pickle.dumps(experts)),
+        torch.compile(experts, fullgraph=True, backend="aot_eager"),
+    ):
+        assert torch.equal(twin(x, *routing), y)
 
 
 def regrouped(matrix, group_index):

@@ -16,6 +16,9 @@ from nybble.torch._module import PackedModule, refuse_adapter
 class Experts(torch.nn.Module):
     """The experts of a mixture-of-experts layer, without its router. They give no gradient."""
 
+    weights_on_input = False
+    _first = "gate_up_proj"  # a model may have another name for it
+
     def __init__(
         self,
         gate_up: Sequence[QuantizedMatrix],
@@ -25,20 +28,23 @@ class Experts(torch.nn.Module):
         down_bias: Array | None = None,
         device: str | torch.device = "cpu",
         gate: Gate | None = None,
+        weights_on_input: bool = False,
         batch_invariant: bool = False,
     ) -> None:
-        """`gate` is by default SiLU, with the gate's rows before up's."""
+        """`gate` is by default SiLU, with the gate's rows before up's. If it is ungated, `gate_up` is up alone."""
         super().__init__()
         self.gate_up_proj = PackedModule(gate_up, gate_up_bias, gate or Gate(), device, is_stack=True)
         self.down_proj = PackedModule(down, down_bias, None, device, is_stack=True)
         self.num_experts = len(down)
+        self.weights_on_input = weights_on_input
         self.batch_invariant = batch_invariant
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """For x of [..., hidden], and the router's ids and weights of [..., choices]."""
-        stacks = [part for w in (self.gate_up_proj, self.down_proj) for part in (w.weight, w._descriptor, w.bias)]
+        first: Any = self._modules[self._first]
+        stacks = [part for w in (first, self.down_proj) for part in (w.weight, w._descriptor, w.bias)]
         routed = hidden_states, top_k_index, top_k_weights
-        return _call(torch.ops.nybble.expert_block, *routed, *stacks, self.batch_invariant)
+        return _call(torch.ops.nybble.expert_block, *routed, *stacks, self.weights_on_input, self.batch_invariant)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *reports: Any) -> None:
         refuse_adapter(state_dict, prefix, 'ignore=["experts"]')

@@ -18,7 +18,7 @@ library.define(
 library.define("linear_backward(Tensor gradient, Tensor blob, str descriptor, int inputs) -> Tensor")
 library.define(
     "expert_block(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, str gate_up_descriptor, Tensor? gate_up_bias, "
-    "Tensor down, str down_descriptor, Tensor? down_bias, bool batch_invariant) -> Tensor"
+    "Tensor down, str down_descriptor, Tensor? down_bias, bool weights_on_input, bool batch_invariant) -> Tensor"
 )
 library.define(
     "routed_linear(Tensor x, Tensor ids, Tensor? weights, Tensor blob, str descriptor, int outputs, Tensor? bias, "
@@ -35,8 +35,8 @@ def _linear(
 # The kernels sum along K, so the gradient takes one layer's weights dequantized for a moment.
 def _linear_backward(gradient: Tensor, blob: Tensor, descriptor: str, inputs: int) -> Tensor:
     w = attach(blob, descriptor)
-    if w.outputs != w.n:
-        raise NotImplementedError("a layer with a fused gate has no gradient; to train, keep gate and up apart")
+    if w._handle.has_activation:
+        raise NotImplementedError("a layer with a fused gate or activation has no gradient; to train, pack it without")
     with torch.autocast(gradient.device.type, enabled=False):
         return torch.matmul(gradient, w.dequantize(gradient.dtype))
 
@@ -51,6 +51,7 @@ def _expert_block(
     down: Tensor,
     down_descriptor: str,
     down_bias: Tensor | None,
+    weights_on_input: bool,
     batch_invariant: bool,
 ) -> Tensor:
     layer = ExpertLayer(
@@ -61,7 +62,7 @@ def _expert_block(
     )
     if layer.down.outputs != layer.gate_up.k:
         raise ValueError(f"the experts take {layer.gate_up.k} inputs and give {layer.down.outputs}; they must agree")
-    return expert_block(x, layer, ids, weights, batch_invariant=batch_invariant)
+    return expert_block(x, layer, ids, weights, weights_on_input=weights_on_input, batch_invariant=batch_invariant)
 
 
 def _routed_linear(
