@@ -6,8 +6,8 @@ import re
 import pytest
 import torch
 from model_files import GPT_OSS, MIXTRAL, QWEN_MOE, ROUNDED, rounded, tiny_model, write_model
-from support import error
-from twins import count, dequantized, logits
+from support import SQUARED_RELU, error
+from twins import TOKENS, count, dequantized, logits
 
 import nybble
 from nybble.torch import Experts
@@ -94,6 +94,29 @@ def test_experts_of_other_kinds_compile_and_copy(kind, settings, device, tmp_pat
     assert error(compiled, block(x)[0]) < 1e-6
     with pytest.raises(NotImplementedError, match="no gradient"):
         compiled.sum().backward()
+
+
+# The kernels lack Mish, so that runs as the model's code.
+@pytest.mark.parametrize(
+    ("kind", "settings", "gate"),
+    [
+        ("nemotron_h", NEMOTRON, SQUARED_RELU),
+        ("nemotron_h", NEMOTRON | {"mlp_hidden_act": "gelu"}, nybble.Gate(rows="ungated", activation="gelu")),
+        ("nemotron_h", NEMOTRON | {"mlp_hidden_act": "mish"}, None),
+        ("llama4_text", LLAMA4 | {"num_experts_per_tok": 1}, nybble.Gate()),
+        ("llama4_text", LLAMA4 | {"num_experts_per_tok": 2}, nybble.Gate()),
+        ("llama4_text", LLAMA4 | {"num_experts_per_tok": 2, "hidden_act": "mish"}, None),
+    ],
+)
+def test_experts_of_other_kinds_take_each_token_once(kind, settings, gate, device, tmp_path):
+    dense = tiny_model(kind, **settings)
+    dense.save_pretrained(tmp_path)
+    model = nybble.from_pretrained(tmp_path, device=device)
+    experts, rows = next(one for one in model.modules() if isinstance(one, Experts)), []
+    assert experts.get_submodule("up_proj" if kind == "nemotron_h" else "gate_up_proj").gate == gate
+    experts.register_forward_pre_hook(lambda _, given: rows.append(len(given[0])))
+    assert error(logits(model), logits(dequantized(model, dense))) < 3e-4
+    assert rows == [TOKENS.numel()]
 
 
 def test_a_stack_whose_groups_run_along_its_outputs_is_dequantized(tmp_path):

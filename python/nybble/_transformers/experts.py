@@ -16,7 +16,8 @@ from nybble.torch._module import PackedModule
 
 
 def _is_llama4(module: Any) -> bool:
-    return type(module).__name__ == "Llama4TextExperts"
+    """Only transformers' own, since the code of the block around them is replaced too."""
+    return type(module).__name__ == "Llama4TextExperts" and type(module).__module__.startswith("transformers.")
 
 
 def stacks_of(module: Any) -> tuple[str, ...]:
@@ -85,6 +86,9 @@ class ModelExperts(Experts):
         first: Any = self._modules[self._first]
         if first.gate is not None:
             return super().forward(hidden_states, top_k_index, top_k_weights)
+        if self.weights_on_input:
+            hidden_states = (hidden_states[..., None, :] * top_k_weights[..., None]).to(hidden_states.dtype)
+            top_k_weights = torch.ones_like(top_k_weights)
         sums = routed_linear(hidden_states, top_k_index, None, first, self.batch_invariant)
         hidden = self._activate(self, sums.flatten(0, -2)).unflatten(0, top_k_index.shape).to(sums.dtype)
         if self._normalize is None:
@@ -95,20 +99,8 @@ class ModelExperts(Experts):
 
 
 class Llama4Experts(ModelExperts):
-    """Llama 4 gives every expert every token, times the router's weight. That is zero for all but the chosen."""
-
-    def __init__(self, original: Any, stacks: dict[str, PackedModule], choices: int) -> None:
-        super().__init__(original, stacks)
-        self.choices = choices
-
-    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
-        x = hidden_states.view(self.num_experts, -1, hidden_states.shape[-1])
-        ids = torch.linalg.vector_norm(x, torch.inf, dim=-1).topk(self.choices, dim=0).indices
-        places = ids[..., None].expand(-1, -1, x.shape[-1])
-        ids = ids.reshape(-1, 1)
-        y = super().forward(x.gather(0, places).flatten(0, 1), ids, torch.ones_like(ids, dtype=torch.float32))
-        return torch.zeros_like(x).scatter_(0, places, y.view(places.shape)).view(hidden_states.shape)
+    weights_on_input = True
 
 
-def replace_experts(original: Any, stacks: dict[str, PackedModule], parent: Any) -> ModelExperts:
-    return Llama4Experts(original, stacks, parent.top_k) if _is_llama4(original) else ModelExperts(original, stacks)
+def replace_experts(original: Any, stacks: dict[str, PackedModule]) -> ModelExperts:
+    return (Llama4Experts if _is_llama4(original) else ModelExperts)(original, stacks)

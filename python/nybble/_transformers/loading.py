@@ -13,7 +13,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, Wei
 from nybble._matrix import QuantizedMatrix, quantize
 from nybble._transformers import checks
 from nybble._transformers.config import NybbleConfig
-from nybble._transformers.experts import fused_gate_of, replace_experts, stacks_of
+from nybble._transformers.experts import Llama4Experts, fused_gate_of, replace_experts, stacks_of
 from nybble._transformers.files import Files, Stored
 from nybble._transformers.fusing import fuse_layers
 from nybble._transformers.head import quantize_head
@@ -161,6 +161,7 @@ class Loading:
         is_dispatched = hasattr(model, "hf_device_map")
         for name, weights in self.plan.modules.items():
             model.set_submodule(name, self._replacement(name, weights, is_dispatched))
+        _replace_llama4_blocks(model)
         if self._config.head_bits:
             quantize_head(model, self._config.head_bits, self._config.ignore, is_dispatched)
         if self._config.fuse:
@@ -179,13 +180,19 @@ class Loading:
             # transformers may leave a tensor in the mapped file, where it need not be aligned.
             if (bias := getattr(original, "bias" if leaf == "weight" else f"{leaf}_bias", None)) is not None:
                 module.bias = torch.nn.Parameter(bias.detach().clone(), requires_grad=False)
-        replacement = (
-            packed["weight"] if "weight" in packed else replace_experts(original, packed, self.plan.owner(name))
-        )
+        replacement = packed["weight"] if "weight" in packed else replace_experts(original, packed)
         # The model's code may still ask for what it stored on the module.
         for attribute in (one for one in vars(original).keys() - dir(replacement) if one[0] != "_"):
             setattr(replacement, attribute, getattr(original, attribute))
         return replacement.train(original.training)
+
+
+def _replace_llama4_blocks(model: torch.nn.Module) -> None:
+    for name, module in list(model.named_modules()):
+        if isinstance(module._modules.get("experts"), Llama4Experts):
+            from nybble._transformers.llama4 import Llama4Moe  # which no other model should wait for
+
+            model.set_submodule(name, Llama4Moe(module))
 
 
 def _run_where_packed(model: torch.nn.Module) -> None:

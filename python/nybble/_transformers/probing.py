@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -17,32 +16,46 @@ from nybble._packed import Gate
 PROBED_OUTPUTS = 64
 
 
+def _activate(activation: str, sums: Tensor) -> Tensor:
+    if activation == "silu":
+        return functional.silu(sums)
+    if activation == "squared_relu":
+        return functional.relu(sums).square()
+    return functional.gelu(sums, approximate="none" if activation == "gelu" else "tanh")
+
+
 def _apply(gate: Gate, sums: Tensor) -> Tensor:
+    if gate.rows == "ungated":
+        return _activate(gate.activation, sums)
     g, u = sums.chunk(2, dim=-1) if gate.rows == "halves" else (sums[..., ::2], sums[..., 1::2])
     if gate.activation == "clamped_swiglu":
         g = g.clamp(max=gate.limit)
         return g * torch.sigmoid(gate.sharpness * g) * (u.clamp(-gate.limit, gate.limit) + 1)
-    if gate.activation == "silu":
-        return functional.silu(g) * u
-    return functional.gelu(g, approximate="none" if gate.activation == "gelu" else "tanh") * u
+    return _activate(gate.activation, g) * u
+
+
+def _candidates(limit: float, sharpness: float) -> Iterator[Gate]:
+    for rows in ("halves", "interleaved", "ungated"):
+        for activation in ("silu", "gelu", "gelu_tanh"):
+            yield Gate(rows=rows, activation=activation)
+        if rows == "ungated":
+            yield Gate(rows=rows, activation="squared_relu")
+        else:
+            yield Gate(rows=rows, activation="clamped_swiglu", limit=limit, sharpness=sharpness)
 
 
 def recognize_gate(function: Callable[[Tensor], Tensor], limit: float = 7.0, sharpness: float = 1.702) -> Gate | None:
-    """`function` takes the sums of gate and up together."""
+    """`function` takes the sums of gate and up together, or of up alone."""
     sums = torch.randn(1, 16, 2 * PROBED_OUTPUTS, generator=torch.Generator().manual_seed(0), device="cpu")
     sums *= torch.logspace(-1, 3, 16, device="cpu")[:, None]
     try:
         theirs = function(sums)
     except RuntimeError:  # it has weights of its own
         return None
-    for rows in ("halves", "interleaved"):
-        for activation in ("silu", "gelu", "gelu_tanh", "clamped_swiglu"):
-            gate = Gate(rows=rows, activation=activation)
-            if activation == "clamped_swiglu":
-                gate = dataclasses.replace(gate, limit=limit, sharpness=sharpness)
-            ours = _apply(gate, sums)
-            if isinstance(theirs, Tensor) and theirs.shape == ours.shape and torch.allclose(theirs, ours, 1e-4, 1e-4):
-                return gate
+    for gate in _candidates(limit, sharpness):
+        ours = _apply(gate, sums)
+        if isinstance(theirs, Tensor) and theirs.shape == ours.shape and torch.allclose(theirs, ours, 1e-4, 1e-4):
+            return gate
     return None
 
 
