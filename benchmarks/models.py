@@ -1,5 +1,6 @@
 """The widths of real models, from the table that the C++ benchmarks use."""
 
+import json
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ class Model(NamedTuple):
     intermediate: int
     experts: int = 0
     choices: int = 0
+    is_gpt_oss: bool = False
 
     def layer_shapes(self, shards: int = 1) -> list[tuple[int, int]]:
         """(N, K) of one rank's q/k/v, attention's output, gate/up and down."""
@@ -20,5 +22,5 @@ class Model(NamedTuple):
         return [(queries + 2 * keys, hidden), (hidden, queries), (2 * intermediate, hidden), (hidden, intermediate)]
 
 
-_ROWS = re.findall(r'{"(.+?)"((?:, \d+)+)', (Path(__file__).parents[1] / "harness/models.inc").read_text())
-MODELS = {name: Model(*map(int, numbers.split(",")[1:])) for name, numbers in _ROWS}
+_ROWS = re.findall(r'{"(.+?)", (.+)}', (Path(__file__).parents[1] / "harness/models.inc").read_text())
+MODELS = {name: Model(*json.loads(f"[{fields}]")) for name, fields in _ROWS}
