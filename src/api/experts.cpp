@@ -148,7 +148,7 @@ nybble_status nybble_unstable_routed_plan(const nybble_packed* w, int64_t tokens
     View x =
         make_view("x", {sizeof(nybble_view), nullptr, dtype, 0, matrix.descriptor.original.k, NYBBLE_CONTIGUOUS, 0},
                   Types::kernel, Addressing::pointers);
-    x.rows = micro_batch_tokens(tokens, choices);
+    x.rows = micro_batch_tokens(*matrix.device, tokens, choices, x.dtype, x.dtype);
     const MatmulOptions given = read_options(options_or_defaults(options));
     text = x.empty() ? "none" : matrix.device->describe_routed_plan(x, choices, matrix, given);
     *not_null("plan", plan) = text.c_str();

@@ -69,9 +69,11 @@ class Device {
 
   // Before any micro-batch of a call writes y.
   virtual void check_routed(const RoutedCall& /*call*/, const MatmulOptions& /*options*/) const {}
-  // The call has at most max_pairs, and the scratch is aligned and has `routing_bytes`.
+  // The call has at most max_pairs, or max_16_bit_pairs if the device takes them. The scratch is aligned and has
+  // `routing_bytes`.
   virtual void multiply_routed(const RoutedCall& call, const MatmulOptions& options) const = 0;
   virtual size_t routing_bytes(std::span<const RoutedProduct> products, int64_t pairs, DType x_type) const = 0;
+  virtual bool takes_more_16_bit_pairs() const { return false; }
 
   // For tests and benchmarks. The usual kernel comes first.
   virtual std::span<const char* const> kernel_names() const = 0;

@@ -17,11 +17,21 @@ size_t bytes_of(const View& results) {
   return round_up<size_t>(results.rows * results.row_stride * size_of(results.dtype), scratch_alignment);
 }
 
+int64_t most_tokens(const Device& device, int64_t choices, DType x_type, DType y_type) {
+  const bool takes_more = device.takes_more_16_bit_pairs() && size_of(x_type) == 2 && size_of(y_type) == 2;
+  return (takes_more ? max_16_bit_pairs / max_pairs : 1) * (max_pairs / choices);
+}
+
 }  // namespace
+
+// They are of one size, since a small last one would read the experts again for little.
+int64_t micro_batch_tokens(const Device& device, int64_t tokens, int64_t choices, DType x_type, DType y_type) {
+  return tokens == 0 ? 0 : ceil_div(tokens, ceil_div(tokens, most_tokens(device, choices, x_type, y_type)));
+}
 
 size_t routed_scratch_bytes(std::span<const RoutedProduct> products, int64_t tokens, int64_t choices, DType x_type,
                             DType y_type) {
-  const int64_t pairs = micro_batch_tokens(tokens, choices) * choices;
+  const int64_t pairs = std::min(tokens, most_tokens(*products[0].w->device, choices, x_type, y_type)) * choices;
   if (pairs == 0) return 0;
   size_t bytes = scratch_alignment + products[0].w->device->routing_bytes(products, pairs, x_type);
   for (const RoutedProduct& product : products)
@@ -40,7 +50,7 @@ void multiply_routed(const RoutedCall& call, const MatmulOptions& options) {
   const Device& device = *call.products[0].w->device;
   device.check_routed(call, options);
   const View scratch = memory_view(options.scratch, device.addressing());
-  const int64_t micro_batch = micro_batch_tokens(tokens, choices);
+  const int64_t micro_batch = micro_batch_tokens(device, tokens, choices, call.x.dtype, call.epilogue.y.dtype);
   for (int64_t first = 0; first < tokens; first += micro_batch) {
     const int64_t count = std::min(micro_batch, tokens - first);
     size_t used = -scratch.position() % scratch_alignment;

@@ -12,6 +12,7 @@
 
 namespace nybble::impl {
 
+class Device;
 struct PackedMatrix;
 
 inline constexpr int64_t max_experts = 1024;
@@ -19,7 +20,8 @@ inline constexpr int64_t max_choices = 1024;
 
 // More are taken in micro-batches. This bounds the scratch, and keeps every grid within its limits.
 inline constexpr int64_t max_pairs = 1 << 15;
-constexpr int64_t micro_batch_tokens(int64_t tokens, int64_t choices) { return std::min(tokens, max_pairs / choices); }
+// The same scratch holds twice as many where x and y have 16 bits.
+inline constexpr int64_t max_16_bit_pairs = 2 * max_pairs;
 
 // Of each array in the scratch.
 inline constexpr size_t scratch_alignment = 256;
@@ -52,12 +54,15 @@ struct Routes {
 struct RoutedCall {
   // How many pairs share a row of x.
   int64_t sharing_x() const { return routes.pairs() / x.rows; }
+  const View& x_of(int product) const { return product == 0 ? x : products[product - 1].epilogue.y; }
 
   View x;
   Routes routes;
   std::span<RoutedProduct> products;
   Epilogue epilogue;  // without a bias or a gate
 };
+
+int64_t micro_batch_tokens(const Device& device, int64_t tokens, int64_t choices, DType x_type, DType y_type);
 
 size_t routed_scratch_bytes(std::span<const RoutedProduct> products, int64_t tokens, int64_t choices, DType x_type,
                             DType y_type);

@@ -3,6 +3,7 @@
 #include <nybble/unstable.hpp>
 
 #include <cmath>
+#include <random>
 
 #include "conformance/routed.hpp"
 #include "harness/named_formats.hpp"
@@ -77,6 +78,11 @@ std::vector<GemmShape> gemm_shapes(const Target& target, DType x_type) {
           {208, 1, 2, false}, {224, 1, 2, false}, {256, 1, 2}};
 }
 
+std::vector<GemmShape> sorted_gemm_shapes(const Target& target, DType x_type) {
+  if (x_type == DType::f32 || target.kernel != "hopper") return gemm_shapes(target, x_type);
+  return {{32, 1, 4}, {64, 1, 4}, {128, 1, 4}};
+}
+
 // With the shortest pipeline, so that it goes round many times.
 std::string gemm_plan(const Target& target, const GemmShape& shape, int64_t warpgroups, int64_t split_k) {
   return fmt::format("{} block_m={} warp_tiles={} warpgroups={} split_k={} stages=2", target.kernel, shape.block_m,
@@ -124,14 +130,84 @@ TEST_P(CudaPlans, AllServeExperts) {
     EXPECT_TRUE(computes_pairs(gaussian(type, tokens, 1096, 9), w, routing, {type})) << plan;
   };
   for (const DType type : kernel_types) {
-    for (int split_k = 1; split_k <= (target().kernel == "ampere" ? 1 : 8); split_k *= 2) {
-      expect_right(draw_gemv_plan(random, target().kernel, split_k, random.pick({1, 2, 4})), type,
-                   random.between(1, 30));
-    }
-    for (const GemmShape& shape : gemm_shapes(target(), type)) {
+    for (int split_k = 1; split_k <= (target().kernel == "ampere" ? 1 : 8); split_k *= 2)
+      expect_right(draw_gemv_plan(random, target().kernel, split_k, random.pick({1, 2, 4})), type, 1);
+    for (const int k_warps : {1, 2, 4, 8})
+      expect_right(draw_gemv_plan(random, target().kernel, 1, k_warps), type, random.between(2, 30));
+    for (const GemmShape& shape : sorted_gemm_shapes(target(), type)) {
       expect_right(gemm_plan(target(), shape, random.between(1, shape.most_warpgroups), 1), type,
                    shape.block_m * 3 / 2 + 1);
     }
+  }
+}
+
+// Sorted products have instantiations of their own. The experts' rows come to each width of wgmma.
+TEST_P(CudaPlans, ServeExpertsOfEveryFormat) {
+  Random random(11);
+  HostRouting routing;
+  for (int expert = 0; const int rows : {5, 30, 41, 60, 90, 131}) routing.ids.insert(routing.ids.end(), rows, expert++);
+  std::vector<NamedFormat> formats{{}, {"", {.zero_points = true}}, {"", {.group_size = 48, .zero_points = true}}};
+  formats.insert(formats.end(), named_formats.begin(), named_formats.end());
+  for (const NamedFormat& named : formats) {
+    Stack w(target(), {named.of_shape(70, 264), 6});
+    for (const DType type : {DType::f16, DType::bf16}) {
+      std::vector plans{draw_gemv_plan(random, target().kernel, 1, random.pick({1, 2}))};
+      for (const GemmShape& shape : sorted_gemm_shapes(target(), type)) {
+        if (shape.takes_wide_codes) plans.push_back(gemm_plan(target(), shape, 2, 1));
+      }
+      const HostArray x = gaussian(type, routing.tokens(), 264, 9);
+      for (const std::string& plan : plans) {
+        w.force(plan);
+        ASSERT_TRUE(computes_pairs(x, w, routing, {type})) << describe(named.format) << plan;
+      }
+    }
+  }
+}
+
+// More work items than CTAs. K ends within a stage, or before some warps' first chunk, and N within an N block.
+TEST_P(CudaPlans, OfTheGemvTakeItemAfterItem) {
+  Random random(10);
+  for (const int64_t k : {136, 648}) {
+    for (const NamedFormat& named : {NamedFormat{}, nvfp4}) {
+      Stack w(target(), {named.of_shape(590, k), 120, {}, DType::bf16});
+      const HostRouting routing = random_routing(200, 2, 120, Spread::skewed, random.bits());
+      for (const int k_warps : {1, 2, 8}) {
+        const std::string plan = draw_gemv_plan(random, target().kernel, 1, k_warps);
+        w.force(plan);
+        EXPECT_TRUE(computes_pairs(gaussian(DType::bf16, 200, k, 9), w, routing, {DType::bf16})) << plan;
+      }
+    }
+  }
+}
+
+// With f32 x, a table that bf16 cannot hold takes two launches, and each must find its queue full.
+TEST_P(CudaPlans, TakeEveryItemInBothLaunchesForAnF32Table) {
+  Stack w(target(), {{.n = 590, .k = 136, .group_size = 64, .levels = Levels::f32_table}, 120});
+  const HostRouting routing = random_routing(200, 2, 120, Spread::uniform, 1);
+  for (const char* settings : {" cta_strips=1", " warpgroups=1"}) {
+    w.force(target().kernel + settings);
+    EXPECT_TRUE(computes_pairs(gaussian(DType::f32, 200, 136, 9), w, routing)) << settings;
+  }
+}
+
+// Expert i has about 8i rows, so every width of wgmma comes up. With one warpgroup there are more items than CTAs.
+TEST_P(CudaPlans, OfTheGemmTakeBatchesOfEverySize) {
+  constexpr int experts = 28;
+  HostRouting routing;
+  for (int expert = 0; expert < experts; ++expert)
+    routing.ids.insert(routing.ids.end(), 8 * expert + expert % 2, expert);
+  std::ranges::shuffle(routing.ids, std::mt19937(1));
+  Stack w(target(), {{.n = 330, .k = 136}, experts});
+  const HostArray x = gaussian(DType::f16, routing.tokens(), 136, 9);
+  std::optional<HostArray> first;
+  for (const GemmShape& shape : sorted_gemm_shapes(target(), DType::f16)) {
+    w.force(gemm_plan(target(), shape, 1, 1) + " ctas_per_sm=1");
+    const HostArray y = run_routed(x, w, routing, {DType::f16});
+    if (!first) {
+      ASSERT_TRUE(computes_pairs(x, w, routing, {DType::f16}));
+      first = y;
+    }
+    EXPECT_TRUE(same_bits(y, *first)) << shape.block_m;
   }
 }
 

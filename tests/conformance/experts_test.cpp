@@ -335,6 +335,17 @@ TEST_P(LargeRouting, IsTakenInMicroBatches) {
   EXPECT_EQ(routed_scratch_bytes(w.packed(), 1 << 20, 3), routed_scratch_bytes(w.packed(), routing.tokens(), 3));
 }
 
+// On CUDA, these are sorted by many CTAs, and twice as many pairs as in f32 share the same scratch.
+TEST_P(LargeRouting, In16BitsTakesNoMoreScratch) {
+  const Stack w(target(), {{24, 40}, 1000});
+  for (const int64_t tokens : {4097, 21'845, 21'846}) {
+    HostRouting routing = random_routing(tokens, 3, 1000, Spread::skewed, 8);
+    routing.ids[tokens] = 1000;
+    const HostArray x = gaussian(DType::f16, tokens, 40, 8);
+    EXPECT_TRUE(computes_pairs(x, w, routing, {DType::f16}));
+  }
+}
+
 TEST_P(LargeRouting, MicroBatchesKeepInt64IdsAndWeightsOnTheInput) {
   const Stack w(target(), {{20, 32}, 9, {}, DType::f32});
   HostRouting routing = random_routing(12'000, 3, 9, Spread::skewed, 8);

@@ -46,7 +46,8 @@ Problem routed(Problem problem, std::mt19937_64& random) {
   const auto choices = static_cast<int64_t>(1 + random() % 8);
   const int64_t most_experts = max_experts >> random() % 10;
   problem.experts = static_cast<int>(1 + random() % most_experts);
-  problem.tokens = static_cast<int>(micro_batch_tokens(problem.m, choices));
+  problem.tokens = static_cast<int>(std::min(problem.m, max_16_bit_pairs / choices));
+  problem.is_sorted = problem.tokens > 1;
   problem.m = problem.tokens * choices;
   problem.x_access = XAccess::copied;
   return problem;
@@ -106,9 +107,10 @@ TEST(CudaPlan, FitsEveryGpu) {
 }
 
 TEST(CudaPlan, ModelsTheLargestRoutedProductWithoutOverflow) {
-  Problem problem = problem_of(1 << 30, 128, max_pairs);
+  Problem problem = problem_of(1 << 30, 128, max_16_bit_pairs);
+  problem.is_sorted = true;
   problem.experts = max_experts;
-  problem.tokens = max_pairs;
+  problem.tokens = max_16_bit_pairs;
   problem.batch_invariant = true;
   for (const Gpu& gpu : tensor_core_gpus) {
     const GemmPlan plan = make_plan(problem, gpu).gemm;

@@ -24,6 +24,10 @@ __device__ inline uint16_t to_16_bits(bool f16, float value) {
   return f16 ? as_f16 : as_bf16;
 }
 
+__device__ inline float rounded(DType dtype, float value) {
+  return dtype == DType::f32 ? value : to_float(dtype, to_16_bits(dtype == DType::f16, value));
+}
+
 __device__ inline float load_element(const View& view, int64_t row, int64_t column) {
   return load_element(view.dtype, view.data, row * view.row_stride + column);
 }

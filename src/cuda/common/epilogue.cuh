@@ -13,15 +13,19 @@ __device__ inline float weigh(const Epilogue& epilogue, float sum, float unit) {
   return __fmul_rn(__fmul_rn(epilogue.alpha, sum), unit);
 }
 
-// Gate::apply, on the special-function unit.
-__device__ inline float apply_gate(const Gate& gate, float g, float u) {
+// Gate::activate and Gate::apply, on the special-function unit.
+__device__ inline float activate(const Gate& gate, float g) {
   g = gate.clamp_gate(g);
   const float square = fminf(__fmul_rn(g, g), Gate::max_square);
   float slope = gate.slope[5];
 #pragma unroll
   for (int i = 4; i >= 0; --i) slope = __fmaf_rn(slope, square, gate.slope[i]);
   const float sigmoid = ptx::reciprocal(__fadd_rn(1, ptx::power_of_two(__fmul_rn(g, slope))));
-  return __fmul_rn(__fmul_rn(g, sigmoid), __fadd_rn(gate.clamp_up(u), gate.up_offset));
+  return __fmul_rn(gate.squares ? __fmul_rn(g, g) : g, sigmoid);
+}
+
+__device__ inline float apply_gate(const Gate& gate, float g, float u) {
+  return __fmul_rn(activate(gate, g), __fadd_rn(gate.clamp_up(u), gate.up_offset));
 }
 
 // For rows `row` and `row` + 1 of the weights, or twice for the first. Adding -0 changes no number, not even a zero.
@@ -45,7 +49,7 @@ class ResultQuad {
         two_tokens_(two_tokens),
         two_outputs_(two_outputs) {
     const View& y = epilogue.y;
-    y_rows_[0] = y.row(token) + int64_t{epilogue.gate.exists() ? output >> 1 : output} * size_of(y.dtype);
+    y_rows_[0] = y.row(token) + int64_t{epilogue.gate.has_gate_rows() ? output >> 1 : output} * size_of(y.dtype);
     y_rows_[1] = y_rows_[0] + y.row_stride * size_of(y.dtype);
   }
 
@@ -58,10 +62,7 @@ class ResultQuad {
       const float2 bias = load_biases(epilogue_, expert_, output_, two_outputs_);
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[i] = __fadd_rn(sums[i], i < 2 ? bias.x : bias.y);
-      if (epilogue_.gate.exists()) {
-#pragma unroll
-        for (int i = 0; i < 2; ++i) sums[i] = apply_gate(epilogue_.gate, sums[i], sums[2 + i]);
-      }
+      if (epilogue_.gate.exists()) apply(epilogue_.gate, sums);
     }
     if (epilogue_.y.dtype == DType::f32) {
       store<float>(sums, [](float value) { return value; });
@@ -72,7 +73,22 @@ class ResultQuad {
 
  private:
   __device__ bool exists(int i) const {
-    return (i % 2 == 0 || two_tokens_) && (i / 2 == 0 || (two_outputs_ && !epilogue_.gate.exists()));
+    return (i % 2 == 0 || two_tokens_) && (i / 2 == 0 || (two_outputs_ && !epilogue_.gate.has_gate_rows()));
+  }
+
+  __device__ static void apply(const Gate& gate, float (&sums)[4]) {
+    if (gate.has_gate_rows()) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) sums[i] = apply_gate(gate, sums[i], sums[2 + i]);
+      return;
+    }
+    // Not unrolled, to keep every kernel short.
+#pragma unroll 1
+    for (int i = 0; i < 4; ++i) {
+      const float activated = activate(gate, sums[0]);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums[j] = j < 3 ? sums[j + 1] : activated;
+    }
   }
 
   // values += factor * view

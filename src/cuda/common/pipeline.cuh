@@ -17,7 +17,7 @@ class Pipeline {
   // The first of the barriers is not the pipeline's, but for the sums at the end of the kernel.
   __device__ Pipeline(ptx::SharedAddress barriers, ptx::SharedAddress first_stage, int stages, int stage_bytes,
                       int stage)
-      : first_barriers_(barriers + barrier_size),
+      : first_barriers_(barriers + note_bytes),
         last_barriers_(first_barriers_ + (stages - 1) * stage_barriers_size),
         stage_bytes_(stage_bytes),
         wrap_bytes_((stages - 1) * stage_bytes),
@@ -27,6 +27,7 @@ class Pipeline {
   __device__ ptx::Barrier weights_full() const { return {barriers_}; }
   __device__ ptx::Barrier x_full() const { return {barriers_ + barrier_size}; }
   __device__ ptx::Barrier empty() const { return {barriers_ + 2 * barrier_size}; }
+  __device__ ptx::SharedAddress note() const { return barriers_ + 4 * barrier_size; }
   __device__ ptx::SharedAddress stage() const { return stage_; }
   __device__ int parity() const { return parity_; }
 
@@ -50,10 +51,15 @@ class Pipeline {
     return moved;
   }
 
+  // Works out stage() anew, so that a loop which keeps addresses of its own need not keep that too.
+  __device__ void find_stage(ptx::SharedAddress first_stage) {
+    stage_ = first_stage + (barriers_ - first_barriers_) / stage_barriers_size * stage_bytes_;
+  }
+
  private:
   static constexpr int barrier_size = 8;
-  static constexpr int stage_barriers_size = 3 * barrier_size;
-  static_assert(barrier_size + max_stages * stage_barriers_size <= notes_offset);
+  static constexpr int stage_barriers_size = 4 * barrier_size + note_bytes;
+  static_assert(note_bytes + max_stages * stage_barriers_size <= notes_offset);
 
   ptx::SharedAddress first_barriers_;
   ptx::SharedAddress last_barriers_;

@@ -72,7 +72,8 @@ __global__ void __launch_bounds__(cta_threads, 2)
   const int lane = threadIdx.x % warp_lanes;
   const int warp = threadIdx.x / warp_lanes;
   const int tile = blockIdx.x;
-  const Batch batch = batch_at(batches, blockIdx.y, fallback_pass_tokens, static_cast<int>(x.rows));
+  const Batch batch = batches.are_sorted() ? load_batch(batches, blockIdx.y)
+                                           : dense_batch(blockIdx.y, fallback_pass_tokens, static_cast<int>(x.rows));
   const int first_token = batch.first_token;
   const int tokens = batch.tokens;
   if (tokens == 0) return;
@@ -84,8 +85,10 @@ __global__ void __launch_bounds__(cta_threads, 2)
     for (int column = 0; column < chunk_columns; column += warp_lanes) {
       const int input = input_of(w, chunk * chunk_columns + column + lane);
       for (int token = 0; token < tokens; ++token) {
-        const int row = batches.rows != nullptr ? batches.rows[first_token + token].source : first_token + token;
-        warp_x[warp][token][column + lane] = input == no_input ? 0 : load_element(x, row, input) / sum_unit;
+        float value = input == no_input ? 0 : load_element(x, source_row(batches, first_token + token), input);
+        if (batches.rows != nullptr && input != no_input)
+          value = rounded(x.dtype, __fmul_rn(value, batches.rows[first_token + token].weight));
+        warp_x[warp][token][column + lane] = value / sum_unit;
       }
     }
     __syncwarp();

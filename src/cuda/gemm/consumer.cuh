@@ -13,7 +13,8 @@
 
 namespace nybble::impl::cuda {
 
-template <class Form>
+// It multiplies the first Width rows of the M block.
+template <class Form, int Width>
 class GemmConsumer {
  public:
   using Sums = typename Form::Sums;
@@ -28,8 +29,9 @@ class GemmConsumer {
         lookups_(shared + call.geometry.lookups_offset, lane_),
         dequantizers_(make_dequantizers(cta_tile, place, factors, std::make_index_sequence<Form::tiles>())) {}
 
-  // Adds the chunks of a K slice to `totals`.
+  // Gives the sums of a K slice.
   __device__ void run(int first, int end, Pipeline& pipeline, Sums& totals) {
+    memset(totals, 0, sizeof totals);
     Sums group_sums = {};
     __builtin_assume(first < end);  // a path around the loop would make ptxas wait for every wgmma
     // The one in whose first half K ends, if the slice has it.
@@ -69,6 +71,7 @@ class GemmConsumer {
         if (releases_late && step == 0 && chunk > first) in_use.arrive();
       }
       in_use = pipeline.empty();
+      if (is_narrowed) wait_for(totals);
       if (!releases_late) in_use.arrive();
     }
     if (releases_late) {
@@ -82,14 +85,17 @@ class GemmConsumer {
   using Operand = typename Form::Operand;
   using Dequantizers = std::array<GemmDequantizer<Form>, Form::tiles>;
 
+  static constexpr bool is_narrowed = Width < Form::block_m;
+
   // For f32 x, how many steps share a scale.
   static constexpr int sum_steps = Form::one_group ? chunk_steps : 1;
 
   // A commit group of wgmma is dequantized while the one before it runs, so it takes twice its registers.
   // Wide codes take more too, which a narrow M block does not have to spare.
-  static constexpr bool is_tight = Codes::bits > 4 && !Form::one_group && Form::block_m <= 32;
-  static constexpr int commit_steps =
-      Form::f32_x && sum_steps == 1 ? 1 : std::min(Form::commit_steps, is_tight ? 2 : 4);
+  static constexpr bool is_tight =
+      Form::block_m <= 32 && (is_narrowed || (Codes::bits > 4 && (!Form::one_group || Form::takes_sorted)));
+  static constexpr int most_commit_steps = is_narrowed ? (Width <= 32 ? 4 : 2) : Form::commit_steps;
+  static constexpr int commit_steps = Form::f32_x && sum_steps == 1 ? 1 : std::min(most_commit_steps, is_tight ? 2 : 4);
   static_assert(Form::wgmma || commit_steps == 1);
 
   // ptxas moves no load across a wgmma, so a lone warp would wait for each shuffle and lookup in turn.
@@ -99,12 +105,13 @@ class GemmConsumer {
   // of a chunk in which K has ended limits its view.
   static constexpr bool checks_halfway = !Form::wgmma && (!Form::one_group || (Form::tiles > 1 && !Form::f32_x));
 
-  // A stage is given back only once the next has been begun, so that the tensor cores never drain.
-  static constexpr bool releases_late = Form::wgmma && !Form::f32_x;
+  // A stage is given back only once the next has been begun, so that the tensor cores never drain. ptxas then
+  // keeps the last operands' registers through the whole kernel, so only one of its loops can afford that.
+  static constexpr bool releases_late = Form::wgmma && !Form::f32_x && !is_narrowed;
 
   // Nor does ptxas move a load across a branch. Narrow M blocks have too little wgmma to hide one at every other step,
   // so they have a commit group's code twice, for regular groups and for any.
-  static constexpr bool branches_once = Form::wgmma && !Form::f32_x && !Form::one_group && Form::block_m <= 64;
+  static constexpr bool branches_once = Form::wgmma && !Form::f32_x && !Form::one_group && Width <= 64;
 
   using Words = typename Codes::Word[Form::tiles][Codes::loaded_steps];
   using Operands = uint32_t[commit_steps][Form::tiles][4];
@@ -149,9 +156,9 @@ class GemmConsumer {
 #pragma unroll
         for (int t = 0; t < Form::tiles; ++t) {
           if (from_zero && i == 0) {
-            ptx::wgmma<Operand::is_f16, false>(sums[t], operands[i][t], x);
+            ptx::wgmma<Operand::is_f16, false, Width>(sums[t], operands[i][t], x);
           } else {
-            ptx::wgmma<Operand::is_f16, true>(sums[t], operands[i][t], x);
+            ptx::wgmma<Operand::is_f16, true, Width>(sums[t], operands[i][t], x);
           }
         }
       }
@@ -184,7 +191,9 @@ class GemmConsumer {
   __device__ static void wait_for(Sums& sums) {
     if constexpr (Form::wgmma) {
       ptx::wgmma_wait<0>();
-      ptx::hold_in_registers(sums);
+#pragma unroll
+      for (int i = 0; i < Form::tiles * Width / operand_rows; ++i)
+        ptx::hold_in_registers(sums[i % Form::tiles][i / Form::tiles]);
     }
   }
 
@@ -195,5 +204,15 @@ class GemmConsumer {
   SharedLookups lookups_;
   Dequantizers dequantizers_;
 };
+
+// Calls visit(width) with the least of the form's widths that holds the tokens. Each has a loop of its own, since a
+// branch before every wgmma costs a fifth of the speed.
+template <class Form, int Width = Form::least_width, class Visit>
+__device__ void with_width(int tokens, const Visit& visit) {
+  if constexpr (Width < Form::block_m) {
+    if (tokens > Width) return with_width<Form, Width + Form::width_step>(tokens, visit);
+  }
+  visit(std::integral_constant<int, Width>());
+}
 
 }  // namespace nybble::impl::cuda

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "cuda/common/pipeline.cuh"
+#include "cuda/common/work_queue.cuh"
 #include "cuda/gemm/call.hpp"
+#include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/shared_memory.cuh"
 
 namespace nybble::impl::cuda {
@@ -26,7 +28,19 @@ struct GemmForm {
   static constexpr int commit_steps = gemm_shapes[Shape].commit_steps;
   static constexpr int producer_registers = gemm_shapes[Shape].producer_registers;
   static constexpr bool triggers_pdl_early = gemm_shapes[Shape].triggers_pdl_early();
+  static constexpr int width_step = gemm_shapes[Shape].width_step;
+  static constexpr int least_width = gemm_shapes[Shape].least_width(Codes::bits);
   static constexpr int registers = gemm_shapes[Shape].registers;
+
+  static constexpr bool takes_dense = gemm_shapes[Shape].takes_dense();
+  static constexpr bool takes_sorted = gemm_shapes[Shape].takes_sorted();
+
+  __device__ static bool is_sorted(const GemmCall& call) {
+    return takes_sorted && (!takes_dense || call.batches.are_sorted());
+  }
+  __device__ static bool splits_in_cluster(const GemmCall& call) {
+    return takes_dense && ptx::has_clusters && call.plan.reduction == Reduction::cluster;
+  }
 
   static constexpr int x_tiles = block_m / operand_rows;
   static constexpr int half_bytes = block_m * GemmGeometry::x_pitch;
@@ -36,23 +50,25 @@ struct GemmForm {
 };
 
 template <class Form>
+__device__ WorkItem dense_item(const GemmCall& call, unsigned index) {
+  constexpr unsigned group_m_blocks = GemmGeometry::raster_group_rows / Form::block_m;
+  const unsigned first_m_block = index / (call.plan.n_blocks * group_m_blocks) * group_m_blocks;
+  const unsigned in_group = index - first_m_block * call.plan.n_blocks;
+  const unsigned width = min(group_m_blocks, call.geometry.m_blocks - first_m_block);
+  return WorkItem::of(
+      dense_batch(first_m_block + in_group % width, call.geometry.block_tokens, static_cast<int>(call.x.rows)),
+      in_group / width);
+}
+
+template <class Form>
 struct CtaTile {
-  __device__ CtaTile(const GemmCall& call, unsigned index) {
-    // A routed product goes M block by M block, so that its empty ones come last.
-    const unsigned group_m_blocks = call.batches.table != nullptr ? 1 : GemmGeometry::raster_group_rows / Form::block_m;
-    const unsigned first_m_block = index / (call.plan.n_blocks * group_m_blocks) * group_m_blocks;
-    const unsigned in_group = index - first_m_block * call.plan.n_blocks;
-    const unsigned width = min(group_m_blocks, call.geometry.m_blocks - first_m_block);
-    const int n_block = in_group / width;
-    warpgroup_tiles = call.geometry.n_block_parts.size(n_block);
-    first_strip = call.geometry.n_block_parts.first(n_block) * Form::warpgroup_strips;
-    strips = min(warpgroup_tiles * Form::warpgroup_strips, call.w.layout.strips - first_strip);
-    const Batch batch = batch_at(call.batches, first_m_block + in_group % width, call.geometry.block_tokens,
-                                 static_cast<int>(call.x.rows));
-    expert = batch.expert;
-    first_token = batch.first_token;
-    tokens = batch.tokens;
-  }
+  __device__ CtaTile(const GemmCall& call, const WorkItem& item)
+      : warpgroup_tiles(call.geometry.n_block_parts.size(item.n_block)),
+        first_strip(call.geometry.n_block_parts.first(item.n_block) * Form::warpgroup_strips),
+        strips(min(warpgroup_tiles * Form::warpgroup_strips, call.w.layout.strips - first_strip)),
+        expert(item.expert),
+        first_token(item.first_token),
+        tokens(item.tokens) {}
 
   int warpgroup_tiles;
   int first_strip;
@@ -81,13 +97,10 @@ struct Place {
 
 // The grid is (clusters, split_k).
 template <class Form, class Visit>
-__device__ void for_each_cta_tile(const GemmCall& call, const Visit& visit) {
+__device__ void for_each_dense_item(const GemmCall& call, const Visit& visit) {
 #pragma unroll 1
-  for (int index = blockIdx.x; index < call.geometry.cta_tiles; index += gridDim.x) {
-    const CtaTile<Form> cta_tile(call, index);
-    if (cta_tile.tokens == 0) break;
-    visit(cta_tile);
-  }
+  for (unsigned index = blockIdx.x; index < call.geometry.cta_tiles; index += gridDim.x)
+    visit(dense_item<Form>(call, index));
 }
 
 __device__ inline int first_chunk_of_cta(const GemmCall& call) { return call.geometry.rank_chunks.first(blockIdx.y); }

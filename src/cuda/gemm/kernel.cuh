@@ -17,6 +17,7 @@
 #include "cuda/dequant/zero_point.cuh"
 #include "cuda/gemm/consumer.cuh"
 #include "cuda/gemm/epilogue.cuh"
+#include "cuda/gemm/launch.hpp"
 #include "cuda/gemm/producer.cuh"
 #include "cuda/gemm/slices.cuh"
 #include "cuda/gemm/split_k.cuh"
@@ -29,26 +30,17 @@ namespace nybble::impl::cuda {
 
 extern __shared__ __align__(GemmGeometry::swizzle_bytes) std::byte gemm_memory[];
 
-__device__ inline ptx::SharedAddress note_of(const GemmCall& call, const Place& place) {
-  return ptx::shared_address(gemm_memory) + call.geometry.barriers_offset + notes_offset + place.warp() * 4;
-}
-
-// For the epilogue's bias. The main loop has no register to spare for keeping the expert.
-template <class Form>
-__device__ void note_expert(const GemmCall& call, const CtaTile<Form>& cta_tile) {
-  if (call.epilogue.bias.data == nullptr) return;
-  const Place place;
-  __syncwarp();
-  if (place.lane() == 0) ptx::store_word(note_of(call, place), cta_tile.expert);
-  __syncwarp();
+__device__ inline WarpNote note_of(const GemmCall& call, const Place& place) {
+  return {ptx::shared_address(gemm_memory) + call.geometry.barriers_offset, place.warp()};
 }
 
 template <class Form>
-__device__ void multiply_cta_tile(const GemmCall& call, const CtaTile<Form>& cta_tile, ptx::SharedAddress shared,
+__device__ void multiply_cta_tile(const GemmCall& call, const WorkItem& item, ptx::SharedAddress shared,
                                   Pipeline& pipeline) {
-  const bool splits_k = ptx::has_clusters && call.plan.reduction == Reduction::cluster;
-  note_expert(call, cta_tile);
+  const bool splits_k = Form::splits_in_cluster(call);
   const Place before;
+  if constexpr (Form::takes_sorted) note_of(call, before).replace(item, before.lane());
+  CtaTile<Form> cta_tile(call, item);
   // A smaller N block leaves a warpgroup with nothing to do but keep its place in the pipeline.
   if (ptx::pinned(before.warp()) >= cta_tile.warpgroup_tiles * warpgroup_warps) {
 #pragma unroll 1
@@ -69,8 +61,10 @@ __device__ void multiply_cta_tile(const GemmCall& call, const CtaTile<Form>& cta
 #pragma unroll 1
   for (int first = first_chunk_of_cta(call);;) {
     const int end = first + call.geometry.slice_chunks.size_from(first);
-    memset(sums, 0, sizeof sums);
-    GemmConsumer<Form>(call, cta_tile, Form::wgmma ? before : Place(), factors, shared).run(first, end, pipeline, sums);
+    with_width<Form>(Form::takes_dense ? 0 : ptx::pinned(cta_tile.tokens), [&](auto width) {
+      GemmConsumer<Form, width>(call, cta_tile, Form::wgmma ? before : Place(), factors, shared)
+          .run(first, end, pipeline, sums);
+    });
 #pragma unroll
     for (int t = 0; t < Form::tiles; ++t) units[t] = factors[t].settle(sums[t], call.epilogue.alpha);
     if (!in_turn) break;
@@ -80,13 +74,13 @@ __device__ void multiply_cta_tile(const GemmCall& call, const CtaTile<Form>& cta
   }
 
   const Place place;
+  if constexpr (Form::takes_sorted) cta_tile = {call, note_of(call, place).recall()};
   if (!Form::wgmma && call.plan.reduction == Reduction::scratch) {
 #pragma unroll
     for (int t = 0; t < Form::tiles; ++t)
       store_slice(call, cta_tile, place.row(cta_tile, t), place.lane(), units[t], sums[t]);
     return;
   }
-  const int expert = call.epilogue.bias.data != nullptr ? ptx::load_word(note_of(call, place)) : 0;
   int first_token = cta_tile.first_token;
   int tokens = cta_tile.tokens;
   if (splits_k) {
@@ -98,14 +92,15 @@ __device__ void multiply_cta_tile(const GemmCall& call, const CtaTile<Form>& cta
   }
 #pragma unroll
   for (int t = 0; t < Form::tiles; ++t) {
-    TileWriter<Form>(call, expert, place.row(cta_tile, t), units[t], first_token, tokens, place.lane()).write(sums[t]);
+    TileWriter<Form>(call, cta_tile.expert, place.row(cta_tile, t), units[t], first_token, tokens, place.lane())
+        .write(sums[t]);
   }
 }
 
 // A kernel that the GPU being compiled for cannot run is left empty.
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 template <class Form>
-inline constexpr bool is_built = true;
+inline constexpr bool is_built = Form::wgmma || hopper_has_all_paths;
 #elif __CUDA_ARCH__ >= 800
 template <class Form>
 inline constexpr bool is_built = !Form::wgmma;
@@ -126,11 +121,12 @@ __global__ void __maxnreg__(Form::registers) gemm_kernel(const __grid_constant__
     const int warp = ptx::pinned(threadIdx.x / warp_lanes);
     const int lane = threadIdx.x % warp_lanes;
     const int warps = blockDim.x / warp_lanes;
-    const bool splits_k = ptx::has_clusters && call.plan.reduction == Reduction::cluster;
+    const bool splits_k = Form::splits_in_cluster(call);
     const GemmProducer<Form> producer(call, shared);
     if (lane == 0) {
       producer.init_pipeline(warp, warps);
-      if (splits_k && warp == warps - 1) GemmReducer<Form>(call, {call, blockIdx.x}, shared).init_barrier();
+      if (splits_k && warp == warps - 1)
+        GemmReducer<Form>(call, {call, dense_item<Form>(call, blockIdx.x)}, shared).init_barrier();
       ptx::publish_barriers();
       if (warp == warps - 1) SharedLookups::prefetch<typename Form::Codec>(call.w);
     }
@@ -151,8 +147,13 @@ __global__ void __maxnreg__(Form::registers) gemm_kernel(const __grid_constant__
                                                                         threadIdx.x - warpgroup_threads,
                                                                         call.plan.warpgroups * warpgroup_threads);
       Pipeline pipeline = pipeline_of(call, shared);
-      for_each_cta_tile<Form>(
-          call, [&](const CtaTile<Form>& cta_tile) { multiply_cta_tile(call, cta_tile, shared, pipeline); });
+      const bool is_queued = Form::is_sorted(call);
+#pragma unroll 1
+      for (unsigned index = blockIdx.x; is_queued || index < call.geometry.cta_tiles; index += gridDim.x) {
+        const WorkItem item = is_queued ? receive_item(pipeline) : dense_item<Form>(call, index);
+        if (item.tokens == 0) break;
+        multiply_cta_tile<Form>(call, item, shared, pipeline);
+      }
     }
   }
 }

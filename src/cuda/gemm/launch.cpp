@@ -36,7 +36,7 @@ bool holds_pairs(const View& view, DType x_type) {
 }
 
 bool stores_plainly(const Epilogue& epilogue, DType x_type) {
-  if (epilogue.gate.exists()) return epilogue.y.dtype == x_type;
+  if (epilogue.gate.exists()) return epilogue.gate.has_gate_rows() && epilogue.y.dtype == x_type;
   return holds_pairs(epilogue.y, x_type) && (epilogue.c.empty() || holds_pairs(epilogue.c, x_type));
 }
 
@@ -54,21 +54,22 @@ void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, cons
   const GemmPlan& gemm = plan.gemm;
   const bool uses_tma = has_tma(plan.arch);
   const GemmGeometry geometry(
-      w.layout, batches.table != nullptr ? batches.capacity * gemm_shapes[gemm.shape].block_tokens() : x.rows, gemm);
+      w.layout, batches.are_sorted() ? batches.capacity * gemm_shapes[gemm.shape].block_tokens() : x.rows, gemm);
   const int block_m = geometry.block_tokens * x_rows_per_token(x.dtype);
   const bool in_scratch = gemm.reduction == Reduction::scratch;
-  const GemmCall call{.w = w,
-                      .plan = gemm,
-                      .geometry = geometry,
-                      .uses_tma = uses_tma,
-                      .stores_plainly = stores_plainly(epilogue, x.dtype),
-                      .x = x,
-                      .epilogue = epilogue,
-                      .batches = batches,
-                      .slices = in_scratch ? SliceSums(slice_sums, x, w.layout, gemm.split_k) : SliceSums{},
-                      .x_tensor_map = uses_tma && !gemm.gather_x ? make_x_tensor_map(x, GemmGeometry::x_pitch, block_m,
-                                                                                     CU_TENSOR_MAP_SWIZZLE_128B)
-                                                                 : CUtensorMap{}};
+  const GemmCall call{
+      .w = w,
+      .plan = gemm,
+      .geometry = geometry,
+      .uses_tma = uses_tma,
+      .stores_plainly = stores_plainly(epilogue, x.dtype),
+      .x = x,
+      .epilogue = epilogue,
+      .batches = batches,
+      .slices = in_scratch ? SliceSums(slice_sums, x, w.layout, gemm.split_k) : SliceSums{},
+      .x_tensor_map = uses_tma && !gemm.gather_x && !batches.are_sorted()
+                          ? make_x_tensor_map(x, GemmGeometry::x_pitch, block_m, CU_TENSOR_MAP_SWIZZLE_128B)
+                          : CUtensorMap{}};
   const int cta_tiles = call.geometry.cta_tiles;
   const int clusters = gemm.ranks() > 1 ? cta_tiles : std::min(cta_tiles, gemm.ctas_per_sm * sms);
   launch(choose_kernel(call),

@@ -6,6 +6,10 @@
 
 namespace nybble::impl::cuda {
 
+// On Hopper, only forced plans take the kernels with mma.sync. So only builds with tests or benchmarks spend time on
+// them.
+inline constexpr bool hopper_has_all_paths = NYBBLE_ALL_PATHS;
+
 void load_gemm_kernels(int max_shared_bytes, bool with_wgmma);
 
 // `slice_sums` is scratch, for a plan that reduces there.

@@ -8,6 +8,7 @@
 #include "cuda/common/gather.cuh"
 #include "cuda/dequant/lookup.cuh"
 #include "cuda/gemm/cta.cuh"
+#include "cuda/gemm/sorted_rows.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/pdl.cuh"
 #include "cuda/ptx/tma.cuh"
@@ -27,21 +28,25 @@ class GemmProducer {
     for (int stage = warp; stage < call_.plan.stages; stage += warps) {
       const Pipeline pipeline = pipeline_of(call_, shared_, stage);
       pipeline.weights_full().init(tma() ? 1 : warpgroup_threads);
-      pipeline.x_full().init(!tma() ? warpgroup_threads : call_.plan.gather_x ? x_warps * warp_lanes : 1);
+      pipeline.x_full().init(!tma()                                          ? warpgroup_threads
+                             : call_.plan.gather_x || Form::is_sorted(call_) ? x_warps * warp_lanes
+                                                                             : 1);
       pipeline.empty().init(call_.plan.warpgroups * warpgroup_threads);
     }
   }
 
   // For one thread: asks L2 for as much of the first CTA tile's weights as the pipeline holds.
   __device__ void prefetch_weights() const {
-    const CtaTile<Form> cta_tile(call_, blockIdx.x);
-    if (!tma() || cta_tile.tokens == 0) return;
+    if (!tma() || Form::is_sorted(call_)) return;
+    const CtaTile<Form> cta_tile(call_, dense_item<Form>(call_, blockIdx.x));
     strips_of(cta_tile).prefetch_next(min(chunks_of_cta(call_), call_.plan.stages) * call_.w.layout.chunk_bytes);
   }
 
   __device__ void run(int warp, int lane) const {
-    if (!tma()) {
-      for_each_stage_in_order([&](const CtaTile<Form>& cta_tile, int chunk, const Pipeline& pipeline) {
+    if (Form::is_sorted(call_) && (warp > 0 || !tma())) {
+      copy_sorted(warp, lane);
+    } else if (!tma()) {
+      for_each_dense_stage([&](const CtaTile<Form>& cta_tile, int chunk, const Pipeline& pipeline) {
         copy_weights(cta_tile, chunk, pipeline, warp, lane);
         if (call_.plan.gather_x) {
           gather_x(cta_tile, chunk, pipeline, warp, warpgroup_warps, lane);
@@ -49,23 +54,24 @@ class GemmProducer {
           copy_x(cta_tile, chunk, pipeline, warp * warp_lanes + lane);
         }
       });
-      ptx::cp_async_wait_all();
-    } else if (warp == 0) {
+    } else if (warp == 0 || !Form::takes_dense) {
       if (ptx::elect_one()) copy_all_weights_by_tma();
     } else if (call_.plan.gather_x) {
-      for_each_stage_in_order([&](const CtaTile<Form>& cta_tile, int chunk, const Pipeline& pipeline) {
+      for_each_dense_stage([&](const CtaTile<Form>& cta_tile, int chunk, const Pipeline& pipeline) {
         gather_x(cta_tile, chunk, pipeline, warp - 1, x_warps, lane);
       });
     } else if (warp == 1 && ptx::elect_one()) {
       ptx::prefetch_tensor_map(&call_.x_tensor_map);
-      for_each_stage_in_order([&](const CtaTile<Form>& cta_tile, int chunk, const Pipeline& pipeline) {
+      for_each_dense_stage([&](const CtaTile<Form>& cta_tile, int chunk, const Pipeline& pipeline) {
         copy_x_by_tma(cta_tile, chunk, pipeline);
       });
     }
     __syncwarp();
+    ptx::cp_async_wait_all();
   }
 
  private:
+  static constexpr int sector_bytes = 32;
   static constexpr int x_warps = warpgroup_warps - 1;
   static constexpr int rows_per_token = Form::block_m / Form::block_tokens;  // of a prepared x
 
@@ -76,40 +82,52 @@ class GemmProducer {
             cta_tile.strips, first_chunk_of_cta(call_)};
   }
 
-  // Consumers load these one after another before they begin, and should not wait for DRAM each time.
-  __device__ void prefetch_tail(const CtaTile<Form>& cta_tile) const {
+  // Calls visit(from, bytes) for what consumers load one after another before they begin a CTA tile. To spare them the
+  // waits, the warp for weights asks L2 for it, and a warp for sorted rows then brings it into L1.
+  template <class Visit>
+  __device__ void for_each_in_tail(const CtaTile<Form>& cta_tile, const Visit& visit) const {
     const Layout& layout = call_.w.layout;
-    const auto prefetch_rows = [&](int64_t offset, int row_bytes) {
-      ptx::tma_prefetch(
-          call_.w.blob_of(cta_tile.expert) + offset + int64_t{cta_tile.first_strip} * strip_rows * row_bytes,
-          cta_tile.strips * strip_rows * row_bytes);
+    const auto visit_rows = [&](int64_t offset, int row_bytes) {
+      visit(call_.w.blob_of(cta_tile.expert) + offset + int64_t{cta_tile.first_strip} * strip_rows * row_bytes,
+            cta_tile.strips * strip_rows * row_bytes);
     };
-    prefetch_rows(layout.scale_bounds_offset(), sizeof(float));
+    visit_rows(layout.scale_bounds_offset(), sizeof(float));
     if (!has_plain_scales<typename Form::Codec> && layout.has_row_scales)
-      prefetch_rows(layout.row_scales_offset(), size_of(layout.scale_type));
+      visit_rows(layout.row_scales_offset(), size_of(layout.scale_type));
   }
 
   // These need not wait for the previous kernel: wait_for_blob has, if that could have written them.
   __device__ void copy_all_weights_by_tma() const {
     const int chunk_bytes = call_.w.layout.chunk_bytes;
     Pipeline pipeline = pipeline_of(call_, shared_);
-    for_each_cta_tile<Form>(call_, [&](const CtaTile<Form>& cta_tile) {
+    const auto copy = [&](const WorkItem& item) {
+      const CtaTile<Form> cta_tile(call_, item);
       Strips strips = strips_of(cta_tile);
-      prefetch_tail(cta_tile);
+      for_each_in_tail(cta_tile, [](const std::byte* from, int bytes) { ptx::tma_prefetch(from, bytes); });
 #pragma unroll 1
       for (int left = chunks_of_cta(call_); left > 0; --left, pipeline.advance()) {
         pipeline.wait_until_empty();
         strips.copy_next<true>(chunk_bytes, pipeline, call_.geometry.weights_offset, chunk_bytes);
       }
-    });
+    };
+    if (!Form::is_sorted(call_)) return for_each_dense_item<Form>(call_, copy);
+#pragma unroll 1
+    for (WorkQueue queue;;) {
+      const WorkItem item = queue.take(call_.batches, call_.plan.n_blocks, pipeline, true, [] {});
+      if (item.tokens == 0) return;
+      copy(item);
+    }
   }
 
   // Calls fill(cta_tile, chunk, pipeline) for every stage once it is empty, and after the previous kernel. The
   // consumers touch c and y only when x has come, so that wait covers them too.
   template <class Fill>
-  __device__ void for_each_stage_in_order(const Fill& fill) const {
+  __device__ void for_each_dense_stage(const Fill& fill) const {
     Pipeline pipeline = pipeline_of(call_, shared_);
-    for_each_cta_tile<Form>(call_, [&](const CtaTile<Form>& cta_tile) {
+    for_each_dense_item<Form>(call_, [&](const WorkItem& item) {
+      const CtaTile<Form> cta_tile(call_, item);
+      // Never true, but it keeps ptxas from moving the divisions that find the CTA tile to after the wait.
+      if (cta_tile.tokens == 0) return;
       int chunk = first_chunk_of_cta(call_);
       ptx::pdl_wait();
       if constexpr (Form::triggers_pdl_early) ptx::pdl_trigger();
@@ -119,8 +137,38 @@ class GemmProducer {
         fill(cta_tile, chunk, pipeline);
       }
     });
-    ptx::pdl_wait();  // in case there was no CTA tile
     ptx::pdl_trigger();
+  }
+
+  // x for a sorted product, and without TMA its weights too.
+  __device__ void copy_sorted(int warp, int lane) const {
+    Pipeline pipeline = pipeline_of(call_, shared_);
+    WorkQueue queue;
+    ptx::pdl_wait();
+    ptx::pdl_trigger();  // the next kernel's CTAs then take the place of those that find the queue empty
+#pragma unroll 1
+    while (true) {
+      if (tma()) pipeline.wait_until_empty();
+      const CtaTile<Form> cta_tile(call_,
+                                   tma() ? receive_item(pipeline)
+                                         : queue.take(call_.batches, call_.plan.n_blocks, pipeline, threadIdx.x == 0,
+                                                      [] { ptx::sync_threads<2>(warpgroup_threads); }));
+      if (cta_tile.tokens == 0) return;
+      if (warp == warpgroup_warps - 1 && call_.w.unchanged) {
+        for_each_in_tail(cta_tile, [&](const std::byte* from, int bytes) {
+          if (lane * sector_bytes < bytes)
+            ptx::cp_async_through_l1(shared_ + call_.geometry.barriers_offset + sink_offset + lane * 4,
+                                     from + lane * sector_bytes);
+        });
+      }
+      const SortedRows<Form> rows(call_, cta_tile, tma() ? warp - 1 : warp, tma() ? x_warps : warpgroup_warps, lane);
+#pragma unroll 1
+      for (int chunk = 0; chunk < call_.w.layout.chunks; ++chunk, pipeline.advance()) {
+        pipeline.wait_until_empty();
+        if (!tma()) copy_weights(cta_tile, chunk, pipeline, warp, lane);
+        rows.copy(chunk, pipeline);
+      }
+    }
   }
 
   // Rows past the M block's tokens keep whatever was there.

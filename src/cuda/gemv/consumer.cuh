@@ -19,7 +19,7 @@ inline constexpr bool is_sm_90 = false;
 #endif
 
 // Every `k_warps`-th chunk of one strip, times XTiles x 8 rows of x.
-template <class Dequantizer, int XTiles>
+template <class Dequantizer, int XTiles, bool IsQueued = false>
 class GemvConsumer {
  public:
   using Sums = float[strip_tiles][XTiles][4];
@@ -27,7 +27,7 @@ class GemvConsumer {
   __device__ GemvConsumer(const GemvCall& call, const Dequantizer& dequantizer, int lane)
       : call_(call), dequantizer_(dequantizer), lane_(lane) {}
 
-  __device__ void run(const CtaWork& work, const WarpWork& part, Pipeline pipeline, Sums& totals) {
+  __device__ void run(const CtaWork& work, const WarpWork& part, Pipeline& pipeline, Sums& totals) {
     constexpr int x_chunk_bytes = GemvGeometry::x_chunk_bytes;
     const GemvGeometry& geometry = call_.geometry;
     const int chunk_bytes = call_.w.layout.chunk_bytes;
@@ -64,6 +64,8 @@ class GemvConsumer {
   // Groups are independent, and ptxas overlaps as many as it can see until it runs out of registers. A test, at this
   // interval, of whether the sum began past K limits its view.
   static constexpr int checked_steps = [] {
+    // The loop over items needs a few registers too.
+    if (IsQueued) return std::max(is_sm_90 && Codes::bits == 4 && sum_steps > 1 ? 4 : 2, sum_steps);
     if (has_offsets && XTiles > 1) return std::min(sum_steps, 2);
     if (Codes::bits > 4) return XTiles == 1 || sum_steps == chunk_steps ? std::max(4, sum_steps) : 2;
     if (Codec::family == Family::floats) return XTiles > 1 && sum_steps < chunk_steps ? 2 : chunk_steps;

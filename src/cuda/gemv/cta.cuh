@@ -7,6 +7,7 @@
 #include "cuda/common/add_slices.hpp"
 #include "cuda/common/batches.hpp"
 #include "cuda/common/pipeline.cuh"
+#include "cuda/common/work_queue.cuh"
 #include "cuda/plan/gemv_plan.hpp"
 #include "cuda/ptx/pdl.cuh"
 #include "cuda/ptx/shared_memory.cuh"
@@ -25,29 +26,38 @@ struct GemvCall {
   CUtensorMap x_tensor_map;  // only for TMA copies of x
 };
 
-__device__ inline Batch batch_of_cta(const GemvCall& call) {
+// The grid is (n_blocks * split_k, passes).
+__device__ inline WorkItem item_of_cta(const GemvCall& call) {
   const Batches& batches = call.batches;
-  if (__builtin_expect(batches.lone.ids == nullptr, 1)) {
-    return batch_at(batches, blockIdx.y, call.plan.tokens, static_cast<int>(call.x.rows));
-  }
-  if (batches.follows_router) ptx::pdl_wait();
-  const int id = __ldcg(batches.lone.ids + blockIdx.y);
-  return {id, static_cast<int>(blockIdx.y), batches.lone.exists(id) ? 1 : 0};
+  const int n_block = blockIdx.x >> call.geometry.split_k_bits;
+  if (__builtin_expect(batches.lone.data == nullptr, 1))
+    return WorkItem::of(dense_batch(blockIdx.y, call.plan.tokens, static_cast<int>(call.x.rows)), n_block);
+  if (batches.are_new) ptx::pdl_wait();
+  const int expert = batches.lone.expert_of(blockIdx.y);
+  return WorkItem::of({expert, static_cast<int>(blockIdx.y), expert >= 0 ? 1 : 0}, n_block);
 }
 
-// The grid is (n_blocks * split_k, passes).
 struct CtaWork {
-  __device__ CtaWork(const GemvCall& call, const Batch& batch)
+  __device__ CtaWork(const GemvCall& call, const WorkItem& item)
       : rank(blockIdx.x & (call.plan.split_k - 1)),
-        first_strip((blockIdx.x >> call.geometry.split_k_bits) * call.plan.cta_strips),
+        first_strip(item.n_block * call.plan.cta_strips),
         strips(min(call.plan.cta_strips, call.w.layout.strips - first_strip)),
         first_chunk(call.plan.in_scratch ? rank : rank * call.w.layout.chunks >> call.geometry.split_k_bits),
         chunks(call.plan.in_scratch ? ((call.w.layout.chunks - rank - 1) >> call.geometry.split_k_bits) + 1
                                     : ((rank + 1) * call.w.layout.chunks >> call.geometry.split_k_bits) - first_chunk),
-        expert(batch.expert),
-        first_token(batch.first_token),
-        tokens(batch.tokens),
-        x_rows(tokens * x_rows_per_token(call.x.dtype)) {}
+        expert(item.expert),
+        first_token(item.first_token),
+        tokens(item.tokens),
+        x_rows(tokens * x_rows_per_token(call.x.dtype)),
+        turn(item.turn) {}
+
+  // For a kernel that never splits K, so that the compiler knows.
+  __device__ static CtaWork with_all_of_k(const GemvCall& call, const WorkItem& item) {
+    CtaWork work(call, item);
+    work.rank = work.first_chunk = 0;
+    work.chunks = call.w.layout.chunks;
+    return work;
+  }
 
   int rank;
   int first_strip;
@@ -58,17 +68,13 @@ struct CtaWork {
   int first_token;
   int tokens;
   int x_rows;
+  int turn;
 };
 
-__device__ inline void note_batch(const CtaWork& work, ptx::SharedAddress shared) {
-  ptx::store_two_words(shared + notes_offset, work.expert, work.first_token);
-  ptx::store_word(shared + notes_offset + 8, work.tokens);
-}
-
-__device__ inline Batch recall_batch(ptx::SharedAddress shared) {
-  uint32_t words[4];
-  ptx::load_words(words, shared + notes_offset);
-  return {static_cast<int>(words[0]), static_cast<int>(words[1]), static_cast<int>(words[2])};
+// The main loop has no registers to spare for keeping the CTA's item. The rest of it follows from the grid.
+__device__ inline CtaWork recall_work(const GemvCall& call, ptx::SharedAddress shared) {
+  const WorkItem item = WorkItem::load(shared + notes_offset);
+  return {call, WorkItem::of({item.expert, item.first_token, item.tokens}, blockIdx.x >> call.geometry.split_k_bits)};
 }
 
 // A consumer warp's part of that.

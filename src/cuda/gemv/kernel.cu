@@ -15,6 +15,7 @@
 #include "cuda/gemv/consumer.cuh"
 #include "cuda/gemv/launch.hpp"
 #include "cuda/gemv/producer.cuh"
+#include "cuda/gemv/queued_kernel.cuh"
 #include "cuda/gemv/split_k.cuh"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/cp_async.cuh"
@@ -34,7 +35,7 @@ namespace {
 // than sm_90, that leaves too few registers for wide codes with offsets.
 template <class Codec, int XTiles>
 constexpr int most_registers =
-    !is_sm_90 && XTiles > 1 && Codec::Codes::bits > 4 && Codec::family == Family::offset ? 128 : 96;
+    !is_sm_90 && XTiles > 1 && Codec::Codes::bits > 4 && Codec::family == Family::offset ? 128 : gemv_registers;
 
 template <class Dequantizer, int XTiles>
 __global__ void __maxnreg__((most_registers<typename Dequantizer::Codec, XTiles>))
@@ -45,16 +46,16 @@ __global__ void __maxnreg__((most_registers<typename Dequantizer::Codec, XTiles>
   const ptx::SharedAddress shared = ptx::pinned(ptx::shared_address(memory));
   const int warp = ptx::pinned(threadIdx.x / warp_lanes);
   const int lane = threadIdx.x % warp_lanes;
-  const CtaWork work(call, batch_of_cta(call));
+  const WorkItem item = item_of_cta(call);
+  const CtaWork work(call, item);
   if (work.tokens == 0) return ptx::pdl_wait();  // so that this kernel ends after that one
-  // The main loop has no registers to spare for keeping the batch.
-  const auto reducer = [&] { return GemvReducer<XTiles>(call, CtaWork(call, recall_batch(shared)), shared, lane); };
+  const auto reducer = [&] { return GemvReducer<XTiles>(call, recall_work(call, shared), shared, lane); };
 
   prefetch_stages(call, work, warp, 0, 1);
   wait_for_blob(call.w, [&] { prefetch_stages(call, work, warp, 1, call.plan.stages); });
   start_pipeline(call, work, shared, warp, lane);
   if (threadIdx.x == blockDim.x - 1) {
-    note_batch(work, shared);
+    item.store(shared + notes_offset);
     if (!call.plan.in_scratch) GemvReducer<XTiles>(call, work, shared, lane).init_barrier();
   }
   __syncthreads();
@@ -75,8 +76,8 @@ __global__ void __maxnreg__((most_registers<typename Dequantizer::Codec, XTiles>
     if (call.plan.triggers_pdl_early) trigger_next_kernel();
     float totals[strip_tiles][XTiles][4] = {};
     if (part.strip < work.strips) {
-      GemvConsumer<Dequantizer, XTiles>(call, dequantizer, ptx::pinned_lane())
-          .run(work, part, pipeline_of(call, shared), totals);
+      Pipeline pipeline = pipeline_of(call, shared);
+      GemvConsumer<Dequantizer, XTiles>(call, dequantizer, ptx::pinned_lane()).run(work, part, pipeline, totals);
     }
     // Worked out again, because the loop has no registers to spare for keeping it.
     const WarpWork same_part(call, threadIdx.x / warp_lanes);
@@ -92,7 +93,8 @@ __global__ void __maxnreg__((most_registers<typename Dequantizer::Codec, XTiles>
       if (x_warp == 0 && ptx::elect_one()) copy_activations_by_tma(call, work, pipeline_of(call, shared));
       __syncwarp();
     } else if (!call.plan.gather_x) {
-      copy_activations(call, work, pipeline_of(call, shared), x_warp * warp_lanes + lane);
+      Pipeline pipeline = pipeline_of(call, shared);
+      copy_activations(call, work, pipeline, x_warp * warp_lanes + lane);
     } else if (std::is_same_v<Operand, BF16> && call.x.dtype == DType::f32) {
       gather_activations<float>(call, work, pipeline_of(call, shared), x_warp, lane);
     } else {
@@ -116,7 +118,7 @@ struct GemvKernels {
   Family family;
   int bits;
   int sum_steps;
-  std::array<GemvKernel, 4> kernels;  // by the operand's type and the tiles of x
+  std::array<GemvKernel, 6> kernels;  // for f16 and then bf16: with one tile of x, with two, and with a queue
 };
 
 template <class Codec, int SumSteps>
@@ -125,7 +127,9 @@ constexpr GemvKernels kernels_with{
     Codec::Codes::bits,
     SumSteps,
     {gemv_kernel<GemvDequantizer<Codec, F16, SumSteps>, 1>, gemv_kernel<GemvDequantizer<Codec, F16, SumSteps>, 2>,
-     gemv_kernel<GemvDequantizer<Codec, BF16, SumSteps>, 1>, gemv_kernel<GemvDequantizer<Codec, BF16, SumSteps>, 2>}};
+     queued_gemv_kernel<GemvDequantizer<Codec, F16, SumSteps>>, gemv_kernel<GemvDequantizer<Codec, BF16, SumSteps>, 1>,
+     gemv_kernel<GemvDequantizer<Codec, BF16, SumSteps>, 2>,
+     queued_gemv_kernel<GemvDequantizer<Codec, BF16, SumSteps>>}};
 
 // One for each result of sum_steps.
 // clang-format off
@@ -149,8 +153,8 @@ GemvKernel choose_kernel(const GemvCall& call) {
   const auto* found = std::ranges::find_if(all_kernels, [&, steps = sum_steps(layout)](const GemvKernels& one) {
     return one.family == layout.codec_family() && one.bits == layout.code_bits && one.sum_steps == steps;
   });
-  return all_kernels.at(found - all_kernels.begin())
-      .kernels[(call.x.dtype == DType::f16 ? 0 : 2) + (call.geometry.x_rows > operand_rows ? 1 : 0)];
+  const int kind = call.plan.is_queued ? 2 : call.geometry.x_rows > operand_rows ? 1 : 0;
+  return all_kernels.at(found - all_kernels.begin()).kernels[(call.x.dtype == DType::f16 ? 0 : 3) + kind];
 }
 
 }  // namespace
@@ -162,7 +166,7 @@ void load_gemv_kernels(int max_shared_bytes) {
 }
 
 void launch_gemv(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches, const Plan& plan,
-                 std::byte* slice_sums, bool pdl, cudaStream_t stream) {
+                 std::byte* slice_sums, int sms, bool pdl, cudaStream_t stream) {
   const GemvPlan& gemv = plan.gemv;
   const GemvGeometry geometry(w.layout, x.dtype, gemv);
   const GemvCall call{
@@ -176,8 +180,10 @@ void launch_gemv(const View& x, const Weights& w, const Epilogue& epilogue, cons
       .slices = gemv.in_scratch ? SliceSums(slice_sums, x, w.layout, gemv.split_k) : SliceSums{},
       .x_tensor_map = gemv.tma_x ? make_x_tensor_map(x, geometry.x_pitch, geometry.x_rows, CU_TENSOR_MAP_SWIZZLE_NONE)
                                  : CUtensorMap{}};
+  const int64_t passes = batches.count(x.rows, gemv.tokens);
   launch(choose_kernel(call),
-         {.grid = dim3(call.geometry.n_blocks * gemv.split_k, batches.count(x.rows, gemv.tokens)),
+         {.grid = gemv.is_queued ? dim3(std::min<int64_t>(geometry.n_blocks * passes, gemv_ctas_per_sm * sms))
+                                 : dim3(geometry.n_blocks * gemv.split_k, passes),
           .cluster = dim3(gemv.in_scratch ? 1 : gemv.split_k),
           .threads = call.geometry.warps * warp_lanes,
           .spreads = gemv.spreads,

@@ -23,7 +23,7 @@ __device__ inline Strips strips_of(const GemvCall& call, const CtaWork& work, in
 
 // The experts of a lone token may all share its row.
 __device__ inline int first_x_row(const GemvCall& call, const CtaWork& work) {
-  return call.x.rows == 1 ? 0 : work.first_token * x_rows_per_token(call.x.dtype);
+  return call.x.rows == 1 && call.batches.rows == nullptr ? 0 : work.first_token * x_rows_per_token(call.x.dtype);
 }
 
 // Calls copy(std::true_type) in one lane if weights go by TMA, and copy(std::false_type) in all if not.
@@ -121,20 +121,23 @@ __device__ inline void copy_activations_by_tma(const GemvCall& call, const CtaWo
   }
 }
 
-// The same without TMA. Half a warp copies a chunk of one row.
-__device__ inline void copy_activations(const GemvCall& call, const CtaWork& work, Pipeline pipeline, int thread) {
+// The same without TMA, and for rows that lie anywhere in x. Half a warp copies a chunk of one row.
+__device__ inline void copy_activations(const GemvCall& call, const CtaWork& work, Pipeline& pipeline, int thread) {
   constexpr int chunk_bytes = GemvGeometry::x_chunk_bytes;
   constexpr int row_threads = chunk_bytes / copy_bytes;
   constexpr int unroll = 4;  // chunks whose copies share one address, so that none waits for a register
   const int rows_at_once = call.plan.x_warps * warp_lanes / row_threads;
   const int first_row = thread / row_threads;
   const int in_chunk = thread % row_threads * copy_bytes;
-  const int64_t from_pitch = call.x.row_stride * 2;
   const int to_offset = call.geometry.x_offset + first_row * call.geometry.x_pitch + in_chunk;
-  const std::byte* from = call.x.data + (first_x_row(call, work) + first_row) * from_pitch +
-                          int64_t{work.first_chunk} * chunk_bytes + in_chunk;
+  const std::byte* from = call.x.data + int64_t{work.first_chunk} * chunk_bytes + in_chunk;
   // The chunks from here to the end of K, for this thread's columns.
   int present = ceil_div(call.w.layout.columns - in_chunk / 2, chunk_columns) - work.first_chunk;
+  // Lane i knows where row i lies.
+  const int64_t own_row_offset =
+      source_row(call.batches, first_x_row(call, work) + min(thread % warp_lanes, work.x_rows - 1)) *
+      call.x.row_stride * 2;
+  const int end_row = work.x_rows + first_row % 2;  // both halves of the warp go round as often
   ptx::pdl_wait();
 #pragma unroll 1
   for (int left = work.chunks; left > 0; left -= call.plan.stage_chunks) {
@@ -142,17 +145,16 @@ __device__ inline void copy_activations(const GemvCall& call, const CtaWork& wor
     pipeline.wait_until_empty();
 #pragma unroll 1
     for (int first = 0; first < chunks; first += unroll) {
-      const std::byte* row_from = from + first * chunk_bytes;
       ptx::SharedAddress row_to = pipeline.stage() + to_offset + first * chunk_bytes;
 #pragma unroll 1
-      for (int row = first_row; row < work.x_rows; row += rows_at_once) {
+      for (int row = first_row; row < end_row; row += rows_at_once) {
+        const std::byte* row_from = from + first * chunk_bytes + __shfl_sync(~0U, own_row_offset, row);
 #pragma unroll
         for (int i = 0; i < unroll; ++i) {
-          if (first + i < chunks) {
+          if (first + i < chunks && row < work.x_rows) {
             ptx::cp_async_or_zeros(row_to + i * chunk_bytes, row_from + i * chunk_bytes, first + i >= present);
           }
         }
-        row_from += rows_at_once * from_pitch;
         row_to += rows_at_once * call.geometry.x_pitch;
       }
     }

@@ -4,6 +4,8 @@
 // sums into that CTA's shared memory, so nobody has to stay alive to be read from:
 //
 //   [source][tile of this CTA][pair of x rows][quad]   four floats: the quad's two rows, by the pair
+//
+// With a queue, items take two such buffers in turn, since a warp may push its next sums while others read these.
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
@@ -13,7 +15,7 @@
 
 namespace nybble::impl::cuda {
 
-template <int XTiles>
+template <int XTiles, bool MaySplit = true>
 class GemvReducer {
  public:
   __device__ GemvReducer(const GemvCall& call, const CtaWork& work, ptx::SharedAddress shared, int lane)
@@ -22,36 +24,35 @@ class GemvReducer {
         received_{shared},
         lane_(lane),
         pairs_((work.x_rows + 1) >> 1),
-        own_tiles_((work.strips * strip_tiles - work.rank + call.plan.split_k - 1) >> call.geometry.split_k_bits),
-        sums_(shared + barrier_bytes) {}
+        own_tiles_((work.strips * strip_tiles - work.rank + split_k() - 1) >> split_k_bits()),
+        sums_(shared + barrier_bytes + work.turn % 2 * call.geometry.sums_bytes) {}
 
   // For one thread. Sums from the CTA itself are counted by the thread, and sums from a cluster by the byte.
   __device__ void init_barrier() const {
     const GemvPlan& plan = call_.plan;
-    received_.init(plan.split_k == 1 ? call_.geometry.consumer_warps * warp_lanes : 1);
-    if (plan.split_k > 1) received_.arrive_expecting(plan.split_k * plan.k_warps * own_tiles_ * pairs_ * pair_bytes);
+    received_.init(split_k() == 1 ? call_.geometry.consumer_warps * warp_lanes : 1);
+    if (split_k() > 1) received_.arrive_expecting(split_k() * plan.k_warps * own_tiles_ * pairs_ * pair_bytes);
     ptx::publish_barriers();
   }
 
   __device__ void push(const WarpWork& part, const float (&totals)[strip_tiles][XTiles][4]) const {
     const GemvGeometry& geometry = call_.geometry;
-    const int split_k = call_.plan.split_k;
     const ptx::SharedAddress source = sums_ + (lane_ & 3) * pair_bytes + (lane_ >> 2) * 16 +
                                       (work_.rank * call_.plan.k_warps + part.k_warp) * geometry.source_bytes;
     const auto for_each_quad = [&](const auto& put) {
 #pragma unroll
       for (int t = 0; t < strip_tiles; ++t) {
         const int tile = part.strip * strip_tiles + t;
-        const ptx::SharedAddress to = source + (tile >> geometry.split_k_bits) * geometry.tile_sums_bytes;
+        const ptx::SharedAddress to = source + (tile >> split_k_bits()) * geometry.tile_sums_bytes;
 #pragma unroll
         for (int i = 0; i < XTiles; ++i) {
           if (part.strip < work_.strips && pair_of(i) < pairs_) {
-            put(tile & (split_k - 1), to + i * x_tile_bytes, totals[t][i]);
+            put(tile & (split_k() - 1), to + i * x_tile_bytes, totals[t][i]);
           }
         }
       }
     };
-    if (split_k == 1) {
+    if (split_k() == 1) {
       for_each_quad([](int, ptx::SharedAddress to, const float(&sums)[4]) { ptx::store_floats(to, sums); });
       received_.arrive();
     } else {
@@ -88,16 +89,16 @@ class GemvReducer {
       const int pair = place / quads & ((1 << geometry.pair_bits) - 1);
       const int own_tile = place / quads >> geometry.pair_bits;
       const int output =
-          work_.first_strip * strip_rows + ((own_tile << geometry.split_k_bits) + work_.rank) * tile_rows + quad * 2;
+          work_.first_strip * strip_rows + ((own_tile << split_k_bits()) + work_.rank) * tile_rows + quad * 2;
       // A pair of x rows is two tokens, or the two parts of one f32 token.
       const ResultQuad results(call_.epilogue, work_.expert, work_.first_token + (f32_x ? pair : 2 * pair), output,
                                !f32_x && 2 * pair + 1 < work_.tokens, output + 1 < call_.w.layout.rows);
       ptx::SharedAddress from = sums_ + own_tile * geometry.tile_sums_bytes + pair * pair_bytes + quad * 16;
-      int sources = call_.plan.split_k * call_.plan.k_warps;
+      int sources = split_k() * call_.plan.k_warps;
       const bool exists = pair < pairs_ && output < call_.w.layout.rows;
       if (!exists) sources = 0;
-      if (call_.plan.split_k == 1) {
-        received_.wait(0);
+      if (split_k() == 1) {
+        wait_for_all_sums();
       } else {
         received_.wait_for_cluster(0);
       }
@@ -121,11 +122,17 @@ class GemvReducer {
     }
   }
 
+  // A thread that goes on to another item must wait even if it had nothing to finish, or it could arrive twice in a
+  // phase.
+  __device__ void wait_for_all_sums() const { received_.wait(work_.turn % 2); }
+
  private:
   static constexpr int quads = tile_rows / 2;
   static constexpr int pair_bytes = GemvGeometry::pair_sums_bytes;
   static constexpr int x_tile_bytes = operand_rows / 2 * pair_bytes;
 
+  __device__ int split_k() const { return MaySplit ? call_.plan.split_k : 1; }
+  __device__ int split_k_bits() const { return MaySplit ? call_.geometry.split_k_bits : 0; }
   __device__ int pair_of(int x_tile) const { return x_tile * operand_rows / 2 + (lane_ & 3); }
 
   const GemvCall& call_;

@@ -7,8 +7,12 @@ namespace nybble::impl::cuda {
 
 inline constexpr int max_split_k = 8;  // the largest portable cluster
 inline constexpr int max_stages = 12;
-inline constexpr int barrier_bytes = 384;  // three a stage and one for the sums
-inline constexpr int notes_offset = 320;   // the rest keeps what epilogues need through the main loop
+
+// A barrier for the sums; three and a note for each stage; and a note for each of 16 warps. See common/work_queue.cuh.
+inline constexpr int note_bytes = 16;
+inline constexpr int notes_offset = 640;
+inline constexpr int sink_offset = notes_offset + 16 * note_bytes;  // for copies that only serve to fill L1
+inline constexpr int barrier_bytes = sink_offset + 4 * warp_lanes;
 
 // The hardware keeps this much shared memory for itself, with every CTA.
 inline constexpr int reserved_shared_bytes = 1024;

@@ -34,9 +34,18 @@ struct GemmShape {
   int max_warpgroups;          // beside the producer
   int registers;               // of a thread, at launch
   int producer_registers = 0;  // if not 0, the producer keeps so many and gives the rest to the consumers
+  int width_step = 0;          // for sorted products: wgmma is narrowed in such steps to the rows that a batch has
+
+  // Each kind's code slows the other's, which matters only in the fastest shapes.
+  constexpr bool takes_dense() const { return width_step == 0; }
+  constexpr bool takes_sorted() const { return width_step != 0 || !wgmma || f32_x; }
 
   constexpr int warpgroup_strips() const { return warpgroup_warps * warp_tiles / strip_tiles; }
   constexpr int block_tokens() const { return f32_x ? block_m / 2 : block_m; }
+
+  constexpr int least_width(int code_bits) const {
+    return width_step != 0 && code_bits == 4 ? std::min(block_m / 2, 32) : block_m;
+  }
 
   // Wide codes have only the shapes that matter most, to keep the build short.
   constexpr bool takes_wide_codes() const {
@@ -51,7 +60,7 @@ struct GemmShape {
 // wgmma takes as long for rows of x that do not exist, so its M blocks come in fine steps.
 // With mma.sync every warp loads all of the M block for itself, which takes two tiles to pay for.
 // clang-format off
-inline constexpr std::array<GemmShape, 19> gemm_shapes{{
+inline constexpr std::array<GemmShape, 22> gemm_shapes{{
     {true, false, 32, 1, 4, 4, 80},
     {true, false, 48, 1, 2, 4, 80},
     {true, false, 64, 1, 2, 4, 80, 48},
@@ -71,6 +80,9 @@ inline constexpr std::array<GemmShape, 19> gemm_shapes{{
     {false, false, 64, 1, 1, 3, 128},
     {false, false, 64, 2, 1, 2, 168},
     {false, true, 32, 1, 1, 2, 168},
+    {true, false, 32, 1, 4, 4, 80, 0, 16},
+    {true, false, 64, 1, 2, 4, 80, 48, 16},
+    {true, false, 128, 1, 1, 4, 96, 32, 32},
 }};
 // clang-format on
 

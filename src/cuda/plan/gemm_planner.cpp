@@ -37,6 +37,7 @@ class Search {
       plan_.block_m = shape().block_m;
       plan_.warp_tiles = shape().warp_tiles;
       if (shape().wgmma != (gpu_.arch == Arch::hopper) || shape().f32_x != (problem_.x_type == DType::f32) ||
+          !(problem_.experts != 0 ? shape().takes_sorted() : shape().takes_dense()) ||
           (problem_.layout.code_bits > 4 && !shape().takes_wide_codes()) || !allows(fixed_.block_m, plan_.block_m) ||
           !allows(fixed_.warp_tiles, plan_.warp_tiles)) {
         continue;

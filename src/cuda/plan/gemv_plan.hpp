@@ -21,7 +21,9 @@
 namespace nybble::impl::cuda {
 
 inline constexpr int max_consumer_warps = 8;
-inline constexpr int max_cta_warps = 10;  // which leaves two CTAs 96 registers a thread
+inline constexpr int gemv_ctas_per_sm = 2;
+inline constexpr int max_cta_warps = 10;
+inline constexpr int gemv_registers = 96;  // of a thread, in two such CTAs
 
 // A kernel without PDL and with no more CTAs than SMs has a whole SM for each. It needs more producers to fill that.
 inline constexpr int max_lone_cta_warps = 16;
@@ -57,6 +59,7 @@ struct GemvPlan {
   int prepare_x = 0;                // 1: an x that cannot be copied is first gathered into scratch
   bool gather_x = false;            // or else in every CTA
   bool in_scratch = false;          // the K slices are added up there, and a stage is one chunk
+  bool is_queued = false;           // for a sorted product: see gemv/queued_kernel.cuh
   bool tma_x = false;               // a stage's x is one TMA copy
   bool spreads = false;             // one CTA on each SM: see common/spread.cuh
   bool triggers_pdl_early = false;  // at its own start, and not near its end
@@ -75,6 +78,7 @@ struct GemvGeometry {
       : strip_bytes(layout.strip_bytes()),
         n_blocks(ceil_div(layout.strips, plan.cta_strips)),
         slice_chunks(ceil_div(layout.chunks, plan.split_k)),
+        last_stage_chunks(plan.stage_chunks != 0 ? (slice_chunks - 1) % plan.stage_chunks + 1 : 0),
         split_k_bits(std::countr_zero(static_cast<unsigned>(plan.split_k))),
         k_warp_bits(std::countr_zero(static_cast<unsigned>(plan.k_warps))),
         cta_stride(plan.in_scratch ? plan.split_k : 1),
@@ -86,7 +90,8 @@ struct GemvGeometry {
         pair_bits(static_cast<int>(std::bit_width(static_cast<unsigned>(x_rows - 1) / 2))),
         tile_sums_bytes(ceil_div(x_rows, 2) * pair_sums_bytes),
         source_bytes(ceil_div(plan.cta_strips * strip_tiles, plan.split_k) * tile_sums_bytes),
-        lookups_offset(barrier_bytes + (plan.in_scratch ? 0 : plan.split_k * plan.k_warps * source_bytes)),
+        sums_bytes(plan.in_scratch ? 0 : plan.split_k * plan.k_warps * source_bytes),
+        lookups_offset(barrier_bytes + (plan.is_queued ? 2 : 1) * sums_bytes),
         stages_offset(lookups_offset + lookup_bytes(layout)),
         strip_pitch(plan.stage_chunks * layout.chunk_bytes),
         x_offset(round_up(plan.cta_strips * strip_pitch, 128)),
@@ -97,6 +102,7 @@ struct GemvGeometry {
   int64_t strip_bytes;
   int n_blocks;
   int slice_chunks;  // in the longest
+  int last_stage_chunks;
   int split_k_bits;
   int k_warp_bits;
   int cta_stride;  // from one of its chunks to the next
@@ -105,9 +111,10 @@ struct GemvGeometry {
   int producer_warps;
   int warps;
   int x_rows;
-  int pair_bits;  // these three are for gemv/split_k.cuh
+  int pair_bits;  // these four are for gemv/split_k.cuh
   int tile_sums_bytes;
   int source_bytes;
+  int sums_bytes;
   int lookups_offset;
   int stages_offset;
   int strip_pitch;

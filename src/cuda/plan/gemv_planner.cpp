@@ -16,12 +16,10 @@ constexpr int invariant_rows = 8;
 
 int or_else(int setting, int otherwise) { return setting != 0 ? setting : otherwise; }
 
-// Where few experts get more than one tile of x, the kernel for one tile is the faster.
 int pass_tokens(const Problem& problem) {
   const int tile_tokens = operand_rows / x_rows_per_token(problem.x_type);
-  if (problem.experts == 0) return static_cast<int>(std::min<int64_t>(problem.m, int64_t{2} * tile_tokens));
-  return std::min(problem.tokens,
-                  2 * problem.m <= int64_t{problem.experts} * tile_tokens ? tile_tokens : 2 * tile_tokens);
+  if (problem.experts != 0) return std::min(problem.tokens, tile_tokens);
+  return static_cast<int>(std::min<int64_t>(problem.m, int64_t{2} * tile_tokens));
 }
 
 bool has_whole_sm(const GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
@@ -30,7 +28,7 @@ bool has_whole_sm(const GemvPlan& plan, const Problem& problem, const Gpu& gpu) 
 }
 
 void choose_producers(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
-  plan.tma_x = !plan.gather_x && has_tma(gpu.arch) &&
+  plan.tma_x = !plan.gather_x && !plan.is_queued && has_tma(gpu.arch) &&
                GemvGeometry(problem.layout, problem.x_type, plan).x_pitch <= max_box_bytes;
   const bool is_lone = has_whole_sm(plan, problem, gpu);
   plan.weight_warps = or_else(plan.weight_warps, is_lone ? max_weight_warps : 1);
@@ -46,7 +44,7 @@ void choose_producers(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
 void choose_stages(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
   // Half an SM or all, even where less would do: a third CTA would leave another SM idle.
   // A CTA of the kernel that prepares x needs its reserve beside the two.
-  const int ctas_per_sm = has_whole_sm(plan, problem, gpu) ? 1 : 2;
+  const int ctas_per_sm = has_whole_sm(plan, problem, gpu) ? 1 : gemv_ctas_per_sm;
   const int room = (gpu.shared_bytes - plan.prepare_x * reserved_shared_bytes) / ctas_per_sm - reserved_shared_bytes;
   const auto geometry = [&] { return GemvGeometry(problem.layout, problem.x_type, plan); };
   const auto stages_that_fit = [&] { return (room - geometry().stages_offset) / geometry().stage_bytes; };
@@ -55,11 +53,11 @@ void choose_stages(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
     // Short copies are slow to issue, but a pipeline of two stages is worse, and so is waiting for all of K at once.
     plan.stage_chunks = std::max(plan.k_warps, plan.cta_strips == 1 ? 4 : 2);
     while (plan.stage_chunks > plan.k_warps &&
-           (stages_that_fit() < 3 || plan.stage_chunks >= geometry().slice_chunks)) {
+           (stages_that_fit() < 3 || plan.stage_chunks >= geometry().slice_chunks + (plan.is_queued ? 1 : 0))) {
       plan.stage_chunks /= 2;
     }
   }
-  const int all_of_k = ceil_div(geometry().slice_chunks, plan.stage_chunks);
+  const int all_of_k = plan.is_queued ? max_stages : ceil_div(geometry().slice_chunks, plan.stage_chunks);
   plan.stages = or_else(plan.stages, std::min(all_of_k, std::clamp(stages_that_fit(), 2, max_stages)));
   plan.shared_bytes = std::max(room, geometry().used_bytes);
 }
@@ -67,8 +65,8 @@ void choose_stages(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
 void choose_pacing(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
   const GemvGeometry geometry(problem.layout, problem.x_type, plan);
   const int64_t experts = std::llround(problem.matrices_read());
-  const int ctas_at_once =
-      static_cast<int>(std::min<int64_t>(experts * geometry.n_blocks * plan.split_k, int64_t{2} * gpu.sms));
+  const int ctas_at_once = static_cast<int>(
+      std::min<int64_t>(experts * geometry.n_blocks * plan.split_k, int64_t{gemv_ctas_per_sm} * gpu.sms));
   const float read_clocks = real(experts * problem.layout.bytes() / gpu.memory_bytes_per_clock);
   const GemvRates& rates = rates_of(gpu.arch).gemv;
 
@@ -92,11 +90,15 @@ void choose_pacing(GemvPlan& plan, const Problem& problem, const Gpu& gpu) {
 // Given how the work is divided, fills in whichever of the other settings are still 0.
 GemvPlan complete(GemvPlan plan, const Problem& problem, const Gpu& gpu) {
   plan.tokens = pass_tokens(problem);
+  plan.is_queued = problem.is_sorted;
   plan.gather_x = problem.x_access != XAccess::copied && plan.prepare_x == 0;
   const int64_t clusters = problem.passes(plan.tokens) * ceil_div(problem.layout.strips, plan.cta_strips);
-  // A short kernel loses more by starting few CTAs early than it gains by their places.
+  // A short kernel loses more by starting few CTAs early than it gains by their places. So does one that has a table
+  // to fill, and little to multiply.
+  const bool is_mostly_table =
+      problem.layout.family == Family::table && plan.tokens * x_rows_per_token(problem.x_type) <= operand_rows;
   const float read_clocks = real(problem.layout.bytes() / gpu.memory_bytes_per_clock);
-  plan.spreads = read_clocks > gpu.clocks(rates_of(gpu.arch).gemv.short_kernel_ns) &&
+  plan.spreads = read_clocks > gpu.clocks(rates_of(gpu.arch).gemv.short_kernel_ns) && !is_mostly_table &&
                  can_spread(clusters, plan.split_k, problem, gpu) && !plan.gather_x &&
                  or_else(plan.x_warps, spread_x_warps) == spread_x_warps;
   choose_stages(plan, problem, gpu);
@@ -189,6 +191,8 @@ GemvPlan invariant_order(const GemvPlan& fixed, Problem problem, const Gpu& gpu)
 }  // namespace
 
 std::optional<GemvPlan> plan_gemv(GemvPlan fixed, const Problem& problem, const Gpu& gpu) {
+  // One warp takes items from the queue, for one CTA.
+  if (problem.is_sorted) fixed.split_k = fixed.weight_warps = 1;
   if (!has_clusters(gpu.arch) && fixed.split_k > 1) {
     if (fixed.k_warps > 1) return std::nullopt;
     fixed.k_warps = fixed.split_k;

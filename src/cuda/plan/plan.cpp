@@ -164,7 +164,8 @@ Problem make_routed_problem(const RoutedProduct& product, int64_t tokens, int64_
           .scratch_tokens = 0,
           .exact_y = is_exact(product.epilogue),
           .experts = static_cast<int>(product.w->descriptor.experts),
-          .tokens = static_cast<int>(tokens)};
+          .tokens = static_cast<int>(tokens),
+          .is_sorted = tokens > 1};
 }
 
 bool is_copyable(const View& x, const Weights& w) { return can_copy(x) && !must_gather(x, w); }

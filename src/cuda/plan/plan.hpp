@@ -34,6 +34,7 @@ struct Problem {
   bool exact_y = false;       // f32, with no gate
   int experts = 0;            // if it is routed. Then `m` counts pairs, and x is copied from their sorted rows
   int tokens = 0;             // of a routed one: no expert has more rows, unless a token chooses it twice
+  bool is_sorted = false;     // by expert, as all routed products are but a lone token's
   bool holds_slices = false;  // the scratch also has room for the sums of a split-K
   bool skewed = false;        // to be modelled as if its nth most popular expert got 1/n as many rows as the first
 

@@ -36,6 +36,10 @@ struct GemvRates {
   };
   std::array<OfFamily, 4> families;
 
+  // With a queue, each warp also waits between its work items.
+  float queued_warps_to_hide_latency;
+  float queued_slowdown;
+
   float tma_x_clocks;     // one stage
   float x_copy_clocks;    // one warp, two rows of a chunk
   float shared_x_clocks;  // for each row and N block: all begin by asking L2 for the same lines
@@ -44,6 +48,7 @@ struct GemvRates {
 
   // Starting and ending a CTA, adding up a warp's sums of eight rows of x, and doubling split_k.
   float cta_clocks;
+  float item_clocks;  // the same for a work item from a queue
   float source_clocks;
   float split_k_clocks;
 
@@ -108,6 +113,9 @@ struct Rates {
   GemvRates gemv;
   GemmRates gemm;
   float preparing_ns;  // one more kernel in the chain
+
+  // The share of a work item by which the last CTA to find a queue empty ends later than the average.
+  float queue_tail;
 
   // The kernel that adds up K slices in scratch.
   float adding_ns;

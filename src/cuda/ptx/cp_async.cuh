@@ -19,6 +19,11 @@ __device__ inline void cp_async_or_zeros(SharedAddress to, const void* from, boo
                : "memory");
 }
 
+// Copies a word, and leaves its sector in L1.
+__device__ inline void cp_async_through_l1(SharedAddress to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
 // A thread must not end before its calls of cp_async are complete.
 __device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

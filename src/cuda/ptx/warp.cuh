@@ -32,6 +32,9 @@ __device__ inline bool elect_one() {
 }
 
 // __syncthreads for some whole warps of a CTA.
-__device__ inline void sync_threads(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
+template <int Barrier = 1>
+__device__ void sync_threads(int threads) {
+  asm volatile("bar.sync %0, %1;" ::"n"(Barrier), "r"(threads) : "memory");
+}
 
 }  // namespace nybble::impl::cuda::ptx

@@ -74,9 +74,10 @@ __device__ inline uint64_t swizzled_operand(SharedAddress base, int offset) {
 // clang-format on
 
 // sums (64 x Columns) = a (64 x 16) * b (16 x Columns), plus the sums so far with Add.
-template <bool F16, bool Add, int Tiles, int Columns = 8 * Tiles>
+template <bool F16, bool Add, int Columns, int Tiles>
 __device__ void wgmma(float (&sums)[Tiles][4], const uint32_t (&a)[4], uint64_t b) {
-  static_assert(Columns % 16 == 0 && Columns >= 32 && Columns <= 256);
+  static_assert(Columns % 16 == 0 && Columns <= 8 * Tiles && Columns <= 256);
+  NYBBLE_WGMMA(16, "{%8,%9,%10,%11}, %12, %13");
   NYBBLE_WGMMA(32, "{%16,%17,%18,%19}, %20, %21");
   NYBBLE_WGMMA(48, "{%24,%25,%26,%27}, %28, %29");
   NYBBLE_WGMMA(64, "{%32,%33,%34,%35}, %36, %37");

@@ -30,23 +30,15 @@ Weights weights_of(const PackedMatrix& w, const MatmulOptions& options = {}) {
           .wanted_stamp = w.stamp};
 }
 
-// Whether it is a lone token, whose rows the GEMV can copy as they lie.
-bool needs_no_sort(const RoutedCall& call, std::span<const Plan> plans) {
-  if (call.routes.ids.rows != 1) return false;
-  for (size_t i = 0; i < call.products.size(); ++i) {
-    const View& x = i == 0 ? call.x : call.products[i - 1].epilogue.y;
-    if (plans[i].method != Method::gemv || !is_copyable(x, weights_of(*call.products[i].w))) return false;
-  }
-  return true;
-}
-
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(const DeviceInfo& info) : Device(info), index_(info.index) {
     const CurrentDevice current(index_);
     gpu_ = examine_gpu();
     load_fallback_kernels();
-    load_routing_kernels();
+    load_sort_kernels();
+    load_place_rows_kernels();
+    load_combine_kernels();
     if (gpu_.arch == Arch::fallback) return;
     load_prepare_kernels();
     load_add_slices_kernel();
@@ -147,51 +139,63 @@ class CudaDevice final : public Device {
 
   void multiply_routed(const RoutedCall& call, const MatmulOptions& options) const override {
     const CurrentDevice current(index_);
-    const auto pairs = static_cast<int>(call.routes.pairs());
-    Sorting sorting(options.scratch.data(), pairs, static_cast<int>(call.products[0].w->descriptor.experts));
+    Sorting sorting(options.scratch.data(), call.routes, static_cast<int>(call.products[0].w->descriptor.experts));
     std::array<Plan, Sorting::max_products> plans{};
+    const auto products = std::min(static_cast<int>(call.products.size()), Sorting::max_products);
+    const auto plan_all = [&] {
+      for (int i = 0; i < products; ++i) {
+        Problem problem =
+            make_routed_problem(call.products[i], call.routes.ids.rows, call.routes.ids.columns, call.x.dtype, options);
+        problem.is_sorted = !sorting.is_lone;
+        plans[i] = plan_for(problem, *call.products[i].w);
+      }
+    };
+    sorting.is_lone = call.routes.ids.rows == 1;
+    plan_all();
+    // Only the GEMV reads the ids itself.
+    if (sorting.is_lone && (plans[0].method != Method::gemv || plans[products - 1].method != Method::gemv)) {
+      sorting.is_lone = false;
+      plan_all();
+    }
     std::array<Batches, Sorting::max_products> batches;
     bool pdl = options.overlap_launches;
-    for (int i = 0; i < std::ssize(call.products); ++i) {
-      const RoutedProduct& product = call.products[i];
-      plans[i] =
-          plan_for(make_routed_problem(product, call.routes.ids.rows, call.routes.ids.columns, call.x.dtype, options),
-                   *product.w);
-      batches[i] = sorting.make_table(i, plans[i].batch_tokens());
+    for (int i = 0; i < products; ++i) {
+      batches[i] = sorting.is_lone ? Batches{.capacity = sorting.pairs, .lone = sorting.ids}
+                                   : sorting.make_table(i, plans[i].batch_tokens());
       pdl = pdl && has_pdl(plans[i].arch);
     }
 
     auto* stream = static_cast<cudaStream_t>(options.stream);
-    LoneToken lone;
-    if (needs_no_sort(call, plans)) {
-      lone = {reinterpret_cast<const int*>(call.routes.ids.data), sorting.experts};
-    } else {
-      launch_sort(call, sorting, pdl, stream);
-    }
-    View x = call.x;
-    for (int i = 0; i < std::ssize(call.products); ++i) {
+    if (!sorting.is_lone) launch_sort(call, sorting, pdl, stream);
+    for (int i = 0; i < products; ++i) {
       const Weights weights = weights_of(*call.products[i].w, options);
-      if (lone.ids != nullptr) {
-        batches[i] = {.capacity = pairs, .lone = lone, .follows_router = i == 0};
-      } else if (plans[i].method == Method::none) {
-        batches[i].rows = i == 0 ? sorting.rows : nullptr;
-      } else if (i == 0 || !is_copyable(x, weights)) {
-        x = launch_place_rows(x, i > 0, weights, sorting, options.scratch.data() + Sorting::bytes(pairs), pdl, stream);
+      View x = call.x_of(i);
+      const bool is_weighted = i == 0 && call.routes.weights_on_input;
+      if (plans[i].method != Method::none && (is_weighted || !is_copyable(x, weights))) {
+        x = launch_place_rows(call, i, weights, sorting, options.scratch.data() + Sorting::bytes(sorting.pairs), pdl,
+                              stream);
+      } else if (i == 0) {
+        batches[i].rows = sorting.is_lone ? nullptr : sorting.rows;
+        batches[i].are_new = true;
       }
       launch_product(x, weights, call.products[i].epilogue, batches[i], plans[i], nullptr, pdl, stream);
-      x = call.products[i].epilogue.y;
     }
-    launch_combine(call, sorting, lone, pdl, stream);
+    launch_combine(call, sorting, pdl, stream);
   }
 
   size_t routing_bytes(std::span<const RoutedProduct> products, int64_t pairs, DType x_type) const override {
     int64_t columns = 0;
     for (const RoutedProduct& product : products)
       columns = std::max(columns, prepared_columns(Layout(product.w->descriptor.stored)));
-    return Sorting::bytes(pairs) + pairs * columns * size_of(x_type);
+    // What serves f32 must also serve twice as many pairs in 16 bits.
+    return Sorting::bytes(pairs * x_rows_per_token(x_type)) + pairs * columns * size_of(x_type);
   }
 
+  bool takes_more_16_bit_pairs() const override { return true; }
+
   std::span<const char* const> kernel_names() const override {
+    static constexpr std::array own_paths{arch_names.front(), arch_names.back()};
+    if (gpu_.arch == Arch::hopper && !hopper_has_all_paths) return own_paths;
     return std::span(cuda::arch_names).subspan(static_cast<size_t>(gpu_.arch));
   }
   std::string describe_facts() const override { return describe(gpu_); }
@@ -228,16 +232,19 @@ class CudaDevice final : public Device {
             memory.device, info().name);
   }
 
-  void launch_product(const View& x, Weights w, const Epilogue& epilogue, const Batches& batches, const Plan& plan,
+  void launch_product(const View& x, Weights w, const Epilogue& epilogue, Batches batches, const Plan& plan,
                       std::byte* slice_sums, bool pdl, cudaStream_t stream) const {
     if (plan.method == Method::none) return launch_fallback(x, w, epilogue, batches, stream);
     const auto launch_with = [&](const Epilogue& ending) {
-      if (plan.method == Method::gemv) return launch_gemv(x, w, ending, batches, plan, slice_sums, pdl, stream);
+      if (plan.method == Method::gemv)
+        return launch_gemv(x, w, ending, batches, plan, slice_sums, gpu_.sms, pdl, stream);
       launch_gemm(x, w, ending, batches, plan, slice_sums, gpu_.sms, pdl, stream);
     };
     launch_with(epilogue);
     w.remainders = needs_remainders(w.layout, x.dtype);
-    if (w.remainders) launch_with({.y = epilogue.y, .c = epilogue.y, .alpha = epilogue.alpha, .beta = 1});
+    if (!w.remainders) return;
+    if (batches.are_sorted()) ++batches.items_taken;  // the first launch has emptied its queue
+    launch_with({.y = epilogue.y, .c = epilogue.y, .alpha = epilogue.alpha, .beta = 1});
   }
 
   Arch arch_for(const PackedMatrix& w) const { return w.forced ? read_forced(*w.forced).arch : gpu_.arch; }
