@@ -109,8 +109,8 @@ float estimate_clocks(const GemmPlan& plan, const Problem& problem, const Gpu& g
   const bool overlaps_next = has_pdl(gpu.arch) && load.cta_tiles < real(plan.ctas_per_sm);
   const float preparing =
       gpu.clocks(all_rates.preparing_ns) + real(tokens * layout.columns) / rates.prepared_elements_per_clock;
-  const float no_room =
-      gpu.clocks(rates.no_room_ns + (layout.has_lookups() && plan.ctas_per_sm == 1 ? rates.lookups_ns : 0));
+  const bool fills_late = plan.ctas_per_sm == 1 && !problem.is_sorted && !gemm_shapes[plan.shape].triggers_pdl_early();
+  const float no_room = gpu.clocks(rates.no_room_ns + (layout.has_lookups() && fills_late ? rates.lookups_ns : 0));
   const float launch =
       overlapped(memory, loop * (overlaps_next ? placement_slowdown(plan, geometry, load, gpu, rates) : 1)) +
       ending_clocks(plan, load, problem, gpu, all_rates) + gpu.clocks(rates.launch_ns) + (overlaps_next ? 0 : no_room) +

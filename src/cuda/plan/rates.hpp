@@ -93,7 +93,7 @@ struct GemmRates {
 
   float launch_ns;
   float no_room_ns;  // where the next kernel cannot start beside this one,
-  float lookups_ns;  // and more to fill lookups, where a CTA waits for a whole SM
+  float lookups_ns;  // and more to fill lookups, where a narrow CTA waits for a whole SM
 
   // Where it can, two of its CTAs may be placed on one SM. That is likelier after a product of another shape, with
   // large clusters, and where the next kernel is triggered late on a GPU that has no idle SM.
