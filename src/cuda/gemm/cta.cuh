@@ -6,6 +6,7 @@
 #include "cuda/gemm/call.hpp"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/shared_memory.cuh"
+#include "cuda/ptx/sm90.cuh"
 
 namespace nybble::impl::cuda {
 
@@ -102,6 +103,9 @@ __device__ void for_each_dense_item(const GemmCall& call, const Visit& visit) {
   for (unsigned index = blockIdx.x; index < call.geometry.cta_tiles; index += gridDim.x)
     visit(dense_item<Form>(call, index));
 }
+
+// L1 may still hold a blob that has since been rewritten. Before sm_90, the kernels have no register for the choice.
+__device__ inline bool tail_goes_through_l1(const Weights& w) { return ptx::is_sm90_or_later && w.unchanged; }
 
 __device__ inline int first_chunk_of_cta(const GemmCall& call) { return call.geometry.rank_chunks.first(blockIdx.y); }
 __device__ inline int chunks_of_cta(const GemmCall& call) { return call.geometry.rank_chunks.size(blockIdx.y); }

@@ -22,7 +22,7 @@ class RowFactors {
     if constexpr (!Form::f32_x) {
       const auto* bounds = reinterpret_cast<const uint2*>(w.blob_of(expert) + w.layout.scale_bounds_offset());
       bounds += min(row, w.layout.rows - 1U) / 2;
-      const uint2 pair = w.unchanged ? __ldca(bounds) : __ldcg(bounds);  // an older blob's may still be in L1
+      const uint2 pair = tail_goes_through_l1(w) ? __ldca(bounds) : __ldcg(bounds);
       const DType type = w.layout.scale_type;
       const bool exact = (type == DType::bf16 || (Operand::is_f16 && type == DType::f16)) &&
                          (has_plain_scales<typename Form::Codec> || !(w.layout.has_subscales || w.layout.rounds_table));

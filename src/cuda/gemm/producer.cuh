@@ -154,7 +154,7 @@ class GemmProducer {
                                          : queue.take(call_.batches, call_.plan.n_blocks, pipeline, threadIdx.x == 0,
                                                       [] { ptx::sync_threads<2>(warpgroup_threads); }));
       if (cta_tile.tokens == 0) return;
-      if (warp == warpgroup_warps - 1 && call_.w.unchanged) {
+      if (warp == warpgroup_warps - 1 && tail_goes_through_l1(call_.w)) {
         for_each_in_tail(cta_tile, [&](const std::byte* from, int bytes) {
           if (lane * sector_bytes < bytes)
             ptx::cp_async_through_l1(shared_ + call_.geometry.barriers_offset + sink_offset + lane * 4,
