@@ -122,7 +122,7 @@ void add_bench(CLI::App& app) {
   add_list(command, "--batch", settings.batches, parse_batch, "Rows of activations (default 1,8,16)")->type_name("M");
   add_value(command, "--dtype", settings.dtype, parse_dtype, "f32, f16 or bf16 (the default)")->type_name("TYPE");
   add_value(command, "--activations", settings.activations, parse_activations,
-            "On the CPU: int16 (the default), int8 or f32")
+            "On the CPU: int16 (the default), int8 or f32. On CUDA: fp8")
       ->type_name("TYPE");
   add_list(command, "--launch", settings.launches, parse_launch,
            "On a GPU: chain (the default), spaced, serial or rewritable")

@@ -52,7 +52,7 @@ DType parse_dtype(std::string_view text) {
 }
 
 Activations parse_activations(std::string_view text) {
-  constexpr std::array choices{Activations::int16, Activations::int8, Activations::f32};
+  constexpr std::array choices{Activations::int16, Activations::int8, Activations::f32, Activations::fp8};
   return choose("--activations", text, choices, [](Activations choice) { return name_of(choice); });
 }
 

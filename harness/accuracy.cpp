@@ -8,6 +8,7 @@ namespace nybble::harness {
 namespace {
 
 double promised_error(const CallKind& kind, bool rounded_table, double rounding) {
+  if (may_take_fp8(kind)) return fp8_error;
   if (kind.activations == Activations::int8) return int8_error + 2 * rounding;
   if (kind.x_type == DType::f32) return kind.y_type == DType::f32 ? f32_error : f32_error + rounding;
   return (may_round_weights(kind) ? 2 : rounded_table ? 1.4 : 1.1) * rounding;

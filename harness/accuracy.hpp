@@ -16,8 +16,9 @@ inline constexpr int64_t min_accuracy_outputs = 2048;
 // What is promised for f32 x and y.
 inline constexpr double f32_error = 1e-4;
 
-// What 8-bit activations may add.
+// What 8-bit activations may add. FP8 also rounds the weights.
 inline constexpr double int8_error = 7e-3;
+inline constexpr double fp8_error = 4.5e-2;
 
 // All that the promise depends on.
 struct CallKind {
@@ -39,6 +40,12 @@ struct Accuracy {
 // Whether the call is allowed to round the weights to x's type.
 constexpr bool may_round_weights(const CallKind& kind) {
   return kind.x_type != DType::f32 && (kind.m > 16 || kind.batch_invariant);
+}
+
+// Whether it is allowed to round both x and the weights to FP8.
+constexpr bool may_take_fp8(const CallKind& kind) {
+  return kind.activations == Activations::fp8 &&
+         (kind.m > (kind.x_type == DType::f32 ? 8 : 16) || kind.batch_invariant);
 }
 
 // Whether the matrix has a table that x's 16-bit type cannot hold, which any call may round.

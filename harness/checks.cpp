@@ -20,7 +20,7 @@ HostArray activations(const PackedMatrix& packed, const CallKind& kind, uint64_t
 }
 
 HostArray multiply_as(const CallKind& kind, const HostArray& x, const PackedMatrix& packed) {
-  return multiply(x, packed, kind.y_type, {.batch_invariant = kind.batch_invariant});
+  return multiply(x, packed, kind.y_type, {.batch_invariant = kind.batch_invariant, .activations = kind.activations});
 }
 
 Verdict none_wrong(const char* name, int64_t wrong, std::string detail) {
@@ -123,7 +123,8 @@ Verdict check_stays_in_views(const PackedMatrix& packed, const CallKind& kind) {
   const DeviceArray x(device, activations(packed, kind), {.row_stride = packed.k() + 1, .offset = 1});
   const DeviceArray y(device, kind.y_type, kind.m, packed.n(), {.row_stride = packed.n() + 3, .offset = 1});
   const DeviceArray c(device, kind.y_type, kind.m, packed.n());
-  MatmulOptions options{.beta = 0, .c = c.view(), .batch_invariant = kind.batch_invariant};
+  MatmulOptions options{
+      .beta = 0, .c = c.view(), .batch_invariant = kind.batch_invariant, .activations = kind.activations};
   const Buffer scratch = poisoned_buffer(device, scratch_bytes(packed, kind.m, options));
   options.scratch = {scratch.data(), scratch.bytes()};
   matmul(x.view(), packed, y.view(), options);

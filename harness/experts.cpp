@@ -92,6 +92,7 @@ HostArray exact_block(const HostArray& x, const HostExperts& gate_up, const Host
 // unit roundoff, and the gate nearly doubles the first. Roundings that fall the other way than here count twice.
 double promised_routed_error(DType x_type, DType y_type, Activations activations) {
   const auto unit = [](DType dtype) { return dtype == DType::bf16 ? 0x1p-8 : dtype == DType::f16 ? 0x1p-11 : 0; };
+  if (activations == Activations::fp8) return 2 * fp8_error;
   return 2 * std::max(unit(x_type), unit(y_type)) + 2 * (activations == Activations::int8 ? int8_error : f32_error);
 }
 

@@ -10,6 +10,7 @@
 namespace nybble::harness {
 
 constexpr const char* name_of(DType dtype) {
+  if (dtype == DType::e4m3) return "e4m3";
   return dtype == DType::f64 ? "f64" : dtype == DType::f32 ? "f32" : dtype == DType::f16 ? "f16" : "bf16";
 }
 

@@ -62,7 +62,8 @@ class ProductsBench {
     size_t most_scratch = 0;
     for (size_t i = 0; i < weights_.size(); ++i) {
       operands.emplace_back(device_, settings_.dtype, batch, workloads_[i].shape, has_dense_);
-      most_scratch = std::max(most_scratch, scratch_bytes(weights_[i].rotation.next(), batch));
+      most_scratch = std::max(
+          most_scratch, scratch_bytes(weights_[i].rotation.next(), batch, {.activations = settings_.activations}));
     }
     const Buffer scratch = harness::poisoned_buffer(device_, most_scratch);
     MatmulOptions options = options_of(settings_, timer_, scratch);

@@ -47,8 +47,8 @@ harness::Accuracy OutputCheck::measure(const HostArray& x, const HostArray& y, c
                                 harness::may_round_table(ranges_, x.dtype()));
   // The promise is about averages. A product too small for it is held to two steps of its type.
   if (x.columns() < harness::min_accuracy_inputs || sample.rows() * sample.columns() < harness::min_accuracy_outputs) {
-    accuracy.bound =
-        std::max(accuracy.bound, 2 * epsilon(y.dtype())) * (options.activations == Activations::int8 ? 4 : 1);
+    const bool has_8_bits = options.activations == Activations::int8 || options.activations == Activations::fp8;
+    accuracy.bound = std::max(accuracy.bound, 2 * epsilon(y.dtype())) * (has_8_bits ? 4 : 1);
   }
   if (y.count_not_finite() != 0) accuracy.error = std::numeric_limits<double>::quiet_NaN();
   return accuracy;

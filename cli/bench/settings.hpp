@@ -32,7 +32,7 @@ struct GeneratedFormat {
 };
 
 constexpr const char* name_of(Activations activations) {
-  return activations == Activations::int16 ? "int16" : activations == Activations::int8 ? "int8" : "f32";
+  return std::array{"int16", "int8", "f32", "fp8"}.at(static_cast<size_t>(activations));
 }
 
 struct BenchSettings {

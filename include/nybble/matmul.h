@@ -3,13 +3,14 @@
 
 #include <nybble/packed.h>
 
-/* What the CPU turns x into. Whole numbers have a scale for each 16 or 32 inputs of a row. Other backends ignore
- * this. */
+/* What x may be turned into. The first three are the CPU's, whose whole numbers have a scale for each 16 or 32 inputs
+ * of a row. FP8 is CUDA's, with a scale for each row. A device runs its default in place of one that it lacks. */
 typedef int32_t nybble_activations;
 enum {
   NYBBLE_ACTIVATIONS_INT16 = 0, /* adds an error of about 2e-5 */
   NYBBLE_ACTIVATIONS_INT8 = 1,  /* about 6e-3, and more with outliers; up to twice as fast */
-  NYBBLE_ACTIVATIONS_F32 = 2    /* none; up to twice as slow */
+  NYBBLE_ACTIVATIONS_F32 = 2,   /* none; up to twice as slow */
+  NYBBLE_ACTIVATIONS_FP8 = 3    /* about 4e-2, where there are rows enough to gain from it; needs scratch */
 };
 
 typedef struct nybble_matmul_options {
@@ -32,16 +33,19 @@ typedef struct nybble_matmul_options {
   /* Declares that no work that may still be running has written the blob, so a kernel that starts early may also read
    * its weights early. This is taken as given for a blob that the library allocated. */
   bool blob_unchanged;
+  const nybble_view* x_scales; /* f32 [m, 1], or [1, 1] for all rows: what the numbers of an E4M3 x are multiplied by */
 } nybble_matmul_options;
 #define NYBBLE_MATMUL_OPTIONS_INIT                                                              \
   {                                                                                             \
     sizeof(nybble_matmul_options), 1.0f, 0.0f, NULL, NULL, NULL, NULL, 0, 0, false, true, NULL, \
-        NYBBLE_ACTIVATIONS_INT16, 0, false                                                      \
+        NYBBLE_ACTIVATIONS_INT16, 0, false, NULL                                                \
   }
 
 /* x is [m, k] and y is [m, n], or [m, n / 2] for a matrix with a gate's rows. One with an activation takes no c.
  * They, c and bias lie on w's device, each in f16, bf16 or f32. Nothing may overlap y but a c that is y. On a GPU the
- * call is asynchronous, and neither allocates nor synchronizes. */
+ * call is asynchronous, and neither allocates nor synchronizes.
+ *
+ * On CUDA, x may also be E4M3. That takes x_scales, NYBBLE_ACTIVATIONS_FP8, and all of nybble_scratch_bytes. */
 NYBBLE_API nybble_status nybble_matmul(const nybble_view* x, const nybble_packed* w, const nybble_view* y,
                                        const nybble_matmul_options* options);
 
@@ -54,6 +58,7 @@ NYBBLE_API nybble_status nybble_scratch_bytes(const nybble_packed* w, int64_t ma
 NYBBLE_API nybble_status nybble_call_scratch_bytes(const nybble_view* x, const nybble_packed* w, const nybble_view* y,
                                                    const nybble_matmul_options* options, size_t* bytes);
 
-/* The same operation on host views, computed in float64 from the exactly dequantized weights. Any view may be f64. */
+/* The same operation on host views, computed in float64 from the exactly dequantized weights. Any view may be f64,
+ * and x also E4M3. */
 NYBBLE_API nybble_status nybble_reference_matmul(const nybble_view* x, const nybble_matrix* w, const nybble_view* y,
                                                  const nybble_matmul_options* options);

@@ -8,7 +8,8 @@ namespace nybble {
 enum class Activations : nybble_activations {
   int16 = NYBBLE_ACTIVATIONS_INT16,
   int8 = NYBBLE_ACTIVATIONS_INT8,
-  f32 = NYBBLE_ACTIVATIONS_F32
+  f32 = NYBBLE_ACTIVATIONS_F32,
+  fp8 = NYBBLE_ACTIVATIONS_FP8
 };
 
 // See nybble_matmul_options.
@@ -24,6 +25,7 @@ struct MatmulOptions {
   Threads threads = {};
   Activations activations = Activations::int16;
   bool blob_unchanged = false;
+  View x_scales = {};  // of an E4M3 x
 };
 
 namespace detail {
@@ -33,6 +35,7 @@ struct CMatmulOptions {
   explicit CMatmulOptions(const MatmulOptions& from)
       : c(to_c(from.c)),
         bias(to_c(from.bias)),
+        x_scales(to_c(from.x_scales)),
         threads(to_c(from.threads)),
         options{sizeof(nybble_matmul_options),
                 from.alpha,
@@ -48,7 +51,8 @@ struct CMatmulOptions {
                 &threads,
                 static_cast<nybble_activations>(from.activations),
                 0,
-                from.blob_unchanged} {}
+                from.blob_unchanged,
+                if_given(x_scales)} {}
   CMatmulOptions(const CMatmulOptions&) = delete;
   CMatmulOptions& operator=(const CMatmulOptions&) = delete;
 
@@ -56,6 +60,7 @@ struct CMatmulOptions {
 
   nybble_view c;
   nybble_view bias;
+  nybble_view x_scales;
   nybble_threads threads;
   nybble_matmul_options options;
 };

@@ -47,7 +47,8 @@ enum {
   NYBBLE_F32 = 1,
   NYBBLE_F16 = 2,
   NYBBLE_BF16 = 3,
-  NYBBLE_F64 = 4 /* only where a function says so */
+  NYBBLE_F64 = 4, /* only where a function says so */
+  NYBBLE_E4M3 = 5 /* likewise: FP8, which ends at 448 and has NaN but no infinity */
 };
 
 /* As a row stride: each row follows the last with no gap. */
@@ -66,7 +67,8 @@ typedef struct nybble_view {
 #define NYBBLE_VIEW_INIT \
   { sizeof(nybble_view), NULL, NYBBLE_F32, 0, 0, NYBBLE_CONTIGUOUS, 0 }
 
-/* Copies one host view to another of the same shape, rounding to nearest even. Either may be f64. */
+/* Copies one host view to another of the same shape, rounding to nearest even. Either may be f64 or E4M3. A finite
+ * number past the end of E4M3 becomes 448, and infinity becomes NaN. */
 NYBBLE_API nybble_status nybble_convert(const nybble_view* from, const nybble_view* to);
 
 typedef void (*nybble_task)(void* argument, int64_t index);

@@ -16,9 +16,17 @@ class Error : public std::runtime_error {
   nybble_status status_;
 };
 
-enum class DType : nybble_dtype { f32 = NYBBLE_F32, f16 = NYBBLE_F16, bf16 = NYBBLE_BF16, f64 = NYBBLE_F64 };
+enum class DType : nybble_dtype {
+  f32 = NYBBLE_F32,
+  f16 = NYBBLE_F16,
+  bf16 = NYBBLE_BF16,
+  f64 = NYBBLE_F64,
+  e4m3 = NYBBLE_E4M3
+};
 
-constexpr size_t size_of(DType dtype) { return dtype == DType::f64 ? 8 : dtype == DType::f32 ? 4 : 2; }
+constexpr size_t size_of(DType dtype) {
+  return dtype == DType::f64 ? 8 : dtype == DType::f32 ? 4 : dtype == DType::e4m3 ? 1 : 2;
+}
 
 // As a row stride: each row follows the last with no gap.
 inline constexpr int64_t contiguous = NYBBLE_CONTIGUOUS;

@@ -82,9 +82,8 @@ inline Threads read_threads(const nybble_threads* threads) {
 inline MatmulOptions read_options(const nybble_matmul_options& given) {
   require(given.scratch != nullptr || given.scratch_bytes == 0, "scratch_bytes is {} but the scratch is null",
           given.scratch_bytes);
-  require(given.activations >= NYBBLE_ACTIVATIONS_INT16 && given.activations <= NYBBLE_ACTIVATIONS_F32,
-          "activations is {}; use NYBBLE_ACTIVATIONS_INT16, NYBBLE_ACTIVATIONS_INT8 or NYBBLE_ACTIVATIONS_F32",
-          given.activations);
+  require(given.activations >= NYBBLE_ACTIVATIONS_INT16 && given.activations <= NYBBLE_ACTIVATIONS_FP8,
+          "activations is {}; use NYBBLE_ACTIVATIONS_INT16, _INT8, _F32 or _FP8", given.activations);
   return {.stream = given.stream,
           .scratch = {given.scratch, given.scratch_offset, given.scratch_bytes},
           .batch_invariant = given.batch_invariant,

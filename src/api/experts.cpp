@@ -80,6 +80,7 @@ void run(const nybble_view* x_view, std::span<RoutedProduct> products, const nyb
   const Addressing addressing = products[0].w->device->addressing();
   const Routes routes = read_routes(read_struct("the routing", routing), addressing);
   const View x = read_view("x", x_view, Types::kernel, addressing);
+  require(given.x_scales == nullptr, "the options have x_scales; experts take an x of f16, bf16 or f32");
   const View y = read_view("y", y_view, Types::kernel, addressing);
   const View c = given.c != nullptr ? read_view("c", given.c, Types::kernel, addressing) : View{};
   require_shape("x", x, x.rows == routes.pairs() ? x.rows : routes.ids.rows, products[0].w->descriptor.original.k);

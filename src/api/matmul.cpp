@@ -16,24 +16,34 @@ struct Call {
 Call read_call(const nybble_view* x_view, const Format& w, const Gate& gate, const nybble_view* y_view,
                const nybble_matmul_options* options, Types accepted, Addressing addressing) {
   const auto given = options_or_defaults(options);
-  const View x = read_view("x", x_view, accepted, addressing);
+  const View x = read_view("x", x_view, accepted == Types::kernel ? Types::with_e4m3 : Types::all, addressing);
   const View y = read_view("y", y_view, accepted, addressing);
   const View c = given.c != nullptr ? read_view("c", given.c, accepted, addressing) : View{};
   const View bias = given.bias != nullptr ? read_view("the bias", given.bias, accepted, addressing) : View{};
-  return {x,
-          make_epilogue(x, w, gate, y, given.alpha, given.beta, given.c != nullptr ? &c : nullptr,
-                        given.bias != nullptr ? &bias : nullptr),
-          read_options(given)};
+  const View scales =
+      given.x_scales != nullptr ? read_view("x_scales", given.x_scales, Types::all, addressing) : View{};
+  Call call{x,
+            make_epilogue(x, w, gate, y, given.alpha, given.beta, given.c != nullptr ? &c : nullptr,
+                          given.bias != nullptr ? &bias : nullptr),
+            read_options(given)};
+  call.options.x_scales = make_x_scales(x, given.x_scales != nullptr ? &scales : nullptr, y);
+  return call;
 }
 
 Call read_call(const nybble_view* x, const PackedMatrix& w, const nybble_view* y,
                const nybble_matmul_options* options) {
   const Addressing addressing = w.device->addressing();
   const Call call = read_call(x, w.descriptor.original, w.descriptor.gate, y, options, Types::kernel, addressing);
+  if (call.x.dtype == DType::e4m3) {
+    if (w.device->info().backend != NYBBLE_BACKEND_CUDA)
+      fail(NYBBLE_UNSUPPORTED, "x is e4m3, which only CUDA takes; on {} pass f16, bf16 or f32", w.device->info().name);
+    require(call.options.activations == Activations::fp8, "x is e4m3, so activations must be fp8");
+  }
   const View blob = memory_view(w.blob, addressing);
   const View scratch = memory_view(call.options.scratch, addressing);
   require(!overlap(blob, call.epilogue.y), "y overlaps the packed matrix; they must share no memory");
-  for (const View& other : {call.x, call.epilogue.y, call.epilogue.c, call.epilogue.bias, blob}) {
+  for (const View& other :
+       {call.x, call.options.x_scales, call.epilogue.y, call.epilogue.c, call.epilogue.bias, blob}) {
     require(!overlap(scratch, other), "the scratch overlaps x, y, c, the bias or the matrix; it must share no memory");
   }
   return call;
@@ -78,7 +88,7 @@ nybble_status nybble_reference_matmul(const nybble_view* x, const nybble_matrix*
   return guarded([&] {
     const Call call =
         read_call(x, not_null("the matrix", w)->format, {}, y, options, Types::with_f64, Addressing::pointers);
-    reference_matmul(call.x, *w, call.epilogue, call.options.threads);
+    reference_matmul(call.x, *w, call.epilogue, call.options);
   });
 }
 

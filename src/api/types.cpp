@@ -41,7 +41,6 @@ const char* nybble_version() { return NYBBLE_VERSION; }
 const char* nybble_last_error() { return last_error.data(); }
 
 nybble_status nybble_convert(const nybble_view* from, const nybble_view* to) {
-  return guarded([&] {
-    convert(read_view("the source", from, Types::with_f64), read_view("the destination", to, Types::with_f64));
-  });
+  return guarded(
+      [&] { convert(read_view("the source", from, Types::all), read_view("the destination", to, Types::all)); });
 }

@@ -30,7 +30,8 @@ struct Epilogue {
 enum class Activations : nybble_activations {
   int16 = NYBBLE_ACTIVATIONS_INT16,
   int8 = NYBBLE_ACTIVATIONS_INT8,
-  f32 = NYBBLE_ACTIVATIONS_F32
+  f32 = NYBBLE_ACTIVATIONS_F32,
+  fp8 = NYBBLE_ACTIVATIONS_FP8
 };
 
 struct MatmulOptions {
@@ -41,6 +42,7 @@ struct MatmulOptions {
   Threads threads = {};
   Activations activations = Activations::int16;
   bool blob_unchanged = false;
+  View x_scales = {};  // f32, with a row for each of an E4M3 x
 };
 
 // Checks the views against each other and a matrix's shape. `c` and `bias` are null where the caller gave none.
@@ -49,6 +51,9 @@ Epilogue make_epilogue(const View& x, const Format& w, const Gate& gate, const V
 
 // The part of that which concerns y and c alone.
 Epilogue make_epilogue(const View& y, float alpha, float beta, const View* c);
+
+// `scales` is null where the caller gave none. One scale for all rows becomes a view that repeats it.
+View make_x_scales(const View& x, const View* scales, const View& y);
 
 // bf16 and f32 activations span all of fp32's range, so kernels count their sums in this unit. That leaves room for
 // terms that cancel, and for a scale or an alpha that is applied later.
@@ -64,6 +69,6 @@ void finish(const Epilogue& epilogue, int64_t token, int64_t output, Real sum) {
 }
 
 // In float64, from the exactly dequantized weights.
-void reference_matmul(const View& x, const QuantizedMatrix& w, const Epilogue& epilogue, const Threads& threads);
+void reference_matmul(const View& x, const QuantizedMatrix& w, const Epilogue& epilogue, const MatmulOptions& options);
 
 }  // namespace nybble::impl

@@ -17,14 +17,6 @@ enum class Subscale : nybble_subscale_type {
   e8m0 = NYBBLE_SUBSCALE_E8M0
 };
 
-// The low seven bits line up with the top of an f16 whose exponent is 8 too small, subnormals included. All ones is
-// NaN.
-inline constexpr float e4m3_per_f16 = 0x1p8F;
-constexpr uint16_t e4m3_as_small_f16(uint8_t bits) {
-  return static_cast<uint16_t>((bits & 0x7f) == 0x7f ? 0x7e00 : (bits & 0x80) << 8 | (bits & 0x7f) << 7);
-}
-inline float e4m3_to_float(uint8_t bits) { return f16_to_float(e4m3_as_small_f16(bits)) * e4m3_per_f16; }
-
 // 2^(bits - 127), which for 0 is subnormal and for 255 infinite.
 inline float e8m0_to_float(uint8_t bits) { return std::bit_cast<float>(bits == 0 ? 1 << 22 : int32_t{bits} << 23); }
 

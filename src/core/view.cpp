@@ -34,9 +34,11 @@ struct Runs {
 
 View make_view(const char* name, const nybble_view& view, Types accepted, Addressing addressing) {
   const auto dtype = static_cast<DType>(view.dtype);
-  require(accepted == Types::with_f64 || dtype != DType::f64, "{} is f64; it must be f16, bf16 or f32", name);
-  require(is_kernel_type(dtype) || dtype == DType::f64,
+  require(is_kernel_type(dtype) || dtype == DType::f64 || dtype == DType::e4m3,
           "{} has the unknown dtype {}; use NYBBLE_F16, NYBBLE_BF16 or NYBBLE_F32", name, view.dtype);
+  require(is_kernel_type(dtype) || accepted == Types::all ||
+              accepted == (dtype == DType::f64 ? Types::with_f64 : Types::with_e4m3),
+          "{} is {}; it must be f16, bf16 or f32", name, name_of(dtype));
   require(view.rows >= 0 && view.columns >= 0, "{} is {} x {}; neither can be negative", name, view.rows, view.columns);
 
   // A single row has no stride, so whatever stands there must not matter later.

@@ -40,7 +40,8 @@ struct View {
   bool operator==(const View&) const = default;
 };
 
-enum class Types { kernel, with_f64 };
+// Those that a view may have: f16, bf16 and f32, and perhaps others.
+enum class Types { kernel, with_f64, with_e4m3, all };
 
 // Checks all that can be checked of a view by itself. `name` is what messages call it.
 View make_view(const char* name, const nybble_view& view, Types accepted, Addressing addressing);

@@ -113,6 +113,7 @@ void multiply(const Kernel& kernel, const Job& job, const Threads& threads) {
 }  // namespace
 
 Activations activations_for(const Kernel& kernel, const Format& stored, Activations wanted) {
+  if (wanted == Activations::fp8) wanted = Activations::int16;
   return kernel.has_integers && levels_of(stored).fit_bytes ? wanted : Activations::f32;
 }
 

@@ -28,6 +28,12 @@ TEST_F(Bench, TakesAFormatAndActivations) {
   EXPECT_EQ(number(result, "error") > 1e-3, result.at("plan") != "portable (f32)");
 }
 
+TEST_F(Bench, TakesFp8OnAnyDevice) {
+  const json result = measure("--shape 300x512 --batch 40 --batch-invariant --activations fp8").at("results").at(0);
+  EXPECT_EQ(result.at("correct"), true);
+  EXPECT_EQ(number(result, "error") > 1e-2, result.at("plan").get<std::string>().find("fp8") != std::string::npos);
+}
+
 using LargeBench = Bench;
 
 TEST_F(LargeBench, TimesABlockOfExperts) {

@@ -11,12 +11,6 @@
 namespace nybble::conformance {
 namespace {
 
-std::vector<Target> tensor_core_kernels() {
-  std::vector<Target> targets = every_kernel(Backend::cuda);
-  std::erase_if(targets, [](const Target& target) { return target.kernel == "fallback"; });
-  return targets;
-}
-
 CONFORMANCE_SUITE(CudaPlans, tensor_core_kernels());
 CONFORMANCE_SUITE(CudaLargePlans, tensor_core_kernels());
 

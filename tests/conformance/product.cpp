@@ -59,7 +59,8 @@ testing::AssertionResult run(const QuantizedMatrix& matrix, const PackedMatrix& 
   MatmulOptions options{.alpha = call.alpha,
                         .beta = call.beta,
                         .batch_invariant = kind.batch_invariant,
-                        .overlap_launches = call.overlap_launches};
+                        .overlap_launches = call.overlap_launches,
+                        .activations = kind.activations};
 
   std::optional<DeviceArray> separate_c;
   if (call.c != Addend::none) {
@@ -104,7 +105,7 @@ Expected::Expected(const HostArray& x, const QuantizedMatrix& w, const CallKind&
   const HostArray weights(DType::f32, w.n(), w.k());
   w.dequantize(weights.view());
   const bool rounded = may_round_weights(kind) || may_round_table(w, kind.x_type);
-  const double relative = 6 * (rounded ? unit_roundoff(kind.x_type) : f32_error);
+  const double relative = 6 * (may_take_fp8(kind) ? fp8_error : rounded ? unit_roundoff(kind.x_type) : f32_error);
   const double per_norm = relative * std::abs(alpha) / std::sqrt(static_cast<double>(w.k()));
   const std::vector<double> w_norms = row_norms(weights);
   size_t at = 0;

@@ -27,7 +27,8 @@ HostArray run_with(const HostArray& host_x, const PackedMatrix& last, const Host
   multiply(x.view(), routes.get(), y.view(),
            {.scratch = {const_cast<void*>(scratch.view().data), scratch_bytes, scratch.view().offset},
             .batch_invariant = call.batch_invariant,
-            .threads = call.threads});
+            .threads = call.threads,
+            .activations = call.activations});
   EXPECT_EQ(y.damaged_bytes_around(), 0);
   EXPECT_EQ(scratch.damaged_bytes_around(), 0);
   return y.read();
@@ -71,7 +72,7 @@ HostRouting without_weights(HostRouting routing) {
 testing::AssertionResult computes_pairs(const HostArray& x, const Stack& w, const HostRouting& routing,
                                         const RoutedCall& call) {
   const HostExperts& experts = w.host();
-  const CallKind kind{routing.tokens(), x.dtype(), call.y_type, call.batch_invariant};
+  const CallKind kind{routing.tokens(), x.dtype(), call.y_type, call.batch_invariant, call.activations};
   const HostArray y = run_routed(x, w, without_weights(routing), call);
   for (int64_t expert = 0; expert < std::ssize(experts.matrices); ++expert) {
     const std::vector<int64_t> pairs = routing.pairs_of(expert);
@@ -92,8 +93,8 @@ testing::AssertionResult computes_pairs(const HostArray& x, const Stack& w, cons
   return testing::AssertionSuccess();
 }
 
-testing::AssertionResult is_close(const HostArray& y, const HostArray& exact, DType x_type) {
-  const double bound = promised_routed_error(x_type, y.dtype());
+testing::AssertionResult is_close(const HostArray& y, const HostArray& exact, DType x_type, Activations activations) {
+  const double bound = promised_routed_error(x_type, y.dtype(), activations);
   for (int64_t row = 0; row < y.rows(); ++row) {
     const double error = relative_error(y.select_rows(std::array{row}), exact.select_rows(std::array{row}));
     if (!(error <= 2 * bound)) return testing::AssertionFailure() << "row " << row << " has an error of " << error;

@@ -37,6 +37,7 @@ struct RoutedCall {
   Placement y_place = {};
   bool batch_invariant = false;
   Threads threads = {};
+  Activations activations = Activations::int16;
 };
 
 // Both give y, with exactly the scratch that is asked for, and fail the test if they write around either.
@@ -51,6 +52,7 @@ testing::AssertionResult computes_pairs(const HostArray& x, const Stack& w, cons
                                         const RoutedCall& call = {});
 
 // All of y is within the promised error, and no row has twice as much.
-testing::AssertionResult is_close(const HostArray& y, const HostArray& exact, DType x_type);
+testing::AssertionResult is_close(const HostArray& y, const HostArray& exact, DType x_type,
+                                  Activations activations = Activations::int16);
 
 }  // namespace nybble::conformance

@@ -78,4 +78,10 @@ std::vector<Target> every_kernel(std::optional<Backend> only) {
   return targets;
 }
 
+std::vector<Target> tensor_core_kernels() {
+  std::vector<Target> targets = every_kernel(Backend::cuda);
+  std::erase_if(targets, [](const Target& target) { return target.kernel == "fallback"; });
+  return targets;
+}
+
 }  // namespace nybble::conformance

@@ -35,6 +35,7 @@ std::vector<Target> kernels_of(const Device& device);
 // Of the devices that can be used here.
 std::vector<Target> every_device(std::optional<Backend> only = {});
 std::vector<Target> every_kernel(std::optional<Backend> only = {});
+std::vector<Target> tensor_core_kernels();  // of CUDA
 
 class TargetTest : public testing::TestWithParam<Target> {
  protected:

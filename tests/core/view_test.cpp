@@ -95,6 +95,28 @@ TEST(Convert, KeepsANanWhosePayloadIsCutOff) {
   }
 }
 
+TEST(Convert, RoundsToE4m3AndStopsAtItsEnd) {
+  const auto narrow = [](double value) {
+    uint8_t bits = 0;
+    convert({&value, DType::f64, 1, 1}, {&bits, DType::e4m3, 1, 1});
+    return bits;
+  };
+  const auto magnitude = [](int bits) { return std::ldexp(bits % 8 + (bits < 8 ? 0 : 8), std::max(bits / 8, 1) - 10); };
+  for (uint8_t bits = 0; bits < 0x7f; ++bits) {
+    double value = 0;
+    convert({&bits, DType::e4m3, 1, 1}, {&value, DType::f64, 1, 1});
+    EXPECT_EQ(value, magnitude(bits));
+    EXPECT_EQ(narrow(-value), bits | 0x80);
+    const double middle = (value + magnitude(bits + 1)) / 2;
+    EXPECT_EQ(narrow(middle), bits + bits % 2);
+    EXPECT_EQ(narrow(std::nextafter(middle, 0)), bits);
+    EXPECT_EQ(narrow(std::nextafter(middle, infinity)), std::min(bits + 1, 0x7e));
+  }
+  EXPECT_EQ(narrow(1e300), 0x7e);
+  EXPECT_EQ(narrow(infinity), 0x7f);
+  EXPECT_EQ(narrow(std::nan("")), 0x7f);
+}
+
 TEST(Views, FollowStridesAndOffsets) {
   const std::vector<float> from{0, 1, 2, 3, 4, 5, 6};
   std::vector<double> to(6, -1);

@@ -68,7 +68,8 @@ void expect_fits(const GemmPlan& plan, int64_t launch_tokens, const Problem& pro
   const GemmShape& shape = gemm_shapes.at(plan.shape);
   const int warpgroup_tiles = ceil_div(problem.layout.strips, shape.warpgroup_strips());
   EXPECT_EQ(shape.wgmma, gpu.arch == Arch::hopper);
-  EXPECT_EQ(shape.f32_x, problem.x_type == DType::f32);
+  EXPECT_EQ(shape.x, plan.fp8 != 0 ? XKind::fp8 : problem.x_type == DType::f32 ? XKind::f32 : XKind::half);
+  EXPECT_TRUE(plan.fp8 == 0 || (problem.may_round_x && !plan.gather_x && plan.prepare_x == 0));
   EXPECT_LE(GemmGeometry(problem.layout, 1, plan).used_bytes, plan.shared_bytes);
   EXPECT_LE((plan.shared_bytes + 1024) * plan.ctas_per_sm, gpu.shared_bytes);
   EXPECT_LE(plan.ctas_per_sm * (1 + plan.warpgroups) * 128 * shape.registers, 65536);
@@ -89,7 +90,8 @@ std::tuple<Method, int, int> order_of_sums(const Plan& plan) {
 TEST(CudaPlan, FitsEveryGpu) {
   std::mt19937_64 random(1);
   for (int i = 0; i < 1000 && !HasFailure(); ++i) {
-    const Problem problem = i % 4 == 0 ? routed(random_problem(random), random) : random_problem(random);
+    Problem problem = i % 4 == 0 ? routed(random_problem(random), random) : random_problem(random);
+    problem.may_round_x = i % 3 == 0;
     for (const Gpu& gpu : tensor_core_gpus) {
       const Plan plan = make_plan(problem, gpu);
       SCOPED_TRACE(describe(plan));
@@ -102,6 +104,25 @@ TEST(CudaPlan, FitsEveryGpu) {
       } else {
         expect_fits(plan.gemv, problem, gpu);
       }
+    }
+  }
+}
+
+TEST(CudaPlan, TakesFp8WhereItPaysOrAtEveryM) {
+  for (const Gpu& gpu : {h100, rtx_4090, rtx_5090}) {
+    for (const int64_t m : {1, 16, 24, 2048, 100'000}) {
+      Problem problem = problem_of(14336, 4096, m);
+      problem.holds_slices = true;
+      EXPECT_FALSE(make_plan(problem, gpu).rounds_x());
+      problem.may_round_x = true;
+      EXPECT_EQ(make_plan(problem, gpu).rounds_x(), m >= 2048) << m;
+      problem.batch_invariant = true;
+      const Plan plan = make_plan(problem, gpu);
+      EXPECT_TRUE(plan.rounds_x());
+      EXPECT_LE(rounded_bytes(problem.layout, plan.launch_tokens),
+                x_scratch_bytes(problem.layout, m, Activations::fp8));
+      problem.m = 1;
+      EXPECT_EQ(order_of_sums(plan), order_of_sums(make_plan(problem, gpu)));
     }
   }
 }

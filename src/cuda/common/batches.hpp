@@ -59,6 +59,11 @@ __device__ inline Batch load_batch(const Batches& batches, unsigned index) {
   return {words.x, words.y, words.z};
 }
 
+__device__ inline SortedRow load_sorted_row(const SortedRow* row) {
+  const int4 words = __ldcg(reinterpret_cast<const int4*>(row));
+  return {words.x, words.y, __int_as_float(words.z)};
+}
+
 // A dense product cuts its `rows` into batches of `tokens`.
 __device__ inline Batch dense_batch(unsigned index, int tokens, int rows) {
   return {0, static_cast<int>(index) * tokens, min(tokens, rows - static_cast<int>(index) * tokens)};

@@ -22,7 +22,7 @@ __device__ inline int4 inputs_of(const Weights& w, int column) {
   return {input(0), input(1), input(2), input(3)};
 }
 
-// Element is float, or uint16_t for either 16-bit type.
+// Element is float, uint16_t for either 16-bit type, or uint8_t for E4M3.
 template <class Element>
 struct FourColumns {
   __device__ void load(const View& x, int64_t token, int4 inputs) {

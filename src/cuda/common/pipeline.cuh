@@ -51,6 +51,15 @@ class Pipeline {
     return moved;
   }
 
+  __device__ Pipeline previous() const {
+    const bool wraps = barriers_ == first_barriers_;
+    Pipeline before = *this;
+    before.barriers_ = wraps ? last_barriers_ : barriers_ - stage_barriers_size;
+    before.stage_ -= wraps ? -wrap_bytes_ : stage_bytes_;
+    before.parity_ ^= wraps;
+    return before;
+  }
+
   // Works out stage() anew, so that a loop which keeps addresses of its own need not keep that too.
   __device__ void find_stage(ptx::SharedAddress first_stage) {
     stage_ = first_stage + (barriers_ - first_barriers_) / stage_barriers_size * stage_bytes_;
@@ -105,7 +114,7 @@ class Strips {
       int left = count_;
 #pragma unroll 1
       do {
-        ptx::tma_load(to, from, bytes, pipeline.weights_full());
+        ptx::tma_load_once(to, from, bytes, pipeline.weights_full());
         to += pitch;
         from += strip_bytes_;
       } while (--left > 0);

@@ -19,7 +19,7 @@ struct FloatCodec {
     if constexpr (Bits == 4) {
       return table[Codes::code(from_float4_word(word), index)];
     } else {
-      return __half2float(__ushort_as_half(e4m3_as_small_f16(Codes::code(word, index)))) * e4m3_per_f16;
+      return to_float(DType::e4m3, static_cast<uint8_t>(Codes::code(word, index)));
     }
   }
 

@@ -23,12 +23,12 @@ void mend_for_blackwell(CUtensorMap& map, uint64_t tensor_bytes) {
 
 CUtensorMap make_x_tensor_map(const View& x, int box_bytes, int box_rows, CUtensorMapSwizzle swizzle) {
   const cuuint64_t rows = x.rows * x_rows_per_token(x.dtype);
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(x.columns / tma_element_columns), rows};
-  const cuuint64_t pitch = (rows > 1 ? x.row_stride : x.columns) * 2;
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_bytes / 2 / tma_element_columns),
-                            static_cast<cuuint32_t>(box_rows)};
+  const int column_bytes = size_of(x.dtype) / x_rows_per_token(x.dtype);
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(x.columns * column_bytes / tma_element_bytes), rows};
+  const cuuint64_t pitch = (rows > 1 ? x.row_stride : x.columns) * column_bytes;
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_bytes / tma_element_bytes), static_cast<cuuint32_t>(box_rows)};
   const cuuint32_t steps[] = {1, 1};
-  // A swizzled box is half a chunk, whose other half is wanted next.
+  // A swizzled box is 128 bytes wide, and those after it are wanted next.
   const auto promotion =
       swizzle != CU_TENSOR_MAP_SWIZZLE_NONE ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE;
   CUtensorMap map;
@@ -38,7 +38,7 @@ CUtensorMap make_x_tensor_map(const View& x, int box_bytes, int box_rows, CUtens
   if (status != CUDA_SUCCESS) {
     fail(NYBBLE_DEVICE_ERROR, "CUDA failed while describing x: error {}", static_cast<int>(status));
   }
-  mend_for_blackwell(map, (rows - 1) * pitch + x.columns * 2);
+  mend_for_blackwell(map, (rows - 1) * pitch + x.columns * column_bytes);
   return map;
 }
 

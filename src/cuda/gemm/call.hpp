@@ -13,13 +13,17 @@
 
 namespace nybble::impl::cuda {
 
+// The ways to write y, of which the last serves any call. See epilogue.cuh.
+enum class Stores : uint8_t { pairs, pairs_with_addends, gated, elements };
+
 struct GemmCall {
   Weights w;
   GemmPlan plan;
   GemmGeometry geometry;
   bool uses_tma;
-  bool stores_plainly;  // see epilogue.cuh
+  Stores stores;
   View x;
+  const float* x_scales;  // of RoundedX
   Epilogue epilogue;
   Batches batches;
   SliceSums slices;
@@ -29,9 +33,9 @@ struct GemmCall {
 struct GemmKernel {
   Family family;
   int bits;
-  bool f16_x;
+  bool is_f16;     // the weights are dequantized to that, or else to bf16
   bool one_group;  // no group ends inside a chunk
-  bool is_fused;   // see ZeroPointCodec::Fused
+  bool is_fused;   // see ZeroPointCodec::Fused and Coarse
   void (*function)(GemmCall);
 };
 

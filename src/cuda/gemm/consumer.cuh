@@ -3,9 +3,11 @@
 // Weights are the operand that comes from registers, where they were dequantized, and the M block of x is the one from
 // shared memory. So the accumulators hold y transposed. For 16-bit x they run on through all of K untouched. For f32 x
 // each group's sums are scaled and added to the totals, as in the GEMV; so are its sums of x, for an offset.
+// For FP8 x, two steps are rounded into one operand, and fp8_sums.cuh takes over the sums.
 #pragma once
 
 #include "cuda/gemm/dequantizer.cuh"
+#include "cuda/ptx/fp8.cuh"
 #include "cuda/ptx/mbarrier.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/warp.cuh"
@@ -29,7 +31,7 @@ class GemmConsumer {
         lookups_(shared + call.geometry.lookups_offset, lane_),
         dequantizers_(make_dequantizers(cta_tile, place, factors, std::make_index_sequence<Form::tiles>())) {}
 
-  // Gives the sums of a K slice.
+  // Gives the sums of a K slice. For FP8 x, it leaves its last stage for the caller to give back.
   __device__ void run(int first, int end, Pipeline& pipeline, Sums& totals) {
     memset(totals, 0, sizeof totals);
     Sums group_sums = {};
@@ -76,7 +78,7 @@ class GemmConsumer {
     }
     if (releases_late) {
       wait_for(totals);
-      in_use.arrive();
+      if (!Form::fp8) in_use.arrive();
     }
   }
 
@@ -94,27 +96,29 @@ class GemmConsumer {
   // Wide codes take more too, which a narrow M block does not have to spare.
   static constexpr bool is_tight =
       Form::block_m <= 32 && (is_narrowed || (Codes::bits > 4 && (!Form::one_group || Form::takes_sorted)));
-  static constexpr int most_commit_steps = is_narrowed ? (Width <= 32 ? 4 : 2) : Form::commit_steps;
+  static constexpr int most_commit_steps = is_narrowed && !Form::fp8 ? (Width <= 32 ? 4 : 2) : Form::commit_steps;
   static constexpr int commit_steps = Form::f32_x && sum_steps == 1 ? 1 : std::min(most_commit_steps, is_tight ? 2 : 4);
-  static_assert(Form::wgmma || commit_steps == 1);
+  static constexpr int operand_steps = Form::fp8 ? 2 : 1;
+  static_assert(Form::wgmma || commit_steps == operand_steps);
 
   // ptxas moves no load across a wgmma, so a lone warp would wait for each shuffle and lookup in turn.
   static constexpr bool fetches_ahead = Form::wgmma && !Form::f32_x && !Form::one_group && commit_steps <= 2;
 
   // With mma.sync, ptxas overlaps as many steps as it can see until it runs out of registers. Skipping the second half
   // of a chunk in which K has ended limits its view.
-  static constexpr bool checks_halfway = !Form::wgmma && (!Form::one_group || (Form::tiles > 1 && !Form::f32_x));
+  static constexpr bool checks_halfway =
+      !Form::wgmma && (!Form::one_group || Form::fp8 || (Form::tiles > 1 && !Form::f32_x));
 
   // A stage is given back only once the next has been begun, so that the tensor cores never drain. ptxas then
   // keeps the last operands' registers through the whole kernel, so only one of its loops can afford that.
-  static constexpr bool releases_late = Form::wgmma && !Form::f32_x && !is_narrowed;
+  static constexpr bool releases_late = Form::fp8 || (Form::wgmma && !Form::f32_x && !is_narrowed);
 
   // Nor does ptxas move a load across a branch. Narrow M blocks have too little wgmma to hide one at every other step,
   // so they have a commit group's code twice, for regular groups and for any.
-  static constexpr bool branches_once = Form::wgmma && !Form::f32_x && !Form::one_group && Width <= 64;
+  static constexpr bool branches_once = Form::wgmma && !Form::f32_x && !Form::fp8 && !Form::one_group && Width <= 64;
 
   using Words = typename Codes::Word[Form::tiles][Codes::loaded_steps];
-  using Operands = uint32_t[commit_steps][Form::tiles][4];
+  using Operands = uint32_t[commit_steps / operand_steps][Form::tiles][4];
 
   // The commit group that begins at `first_step`.
   __device__ __forceinline__ void dequantize(bool regular, ptx::SharedAddress weights, int chunk, int first_step,
@@ -130,7 +134,15 @@ class GemmConsumer {
 #pragma unroll
       for (int step = first_step; step < first_step + commit_steps; ++step) {
         if (!fetches_ahead || step == 0) fetch(step);
-        dequantizers_[t].dequantize(operands[step - first_step][t]);
+        uint32_t(&operand)[4] = operands[(step - first_step) / operand_steps][t];
+        if constexpr (Form::fp8) {
+          uint32_t pairs[4];
+          dequantizers_[t].dequantize(pairs);
+          operand[step % 2 * 2] = ptx::round_to_e4m3(pairs[0], pairs[2]);
+          operand[step % 2 * 2 + 1] = ptx::round_to_e4m3(pairs[1], pairs[3]);
+        } else {
+          dequantizers_[t].dequantize(operand);
+        }
         if (fetches_ahead && step + 1 < chunk_steps) fetch(step + 1);
       }
     }
@@ -145,20 +157,22 @@ class GemmConsumer {
 
   // With wgmma, the commit group is only begun on return, and the one before it complete.
   __device__ void multiply(ptx::SharedAddress stage, int step, Operands& operands, Sums& sums, bool from_zero) const {
-    const ptx::SharedAddress half = stage + step / 4 * Form::half_bytes;
-    constexpr int step_bytes = step_columns * 2;
+    constexpr int operand_bytes = step_columns * 2;  // of a row of x
+    const int first = step / operand_steps;
+    const ptx::SharedAddress half = stage + first / 4 * Form::half_bytes;
     if constexpr (Form::wgmma) {
+      constexpr auto type = Form::fp8 ? ptx::Inputs::e4m3 : Operand::is_f16 ? ptx::Inputs::f16 : ptx::Inputs::bf16;
       ptx::hold_in_registers(operands);
       ptx::wgmma_begin();
 #pragma unroll
-      for (int i = 0; i < commit_steps; ++i) {
-        const uint64_t x = ptx::swizzled_operand(stage, half - stage + (step + i) % 4 * step_bytes);
+      for (int i = 0; i < commit_steps / operand_steps; ++i) {
+        const uint64_t x = ptx::swizzled_operand(stage, half - stage + (first + i) % 4 * operand_bytes);
 #pragma unroll
         for (int t = 0; t < Form::tiles; ++t) {
           if (from_zero && i == 0) {
-            ptx::wgmma<Operand::is_f16, false, Width>(sums[t], operands[i][t], x);
+            ptx::wgmma<type, false, Width>(sums[t], operands[i][t], x);
           } else {
-            ptx::wgmma<Operand::is_f16, true, Width>(sums[t], operands[i][t], x);
+            ptx::wgmma<type, true, Width>(sums[t], operands[i][t], x);
           }
         }
       }
@@ -166,16 +180,18 @@ class GemmConsumer {
       ptx::wgmma_wait<1>();
     } else {
       if (from_zero) memset(sums, 0, sizeof sums);
-      // Each ldmatrix gets both halves of the step, for two x tiles.
-      const int in_half = x_offset<Form>(lane_ / 16 * operand_rows + lane_ % 8, lane_ / 8 % 2) ^ step % 4 * step_bytes;
+      // Each ldmatrix gets both halves of the operand, for two x tiles.
+      const int in_half =
+          x_offset<Form>(lane_ / 16 * operand_rows + lane_ % 8, lane_ / 8 % 2) ^ first % 4 * operand_bytes;
 #pragma unroll
       for (int x_tile = 0; x_tile < Form::x_tiles; x_tile += 2) {
         uint32_t x[4];
         ptx::load_matrices(x, half + in_half + x_tile * GemmGeometry::swizzle_bytes);
 #pragma unroll
         for (int t = 0; t < Form::tiles; ++t) {
-          Operand::mma(sums[t][x_tile], operands[0][t], x[0], x[1]);
-          Operand::mma(sums[t][x_tile + 1], operands[0][t], x[2], x[3]);
+          constexpr auto mma = Form::fp8 ? ptx::mma_e4m3 : Operand::mma;
+          mma(sums[t][x_tile], operands[0][t], x[0], x[1]);
+          mma(sums[t][x_tile + 1], operands[0][t], x[2], x[3]);
         }
       }
     }

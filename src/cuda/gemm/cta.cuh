@@ -20,7 +20,8 @@ struct GemmForm {
   static constexpr Family family = Codec::family;
   static constexpr bool one_group = OneGroup;
   static constexpr bool wgmma = gemm_shapes[Shape].wgmma;
-  static constexpr bool f32_x = gemm_shapes[Shape].f32_x;
+  static constexpr bool f32_x = gemm_shapes[Shape].f32_x();
+  static constexpr bool fp8 = gemm_shapes[Shape].fp8();  // weights are then dequantized to f16, and rounded again
   static constexpr int block_m = gemm_shapes[Shape].block_m;
   static constexpr int block_tokens = gemm_shapes[Shape].block_tokens();
   static constexpr int tiles = gemm_shapes[Shape].warp_tiles;
@@ -43,7 +44,16 @@ struct GemmForm {
     return takes_dense && ptx::has_clusters && call.plan.reduction == Reduction::cluster;
   }
 
+  // A sorted product does not split K.
+  __device__ static int first_chunk(const GemmCall& call) {
+    return takes_dense ? call.geometry.rank_chunks.first(blockIdx.y) : 0;
+  }
+  __device__ static int chunks(const GemmCall& call) {
+    return takes_dense ? call.geometry.rank_chunks.size(blockIdx.y) : call.w.layout.chunks;
+  }
+
   static constexpr int x_tiles = block_m / operand_rows;
+  static constexpr int x_column_bytes = gemm_shapes[Shape].x_column_bytes();
   static constexpr int half_bytes = block_m * GemmGeometry::x_pitch;
 
   // A warp's results: for each tile of weights and each x tile, a lane's ResultQuad.
@@ -107,14 +117,11 @@ __device__ void for_each_dense_item(const GemmCall& call, const Visit& visit) {
 // L1 may still hold a blob that has since been rewritten. Before sm_90, the kernels have no register for the choice.
 __device__ inline bool tail_goes_through_l1(const Weights& w) { return ptx::is_sm90_or_later && w.unchanged; }
 
-__device__ inline int first_chunk_of_cta(const GemmCall& call) { return call.geometry.rank_chunks.first(blockIdx.y); }
-__device__ inline int chunks_of_cta(const GemmCall& call) { return call.geometry.rank_chunks.size(blockIdx.y); }
-
 __device__ inline Pipeline pipeline_of(const GemmCall& call, ptx::SharedAddress shared, int stage = 0) {
   return {shared + call.geometry.barriers_offset, shared, call.plan.stages, call.geometry.stage_bytes, stage};
 }
 
-// Where in a stage a row of x has one of its sixteen 16-byte units.
+// Where in a stage a row of x has one of its 16-byte units, of which FP8 has only the first eight.
 template <class Form>
 __device__ int x_offset(int row, int unit) {
   return unit / 8 * Form::half_bytes + row * GemmGeometry::x_pitch + ((unit ^ row) & 7) * copy_bytes;

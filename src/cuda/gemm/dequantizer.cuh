@@ -1,6 +1,7 @@
 // A lane's two rows of one tile, chunk after chunk, as operands of the GEMM.
 #pragma once
 
+#include "cuda/common/round_x.hpp"
 #include "cuda/dequant/codec.cuh"
 #include "cuda/gemm/cta.cuh"
 #include "cuda/ptx/math.cuh"
@@ -8,6 +9,9 @@
 #include "cuda/ptx/warp.cuh"
 
 namespace nybble::impl::cuda {
+
+// In FP8 a weight is at most 256 and x at most 448. In this unit, f16 holds the sum of as many terms as a GEMM takes.
+inline constexpr float fp8_total_unit = 0x1p18F;
 
 // Weights that are rounded to x's type must lie in its range, whatever their scales. So each row is multiplied by a
 // factor, which the epilogue takes out again. If x's type cannot hold the scales, the factor also makes their bound a
@@ -22,25 +26,28 @@ class RowFactors {
     if constexpr (!Form::f32_x) {
       const auto* bounds = reinterpret_cast<const uint2*>(w.blob_of(expert) + w.layout.scale_bounds_offset());
       bounds += min(row, w.layout.rows - 1U) / 2;
-      const uint2 pair = tail_goes_through_l1(w) ? __ldca(bounds) : __ldcg(bounds);
+      const uint2 pair = Form::takes_sorted && tail_goes_through_l1(w) ? __ldca(bounds) : __ldcg(bounds);
       const DType type = w.layout.scale_type;
-      const bool exact = (type == DType::bf16 || (Operand::is_f16 && type == DType::f16)) &&
+      const bool exact = !Form::fp8 && (type == DType::bf16 || (Operand::is_f16 && type == DType::f16)) &&
                          (has_plain_scales<typename Form::Codec> || !(w.layout.has_subscales || w.layout.rounds_table));
       factors_ = {factor_for(pair.x, exact), factor_for(pair.y, exact)};
     }
   }
 
   __device__ void apply(float (&values)[2]) const {
-    values[0] = __fmul_rn(values[0], factors_.x);
-    values[1] = __fmul_rn(values[1], factors_.y);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float product = __fmul_rn(values[i], i == 0 ? factors_.x : factors_.y);
+      values[i] = Form::fp8 ? __fmaf_rn(product, 0, product) : product;  // E4M3 keeps a NaN, but not infinity
+    }
   }
 
   // Returns the unit in which each row's sums count. The sums themselves take what would make it overflow, or what
   // would let a huge alpha overflow before it is applied.
   __device__ float2 settle(float (&sums)[Form::x_tiles][4], float alpha) const {
-    if constexpr (Form::f32_x) return {Operand::unit, Operand::unit};
-    constexpr float most = 0x1p126F / Operand::unit;
-    const float least = fabsf(alpha) > 0x1p64F ? 1 : 0;
+    if constexpr (Form::f32_x) return {unit, unit};
+    constexpr float most = 0x1p126F / unit;
+    const float least = Form::fp8 ? 1 / unit : fabsf(alpha) > 0x1p64F ? 1 : 0;
     const float2 inverses{ptx::reciprocal(factors_.x), ptx::reciprocal(factors_.y)};
     const float2 kept{fminf(fmaxf(inverses.x, least), most), fminf(fmaxf(inverses.y, least), most)};
     if (__builtin_expect(kept.x != inverses.x || kept.y != inverses.y, 0)) {
@@ -52,15 +59,23 @@ class RowFactors {
         for (int i = 0; i < 4; ++i) quad[i] *= i < 2 ? rest.x : rest.y;
       }
     }
-    return {Operand::unit * kept.x, Operand::unit * kept.y};
+    return {unit * kept.x, unit * kept.y};
   }
 
  private:
   using Operand = typename Form::Operand;
 
+  static constexpr float unit = Operand::unit * (Form::fp8 ? fp8_total_unit * RoundedX::scale_unit : 1);
+
+  // A bound of 2^13 makes weights of up to 256. As it is exactly that power of two, a group's limit can be passed by
+  // one.
+  static constexpr int fp8_exponent = std::min(13, Form::Group::most_scale_exponent + 1);
+  static constexpr int least_exponent = Form::fp8 ? fp8_exponent : Operand::least_scale_exponent;
+  static constexpr int most_exponent = Form::fp8 ? fp8_exponent : Form::Group::most_scale_exponent;
+
   __device__ static float factor_for(uint32_t bound_bits, bool exact) {
     const int exponent = static_cast<int>(bound_bits >> 23) - 127;
-    const int shift = min(max(exponent, Operand::least_scale_exponent), Form::Group::most_scale_exponent) - exponent;
+    const int shift = min(max(exponent, least_exponent), most_exponent) - exponent;
     const float mantissa = __uint_as_float(127 << 23 | (exact ? 0 : bound_bits & 0x7fffff));
     return __int_as_float((127 + min(shift, 125)) << 23) * ptx::reciprocal(mantissa);
   }

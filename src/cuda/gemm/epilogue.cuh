@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "cuda/common/epilogue.cuh"
-#include "cuda/dequant/operand.cuh"
 #include "cuda/gemm/cta.cuh"
 
 namespace nybble::impl::cuda {
@@ -25,15 +24,13 @@ class TileWriter {
         tokens_left_(tokens - lane % 4 * lane_tokens) {}
 
   __device__ void write(Sums& sums) const {
-    const Epilogue& epilogue = call_.epilogue;
     if (output_ >= call_.w.layout.rows) return;
-    const bool plain = !Form::f32_x && call_.stores_plainly;
-    const bool gated = epilogue.gate.exists();
-    if (plain && !gated && epilogue.c.data == nullptr && epilogue.bias.data == nullptr) {
+    const Stores stores = Form::f32_x ? Stores::elements : call_.stores;
+    if (stores == Stores::pairs) {
       write_pairs<false>(sums);
-    } else if (plain && !gated) {
+    } else if (stores == Stores::pairs_with_addends) {
       write_pairs<true>(sums);
-    } else if (plain && !gate_spills) {
+    } else if (stores == Stores::gated && !gate_spills) {
       write_gated(sums);
     } else {
       write_elements(sums);
@@ -41,13 +38,15 @@ class TileWriter {
   }
 
  private:
-  using Operand = typename Form::Operand;
-  using Pair = typename Operand::Pair;
   static constexpr int lane_tokens = Form::f32_x ? 1 : 2;
   static constexpr int x_tile_tokens = 4 * lane_tokens;
 
   // ptxas cannot fit write_gated into this one kernel.
   static constexpr bool gate_spills = Form::block_m == 192 && Form::family == Family::table;
+
+  __device__ DType plain_type() const {
+    return Form::fp8 ? call_.epilogue.y.dtype : Form::Operand::is_f16 ? DType::f16 : DType::bf16;
+  }
 
   // Walks down a view through the lane's tokens: 0, 1, 8, 9, 16 and so on.
   template <class Word>
@@ -71,7 +70,7 @@ class TileWriter {
 
   // The body is long, so it is unrolled only so far that moving the next x tile to the front stays cheap.
   __device__ void write_elements(Sums& sums) const {
-    constexpr int longest_run = 8;
+    constexpr int longest_run = 16;
 #pragma unroll
     for (int first = 0; first < Form::x_tiles; first += longest_run) {
       const int run = std::min(longest_run, Form::x_tiles - first);
@@ -92,25 +91,25 @@ class TileWriter {
     }
   }
 
-  // The usual case, with the same roundings: y and c have x's type, and both outputs are one aligned word of them. A
-  // warp's store then fills four whole sectors.
+  // The usual case, with the same roundings: y and c have x's type, or for FP8 x either 16-bit one, and both outputs
+  // are one aligned word of them. A warp's store then fills four whole sectors.
   template <bool Addends>
   __device__ void write_pairs(const Sums& sums) const {
     constexpr int batch = std::gcd(Form::x_tiles, 4);  // x tiles whose c is loaded before any store, as c may be y
     const Epilogue& epilogue = call_.epilogue;
-    Walk<Pair> y_words(epilogue.y, token_, output_);
-    Walk<Pair> c_words(epilogue.c, token_, output_);
+    Walk<uint32_t> y_words(epilogue.y, token_, output_);
+    Walk<uint32_t> c_words(epilogue.c, token_, output_);
     const bool has_c = Addends && epilogue.c.data != nullptr;
     const float2 bias = Addends ? load_biases(epilogue, expert_, output_, true) : float2{};
 #pragma unroll
     for (int first = 0; first < Form::x_tiles; first += batch) {
       if (first * x_tile_tokens >= tokens_left_) break;
       const auto token_of = [&](int i) { return (first + i / 2) * x_tile_tokens + i % 2; };
-      Pair c[2 * batch];
+      uint32_t c[2 * batch];
 #pragma unroll
       for (int i = 0; i < 2 * batch; ++i) {
-        const Pair* word = c_words.next(i);
-        c[i] = has_c && token_of(i) < tokens_left_ ? *word : as_pair<Operand>(0x80008000);
+        const uint32_t* word = c_words.next(i);
+        c[i] = has_c && token_of(i) < tokens_left_ ? *word : 0x80008000;
       }
 #pragma unroll
       for (int i = 0; i < 2 * batch; ++i) {
@@ -118,11 +117,12 @@ class TileWriter {
         float2 y{weigh(epilogue, quad[i % 2], units_.x), weigh(epilogue, quad[2 + i % 2], units_.y)};
         if constexpr (Addends) {
           const float beta = has_c ? epilogue.beta : 1;
-          y.x = __fadd_rn(__fmaf_rn(beta, __low2float(c[i]), y.x), bias.x);
-          y.y = __fadd_rn(__fmaf_rn(beta, __high2float(c[i]), y.y), bias.y);
+          const float2 addends = to_floats(plain_type(), c[i]);
+          y.x = __fadd_rn(__fmaf_rn(beta, addends.x, y.x), bias.x);
+          y.y = __fadd_rn(__fmaf_rn(beta, addends.y, y.y), bias.y);
         }
-        Pair* word = y_words.next(i);
-        const Pair rounded = Operand::round(y.x, y.y);
+        uint32_t* word = y_words.next(i);
+        const uint32_t rounded = to_word(plain_type(), y);
         if (token_of(i) < tokens_left_) *word = rounded;
       }
     }
@@ -143,7 +143,8 @@ class TileWriter {
         const float y = apply_gate(epilogue.gate, __fadd_rn(weigh(epilogue, quad[i % 2], units_.x), bias.x),
                                    __fadd_rn(weigh(epilogue, quad[2 + i % 2], units_.y), bias.y));
         uint16_t* element = y_elements.next(i);
-        if ((first + i / 2) * x_tile_tokens + i % 2 < tokens_left_) *element = to_16_bits(Operand::is_f16, y);
+        if ((first + i / 2) * x_tile_tokens + i % 2 < tokens_left_)
+          *element = to_16_bits(plain_type() == DType::f16, y);
       }
     }
   }

@@ -17,6 +17,7 @@
 #include "cuda/dequant/zero_point.cuh"
 #include "cuda/gemm/consumer.cuh"
 #include "cuda/gemm/epilogue.cuh"
+#include "cuda/gemm/fp8_sums.cuh"
 #include "cuda/gemm/launch.hpp"
 #include "cuda/gemm/producer.cuh"
 #include "cuda/gemm/slices.cuh"
@@ -44,7 +45,7 @@ __device__ void multiply_cta_tile(const GemmCall& call, const WorkItem& item, pt
   // A smaller N block leaves a warpgroup with nothing to do but keep its place in the pipeline.
   if (ptx::pinned(before.warp()) >= cta_tile.warpgroup_tiles * warpgroup_warps) {
 #pragma unroll 1
-    for (int left = chunks_of_cta(call); left > 0; --left, pipeline.advance()) {
+    for (int left = Form::chunks(call); left > 0; --left, pipeline.advance()) {
       pipeline.wait_until_full();
       pipeline.empty().arrive();
     }
@@ -59,11 +60,18 @@ __device__ void multiply_cta_tile(const GemmCall& call, const WorkItem& item, pt
   float2 units[Form::tiles];
   const bool in_turn = !Form::wgmma && call.plan.reduction == Reduction::in_turn;
 #pragma unroll 1
-  for (int first = first_chunk_of_cta(call);;) {
-    const int end = first + call.geometry.slice_chunks.size_from(first);
+  for (int first = Form::first_chunk(call);;) {
+    const int end = Form::takes_dense ? first + call.geometry.slice_chunks.size_from(first) : Form::chunks(call);
     with_width<Form>(Form::takes_dense ? 0 : ptx::pinned(cta_tile.tokens), [&](auto width) {
-      GemmConsumer<Form, width>(call, cta_tile, Form::wgmma ? before : Place(), factors, shared)
-          .run(first, end, pipeline, sums);
+      GemmConsumer<Form, width> consumer(call, cta_tile, Form::wgmma ? before : Place(), factors, shared);
+      if constexpr (Form::fp8) {
+        Fp8Sums<Form, width>::run(consumer, Place().row(cta_tile, 0), first, end, pipeline, sums);
+        const Place after;
+        const int first_token = Form::takes_sorted ? note_of(call, after).recall().first_token : cta_tile.first_token;
+        Fp8Sums<Form, width>::scale_tokens(pipeline.previous(), first_token, after.lane(), sums);
+      } else {
+        consumer.run(first, end, pipeline, sums);
+      }
     });
 #pragma unroll
     for (int t = 0; t < Form::tiles; ++t) units[t] = factors[t].settle(sums[t], call.epilogue.alpha);
@@ -103,7 +111,7 @@ template <class Form>
 inline constexpr bool is_built = Form::wgmma || hopper_has_all_paths;
 #elif __CUDA_ARCH__ >= 800
 template <class Form>
-inline constexpr bool is_built = !Form::wgmma;
+inline constexpr bool is_built = !Form::wgmma && (!Form::fp8 || ptx::has_fp8);
 #else
 template <class Form>
 inline constexpr bool is_built = false;
@@ -138,7 +146,8 @@ __global__ void __maxnreg__(Form::registers) gemm_kernel(const __grid_constant__
     if (warp < warpgroup_warps) {
       if constexpr (shifts_registers) ptx::lower_registers<producer_registers>();
       producer.run(warp, lane);
-      StampCheck(call.w, warp == warpgroup_warps - 1).require(Form::Operand::is_f16 && call.w.close_scales);
+      StampCheck(call.w, warp == warpgroup_warps - 1)
+          .require(Form::Operand::is_f16 && !Form::fp8 && call.w.close_scales);
     } else if (warp >= (1 + call.plan.warpgroups) * warpgroup_warps) {
       hold_sm();
     } else {
@@ -176,8 +185,11 @@ std::vector<GemmKernel> instantiate_gemm() {
     kernels.push_back(kind);
   };
   const auto add_codec = [&]<class Codec>(Codec, auto has_one_group) {
-    if constexpr (gemm_shapes[Shape].f32_x) {
+    if constexpr (gemm_shapes[Shape].f32_x()) {
       add(typename Codec::template Exact<BF16>{}, has_one_group);
+    } else if constexpr (gemm_shapes[Shape].fp8()) {
+      if constexpr (std::is_same_v<Codec, ZeroPointCodec<4>>) add(typename Codec::Coarse{}, has_one_group);
+      add(typename Codec::template Rounded<F16>{}, has_one_group);
     } else if constexpr (Codec::family == Family::zero_point) {
       add(typename Codec::template Fused<BF16>{}, has_one_group);
       // The bits are the same either way, so f16 has it only where dequantizing is a large share of the time.

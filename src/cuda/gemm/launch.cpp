@@ -21,10 +21,10 @@ const std::vector<GemmKernel>& kernels_of(int shape) {
 auto choose_kernel(const GemmCall& call) {
   const std::vector<GemmKernel>& all = kernels_of(call.plan.shape);
   const Layout& layout = call.w.layout;
-  const bool f16_x = call.x.dtype == DType::f16;
-  const bool may_fuse = f16_x ? call.w.close_scales : !layout.has_zeros;
+  const bool is_f16 = call.x.dtype == DType::f16 || call.x.dtype == DType::e4m3;
+  const bool may_fuse = call.x.dtype == DType::f16 ? call.w.close_scales : !layout.has_zeros;
   const auto found = std::ranges::find_if(all, [&](const GemmKernel& one) {
-    return one.family == layout.codec_family() && one.bits == layout.code_bits && one.f16_x == f16_x &&
+    return one.family == layout.codec_family() && one.bits == layout.code_bits && one.is_f16 == is_f16 &&
            (!one.one_group || is_one_group(layout)) && (!one.is_fused || may_fuse);
   });
   return all.at(found - all.begin()).function;
@@ -35,9 +35,12 @@ bool holds_pairs(const View& view, DType x_type) {
          reinterpret_cast<uintptr_t>(view.data) % 4 == 0;
 }
 
-bool stores_plainly(const Epilogue& epilogue, DType x_type) {
-  if (epilogue.gate.exists()) return epilogue.gate.has_gate_rows() && epilogue.y.dtype == x_type;
-  return holds_pairs(epilogue.y, x_type) && (epilogue.c.empty() || holds_pairs(epilogue.c, x_type));
+Stores stores_for(const Epilogue& epilogue, DType x_type) {
+  const DType type = x_type == DType::e4m3 ? epilogue.y.dtype : x_type;
+  if (type == DType::f32 || type != epilogue.y.dtype) return Stores::elements;
+  if (epilogue.gate.exists()) return epilogue.gate.has_gate_rows() ? Stores::gated : Stores::elements;
+  if (!holds_pairs(epilogue.y, type) || !(epilogue.c.empty() || holds_pairs(epilogue.c, type))) return Stores::elements;
+  return epilogue.c.empty() && epilogue.bias.empty() ? Stores::pairs : Stores::pairs_with_addends;
 }
 
 }  // namespace
@@ -49,8 +52,9 @@ void load_gemm_kernels(int max_shared_bytes, bool with_wgmma) {
   }
 }
 
-void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, const Batches& batches, const Plan& plan,
-                 std::byte* slice_sums, int sms, bool pdl, cudaStream_t stream) {
+void launch_gemm(const View& x, const float* x_scales, const Weights& w, const Epilogue& epilogue,
+                 const Batches& batches, const Plan& plan, std::byte* slice_sums, int sms, bool pdl,
+                 cudaStream_t stream) {
   const GemmPlan& gemm = plan.gemm;
   const bool uses_tma = has_tma(plan.arch);
   const GemmGeometry geometry(
@@ -62,8 +66,9 @@ void launch_gemm(const View& x, const Weights& w, const Epilogue& epilogue, cons
       .plan = gemm,
       .geometry = geometry,
       .uses_tma = uses_tma,
-      .stores_plainly = stores_plainly(epilogue, x.dtype),
+      .stores = stores_for(epilogue, x.dtype),
       .x = x,
+      .x_scales = x_scales,
       .epilogue = epilogue,
       .batches = batches,
       .slices = in_scratch ? SliceSums(slice_sums, x, w.layout, gemm.split_k) : SliceSums{},

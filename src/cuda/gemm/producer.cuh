@@ -28,9 +28,9 @@ class GemmProducer {
     for (int stage = warp; stage < call_.plan.stages; stage += warps) {
       const Pipeline pipeline = pipeline_of(call_, shared_, stage);
       pipeline.weights_full().init(tma() ? 1 : warpgroup_threads);
-      pipeline.x_full().init(!tma()                                          ? warpgroup_threads
-                             : call_.plan.gather_x || Form::is_sorted(call_) ? x_warps * warp_lanes
-                                                                             : 1);
+      pipeline.x_full().init(!tma()                                  ? warpgroup_threads
+                             : gathers_x() || Form::is_sorted(call_) ? x_warps * warp_lanes
+                                                                     : 1);
       pipeline.empty().init(call_.plan.warpgroups * warpgroup_threads);
     }
   }
@@ -39,7 +39,7 @@ class GemmProducer {
   __device__ void prefetch_weights() const {
     if (!tma() || Form::is_sorted(call_)) return;
     const CtaTile<Form> cta_tile(call_, dense_item<Form>(call_, blockIdx.x));
-    strips_of(cta_tile).prefetch_next(min(chunks_of_cta(call_), call_.plan.stages) * call_.w.layout.chunk_bytes);
+    strips_of(cta_tile).prefetch_next(min(Form::chunks(call_), call_.plan.stages) * call_.w.layout.chunk_bytes);
   }
 
   __device__ void run(int warp, int lane) const {
@@ -48,7 +48,7 @@ class GemmProducer {
     } else if (!tma()) {
       for_each_dense_stage([&](const CtaTile<Form>& cta_tile, int chunk, const Pipeline& pipeline) {
         copy_weights(cta_tile, chunk, pipeline, warp, lane);
-        if (call_.plan.gather_x) {
+        if (gathers_x()) {
           gather_x(cta_tile, chunk, pipeline, warp, warpgroup_warps, lane);
         } else {
           copy_x(cta_tile, chunk, pipeline, warp * warp_lanes + lane);
@@ -56,7 +56,7 @@ class GemmProducer {
       });
     } else if (warp == 0 || !Form::takes_dense) {
       if (ptx::elect_one()) copy_all_weights_by_tma();
-    } else if (call_.plan.gather_x) {
+    } else if (gathers_x()) {
       for_each_dense_stage([&](const CtaTile<Form>& cta_tile, int chunk, const Pipeline& pipeline) {
         gather_x(cta_tile, chunk, pipeline, warp - 1, x_warps, lane);
       });
@@ -77,9 +77,11 @@ class GemmProducer {
 
   __device__ bool tma() const { return Form::wgmma || (ptx::has_tma && call_.uses_tma); }
 
+  __device__ bool gathers_x() const { return !Form::fp8 && call_.plan.gather_x; }
+
   __device__ Strips strips_of(const CtaTile<Form>& cta_tile) const {
-    return {call_.w,         cta_tile.expert,          call_.geometry.strip_bytes, cta_tile.first_strip,
-            cta_tile.strips, first_chunk_of_cta(call_)};
+    return {call_.w,         cta_tile.expert,         call_.geometry.strip_bytes, cta_tile.first_strip,
+            cta_tile.strips, Form::first_chunk(call_)};
   }
 
   // Calls visit(from, bytes) for what consumers load one after another before they begin a CTA tile. To spare them the
@@ -105,7 +107,7 @@ class GemmProducer {
       Strips strips = strips_of(cta_tile);
       for_each_in_tail(cta_tile, [](const std::byte* from, int bytes) { ptx::tma_prefetch(from, bytes); });
 #pragma unroll 1
-      for (int left = chunks_of_cta(call_); left > 0; --left, pipeline.advance()) {
+      for (int left = Form::chunks(call_); left > 0; --left, pipeline.advance()) {
         pipeline.wait_until_empty();
         strips.copy_next<true>(chunk_bytes, pipeline, call_.geometry.weights_offset, chunk_bytes);
       }
@@ -128,11 +130,11 @@ class GemmProducer {
       const CtaTile<Form> cta_tile(call_, item);
       // Never true, but it keeps ptxas from moving the divisions that find the CTA tile to after the wait.
       if (cta_tile.tokens == 0) return;
-      int chunk = first_chunk_of_cta(call_);
+      int chunk = Form::first_chunk(call_);
       ptx::pdl_wait();
       if constexpr (Form::triggers_pdl_early) ptx::pdl_trigger();
 #pragma unroll 1
-      for (int left = chunks_of_cta(call_); left > 0; --left, ++chunk, pipeline.advance()) {
+      for (int left = Form::chunks(call_); left > 0; --left, ++chunk, pipeline.advance()) {
         pipeline.wait_until_empty();
         fill(cta_tile, chunk, pipeline);
       }
@@ -166,18 +168,36 @@ class GemmProducer {
       for (int chunk = 0; chunk < call_.w.layout.chunks; ++chunk, pipeline.advance()) {
         pipeline.wait_until_empty();
         if (!tma()) copy_weights(cta_tile, chunk, pipeline, warp, lane);
+        copy_x_scales(cta_tile, pipeline, (tma() ? warp - 1 : warp) * warp_lanes + lane);
         rows.copy(chunk, pipeline);
       }
     }
   }
 
+  // The scales of FP8 x, in whole units of a copy.
+  __device__ const float* x_scales_of(const CtaTile<Form>& cta_tile) const {
+    return call_.x_scales + (cta_tile.first_token & ~3);
+  }
+  __device__ static int x_scale_bytes(const CtaTile<Form>& cta_tile) {
+    return Form::fp8 ? round_up<unsigned>((cta_tile.first_token & 3) + cta_tile.tokens, 4) * 4 : 0;
+  }
+  __device__ void copy_x_scales(const CtaTile<Form>& cta_tile, const Pipeline& pipeline, int thread) const {
+    if (Form::fp8 && thread * copy_bytes < x_scale_bytes(cta_tile))
+      ptx::cp_async(pipeline.stage() + Form::half_bytes + thread * copy_bytes, x_scales_of(cta_tile) + thread * 4);
+  }
+
   // Rows past the M block's tokens keep whatever was there.
   __device__ void copy_x_by_tma(const CtaTile<Form>& cta_tile, int chunk, const Pipeline& pipeline) const {
-    pipeline.x_full().arrive_expecting(call_.geometry.block_tokens * rows_per_token * 2 * GemmGeometry::x_pitch);
+    constexpr int halves = Form::x_column_bytes;
+    const int scale_bytes = x_scale_bytes(cta_tile);
+    pipeline.x_full().arrive_expecting(call_.geometry.block_tokens * rows_per_token * halves * GemmGeometry::x_pitch +
+                                       scale_bytes);
+    if constexpr (Form::fp8)
+      ptx::tma_load(pipeline.stage() + Form::half_bytes, x_scales_of(cta_tile), scale_bytes, pipeline.x_full());
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < halves; ++half) {
       ptx::tma_load_2d(pipeline.stage() + half * Form::half_bytes, &call_.x_tensor_map,
-                       (2 * chunk + half) * (GemmGeometry::half_columns / tma_element_columns),
+                       (halves * chunk + half) * (GemmGeometry::x_pitch / tma_element_bytes),
                        cta_tile.first_token * rows_per_token, pipeline.x_full());
     }
   }
@@ -202,20 +222,24 @@ class GemmProducer {
     pipeline.weights_full().arrive_after_cp_async();
   }
 
-  // Half a warp copies a row, and the warpgroup an x tile. Rows past M and columns past K become zeros.
+  // Half a warp copies a row, or in FP8 a quarter. Rows past M and columns past K become zeros.
   __device__ void copy_x(const CtaTile<Form>& cta_tile, int chunk, const Pipeline& pipeline, unsigned thread) const {
-    constexpr int row_units = chunk_columns * 2 / copy_bytes;
-    static_assert(warpgroup_threads / row_units == operand_rows);
+    constexpr int unit_columns = copy_bytes / Form::x_column_bytes;
+    constexpr int row_units = chunk_columns / unit_columns;
+    constexpr int rows_at_once = warpgroup_threads / row_units;
+    static_assert(rows_at_once % operand_rows == 0, "the swizzle must repeat");
     const int row = thread / row_units;
-    const int column = chunk * chunk_columns + thread % row_units * (copy_bytes / 2);
+    const int column = chunk * chunk_columns + thread % row_units * unit_columns;
     const int rows_left = column < call_.w.layout.columns ? cta_tile.tokens * rows_per_token - row : 0;
-    const int64_t pitch = call_.x.row_stride * 2;
-    const std::byte* from = call_.x.data + (cta_tile.first_token * rows_per_token + row) * pitch + int64_t{column} * 2;
+    const int64_t pitch = call_.x.row_stride * Form::x_column_bytes;
+    const std::byte* from =
+        call_.x.data + (cta_tile.first_token * rows_per_token + row) * pitch + int64_t{column} * Form::x_column_bytes;
     const ptx::SharedAddress to = pipeline.stage() + x_offset<Form>(row, thread % row_units);
 #pragma unroll
-    for (int x_tile = 0; x_tile < Form::x_tiles; ++x_tile, from += operand_rows * pitch) {
-      ptx::cp_async_or_zeros(to + x_tile * GemmGeometry::swizzle_bytes, from, x_tile * operand_rows >= rows_left);
+    for (int first = 0; first < Form::block_m; first += rows_at_once, from += rows_at_once * pitch) {
+      ptx::cp_async_or_zeros(to + first * GemmGeometry::x_pitch, from, first >= rows_left);
     }
+    copy_x_scales(cta_tile, pipeline, thread);
     pipeline.x_full().arrive_after_cp_async();
   }
 

@@ -1,7 +1,7 @@
 // How the GEMM's producer copies the rows of a sorted product, which lie anywhere in x. TMA could only copy them one
 // by one, and takes too long over each.
 //
-// Eight lanes copy a row, half a chunk at a time, so a warp copies four. The warps take such fours in turn.
+// Eight lanes copy a row, 128 bytes at a time, so a warp copies four. The warps take such fours in turn.
 #pragma once
 
 #include "cuda/gemm/cta.cuh"
@@ -25,20 +25,25 @@ class SortedRows {
   // Rows past the batch keep whatever was there, or repeat its last. Columns past K become zeros.
   __device__ void copy(int chunk, const Pipeline& pipeline) const {
     const int unit = lane_ % row_lanes;
-    const int column = chunk * chunk_columns + unit * (copy_bytes / 2);
+    const int column = chunk * chunk_columns + unit * (copy_bytes / Form::x_column_bytes);
     const int columns_left = call_.w.layout.columns - column;
-    const std::byte* from = call_.x.data + int64_t{column} * 2;
+    const std::byte* from = call_.x.data + int64_t{column} * Form::x_column_bytes;
     int first_row = warp_ * warp_rows;
 #pragma unroll
     for (int i = 0; i < rounds; ++i) {
       const int end = min(rows_, (i + 1) * warp_lanes * warps_);
 #pragma unroll 1
       for (int keeper = lane_ / row_lanes; first_row < end; keeper += warp_rows, first_row += warps_ * warp_rows) {
-        const std::byte* row = from + __shfl_sync(~0U, sources_[i], keeper) * (call_.x.row_stride * 2);
+        const std::byte* row =
+            from + __shfl_sync(~0U, sources_[i], keeper) * (call_.x.row_stride * Form::x_column_bytes);
         const ptx::SharedAddress to = pipeline.stage() + x_offset<Form>(first_row + lane_ / row_lanes, unit);
-        ptx::cp_async_or_zeros(to, row, columns_left <= 0);
-        ptx::cp_async_or_zeros(to + Form::half_bytes, row + GemmGeometry::x_pitch,
-                               columns_left <= GemmGeometry::half_columns);
+        if constexpr (Form::fp8) {
+          ptx::cp_async(to, row);  // it is padded already
+        } else {
+          ptx::cp_async_or_zeros(to, row, columns_left <= 0);
+          ptx::cp_async_or_zeros(to + Form::half_bytes, row + GemmGeometry::x_pitch,
+                                 columns_left <= GemmGeometry::half_columns);
+        }
       }
     }
     pipeline.x_full().arrive_after_cp_async();

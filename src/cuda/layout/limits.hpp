@@ -25,8 +25,9 @@ constexpr int lookup_bytes(const Layout& layout) {
 }
 
 // A TMA copy of x is at most 256 elements wide, so its map takes several columns for one.
-inline constexpr int tma_element_columns = 4;
-inline constexpr int max_box_bytes = 256 * tma_element_columns * 2;
+inline constexpr int tma_element_bytes = 8;
+inline constexpr int tma_element_columns = tma_element_bytes / 2;
+inline constexpr int max_box_bytes = 256 * tma_element_bytes;
 
 // Tensor cores take activations eight rows at a time, an x tile. An f32 token takes two such rows: see
 // common/gather.cuh.
@@ -37,6 +38,11 @@ inline constexpr int max_x_rows = 2 * operand_rows;  // in one pass of the GEMV
 
 // Of an x that has been gathered into scratch.
 constexpr int64_t prepared_columns(const Layout& layout) { return int64_t{layout.chunks} * chunk_columns; }
+
+// Of one that has been rounded to FP8: the rows, and then their scales.
+constexpr int64_t rounded_bytes(const Layout& layout, int64_t tokens) {
+  return tokens * prepared_columns(layout) + round_up<int64_t>(tokens * 4, copy_bytes);
+}
 
 // What a split-K keeps in scratch: each slice's sums, as ResultQuads, and the unit in which each output's count.
 constexpr int64_t slice_sums_bytes(const Layout& layout, int64_t x_rows, int split_k) {

@@ -19,8 +19,8 @@ struct Placing {
 
 __device__ SortedRow row_at(const Placing& call, const Sorting& sorting, int place) {
   if (!sorting.is_lone) {
-    const int4 words = __ldcg(reinterpret_cast<const int4*>(sorting.rows + place));
-    return {call.is_first ? words.x : place, words.y, __int_as_float(words.z)};
+    const SortedRow row = load_sorted_row(sorting.rows + place);
+    return {call.is_first ? row.source : place, row.expert, row.weight};
   }
   return {call.is_first ? place / call.sharing_x : place, sorting.ids.expert_of(place),
           call.weights != nullptr ? __ldcg(call.weights + place) : 1};

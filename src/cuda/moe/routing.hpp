@@ -3,6 +3,7 @@
 //   [count] ─▶ sort ─▶ [place rows] ─▶ product ─▶ [place rows] ─▶ product ─▶ combine
 //
 // A product gathers its own rows, unless they must be converted, weighted or put into another order of columns.
+// For a product in FP8, rounding the rows takes the place of that step.
 //
 // With PDL, each kernel may start before the last has ended. The one after the sort triggers its successor only once
 // the sort is over, so all that follow can read the tables, and fetch their experts' weights, without waiting.
@@ -16,6 +17,7 @@
 
 #include "core/routing.hpp"
 #include "cuda/common/batches.hpp"
+#include "cuda/common/round_x.hpp"
 #include "cuda/layout/limits.hpp"
 
 namespace nybble::impl::cuda {
@@ -68,6 +70,7 @@ struct Sorting {
 
 void load_sort_kernels();
 void load_place_rows_kernels();
+void load_round_rows_kernels();
 void load_combine_kernels();
 
 void launch_sort(const RoutedCall& call, const Sorting& sorting, bool pdl, cudaStream_t stream);
@@ -76,6 +79,10 @@ void launch_sort(const RoutedCall& call, const Sorting& sorting, bool pdl, cudaS
 // columns.
 View launch_place_rows(const RoutedCall& call, int product, const Weights& w, const Sorting& sorting,
                        std::byte* scratch, bool pdl, cudaStream_t stream);
+
+// Returns Batches::rows for the product.
+const SortedRow* launch_round_rows(const RoutedCall& call, int product, const Weights& w, const Sorting& sorting,
+                                   const RoundedX& rounded, bool pdl, cudaStream_t stream);
 
 void launch_combine(const RoutedCall& call, const Sorting& sorting, bool pdl, cudaStream_t stream);
 

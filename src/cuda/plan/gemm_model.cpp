@@ -46,12 +46,14 @@ struct Load {
 float clocks_per_step(const GemmRates::Loop& loop, const GemmShape& shape, float width, const Problem& problem,
                       const GemmRates& rates) {
   const Layout& layout = problem.layout;
-  const bool fused = problem.x_type == DType::bf16 && layout.codec_family() == Family::zero_point && !layout.has_zeros;
-  const float clocks = loop.per_x_row * width + loop.dequantizing - (fused ? rates.fused_scale_saving : 0);
+  const bool fused = (shape.fp8() ? layout.code_bits == 4 : problem.x_type == DType::bf16) &&
+                     layout.codec_family() == Family::zero_point && !layout.has_zeros;
+  const float clocks = loop.per_x_row * width * real(shape.x_column_bytes()) / 2 + loop.dequantizing -
+                       (fused ? rates.fused_scale_saving : 0) + (shape.fp8() ? loop.rounding_to_fp8 : 0);
   if (is_one_group(layout)) return clocks;
   const float of_f32 = rates.f32_scaling + (layout.codec_family() == Family::offset ? rates.f32_offsets : 0);
   return clocks + loop.small_groups[rated_family(layout)] + (layout.has_regular_groups ? 0 : rates.odd_groups) +
-         (shape.f32_x ? of_f32 * real(shape.block_m) : 0);
+         (shape.f32_x() ? of_f32 * real(shape.block_m) : 0);
 }
 
 float clocks_per_chunk(const GemmPlan& plan, const Load& load, const Problem& problem, const Gpu& gpu,
@@ -59,12 +61,13 @@ float clocks_per_chunk(const GemmPlan& plan, const Load& load, const Problem& pr
   const Layout& layout = problem.layout;
   const GemmShape& shape = gemm_shapes[plan.shape];
   const float steps = real(chunk_steps * shape.warp_tiles) * rates.step_slowdown;
-  const float loading_x = rates.ldmatrix_per_x_row * real(shape.block_m) / real(shape.warp_tiles);
+  const float loading_x =
+      rates.ldmatrix_per_x_row * real(shape.block_m * shape.x_column_bytes()) / real(2 * shape.warp_tiles);
   const float multiplying =
       load.warpgroup_tiles * steps * (clocks_per_step(rates.hidden, shape, load.width, problem, rates) + loading_x);
   const float waiting = load.waves * steps * clocks_per_step(rates.alone, shape, load.width, problem, rates);
 
-  const float x_bytes = load.cta_tiles * load.tokens * chunk_columns * (shape.f32_x ? 4.0F : 2.0F);
+  const float x_bytes = load.cta_tiles * load.tokens * chunk_columns * real(shape.f32_x() ? 4 : shape.x_column_bytes());
   const float copying = (x_bytes + load.warpgroup_tiles * real(shape.warpgroup_strips() * layout.chunk_bytes)) /
                         rates.copy_bytes_per_clock;
   const float refilling = load.waves * gpu.clocks(rates.refill_ns) / real(plan.stages - 1);
@@ -94,6 +97,12 @@ float placement_slowdown(const GemmPlan& plan, const GemmGeometry& geometry, con
          (full && !gemm_shapes[plan.shape].triggers_pdl_early() ? rates.uneven_placement_when_full : 0);
 }
 
+float rounding_clocks(int64_t tokens, const Problem& problem, const Gpu& gpu, const GemmRates& rates) {
+  const int64_t rows = problem.experts == 0 ? tokens : problem.x_rows;
+  const float bytes = real(rows * problem.layout.columns) * real(size_of(problem.x_type) + 1);
+  return gpu.clocks(rates.rounding_ns) + bytes / (rates.read_efficiency * real(gpu.memory_bytes_per_clock));
+}
+
 }  // namespace
 
 float estimate_clocks(const GemmPlan& plan, const Problem& problem, const Gpu& gpu, const Rates& all_rates) {
@@ -114,7 +123,7 @@ float estimate_clocks(const GemmPlan& plan, const Problem& problem, const Gpu& g
   const float launch =
       overlapped(memory, loop * (overlaps_next ? placement_slowdown(plan, geometry, load, gpu, rates) : 1)) +
       ending_clocks(plan, load, problem, gpu, all_rates) + gpu.clocks(rates.launch_ns) + (overlaps_next ? 0 : no_room) +
-      (plan.prepare_x != 0 ? preparing : 0);
+      (plan.prepare_x != 0 ? preparing : 0) + (plan.fp8 != 0 ? rounding_clocks(tokens, problem, gpu, rates) : 0);
   if (problem.is_sorted)
     return launch * (load.waves > 1 ? 1 + all_rates.queue_tail / load.waves : 1) *
            (plan.ctas_per_sm > 1 ? rates.routed_sharing_slowdown : 1);

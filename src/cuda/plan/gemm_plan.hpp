@@ -24,10 +24,13 @@ namespace nybble::impl::cuda {
 inline constexpr int warpgroup_warps = 4;
 inline constexpr int warpgroup_threads = warpgroup_warps * warp_lanes;
 
+// What the tensor cores get for a token: a row of f16 or bf16, two bf16 rows for one of f32, or a row of E4M3.
+enum class XKind { half, f32, fp8 };
+
 // What is fixed when a kernel is compiled.
 struct GemmShape {
   bool wgmma;  // or else mma.sync
-  bool f32_x;
+  XKind x;
   int block_m;
   int warp_tiles;
   int commit_steps;            // dequantized together, and handed to the tensor cores together
@@ -36,20 +39,25 @@ struct GemmShape {
   int producer_registers = 0;  // if not 0, the producer keeps so many and gives the rest to the consumers
   int width_step = 0;          // for sorted products: wgmma is narrowed in such steps to the rows that a batch has
 
+  constexpr bool f32_x() const { return x == XKind::f32; }
+  constexpr bool fp8() const { return x == XKind::fp8; }
+  constexpr int x_column_bytes() const { return fp8() ? 1 : 2; }
+
   // Each kind's code slows the other's, which matters only in the fastest shapes.
   constexpr bool takes_dense() const { return width_step == 0; }
-  constexpr bool takes_sorted() const { return width_step != 0 || !wgmma || f32_x; }
+  constexpr bool takes_sorted() const { return width_step != 0 || !wgmma || f32_x(); }
 
   constexpr int warpgroup_strips() const { return warpgroup_warps * warp_tiles / strip_tiles; }
-  constexpr int block_tokens() const { return f32_x ? block_m / 2 : block_m; }
+  constexpr int block_tokens() const { return f32_x() ? block_m / 2 : block_m; }
 
   constexpr int least_width(int code_bits) const {
-    return width_step != 0 && code_bits == 4 ? std::min(block_m / 2, 32) : block_m;
+    return width_step != 0 && code_bits == 4 ? std::min(block_m / 2, std::max(32, width_step)) : block_m;
   }
 
   // Wide codes have only the shapes that matter most, to keep the build short.
   constexpr bool takes_wide_codes() const {
-    return f32_x || (wgmma ? std::has_single_bit<unsigned>(block_m) : block_m == 32 || warp_tiles == 2);
+    if (fp8()) return !wgmma || block_m == (takes_sorted() ? 128 : 256);
+    return f32_x() || (wgmma ? std::has_single_bit<unsigned>(block_m) : block_m == 32 || warp_tiles == 2);
   }
 
   // Whether it lets the next kernel start at its own start, and not near its end. CTAs with narrow M blocks wait for
@@ -60,29 +68,36 @@ struct GemmShape {
 // wgmma takes as long for rows of x that do not exist, so its M blocks come in fine steps.
 // With mma.sync every warp loads all of the M block for itself, which takes two tiles to pay for.
 // clang-format off
-inline constexpr std::array<GemmShape, 22> gemm_shapes{{
-    {true, false, 32, 1, 4, 4, 80},
-    {true, false, 48, 1, 2, 4, 80},
-    {true, false, 64, 1, 2, 4, 80, 48},
-    {true, false, 80, 1, 1, 4, 80, 48},
-    {true, false, 96, 1, 2, 4, 96, 32},
-    {true, false, 112, 1, 1, 4, 96, 32},
-    {true, false, 128, 1, 1, 4, 96, 32},
-    {true, false, 144, 1, 2, 3, 128, 32},
-    {true, false, 160, 1, 2, 3, 128, 32},
-    {true, false, 192, 1, 2, 3, 128, 32},
-    {true, false, 208, 1, 4, 2, 168, 40},
-    {true, false, 224, 1, 4, 2, 168, 40},
-    {true, false, 256, 1, 4, 2, 168, 40},
-    {true, true, 64, 1, 2, 3, 128},
-    {false, false, 16, 1, 1, 4, 80},
-    {false, false, 32, 1, 1, 4, 80},
-    {false, false, 64, 1, 1, 3, 128},
-    {false, false, 64, 2, 1, 2, 168},
-    {false, true, 32, 1, 1, 2, 168},
-    {true, false, 32, 1, 4, 4, 80, 0, 16},
-    {true, false, 64, 1, 2, 4, 80, 48, 16},
-    {true, false, 128, 1, 1, 4, 96, 32, 32},
+inline constexpr std::array<GemmShape, 29> gemm_shapes{{
+    {true, XKind::half, 32, 1, 4, 4, 80},
+    {true, XKind::half, 48, 1, 2, 4, 80},
+    {true, XKind::half, 64, 1, 2, 4, 80, 48},
+    {true, XKind::half, 80, 1, 1, 4, 80, 48},
+    {true, XKind::half, 96, 1, 2, 4, 96, 32},
+    {true, XKind::half, 112, 1, 1, 4, 96, 32},
+    {true, XKind::half, 128, 1, 1, 4, 96, 32},
+    {true, XKind::half, 144, 1, 2, 3, 128, 32},
+    {true, XKind::half, 160, 1, 2, 3, 128, 32},
+    {true, XKind::half, 192, 1, 2, 3, 128, 32},
+    {true, XKind::half, 208, 1, 4, 2, 168, 40},
+    {true, XKind::half, 224, 1, 4, 2, 168, 40},
+    {true, XKind::half, 256, 1, 4, 2, 168, 40},
+    {true, XKind::f32, 64, 1, 2, 3, 128},
+    {false, XKind::half, 16, 1, 1, 4, 80},
+    {false, XKind::half, 32, 1, 1, 4, 80},
+    {false, XKind::half, 64, 1, 1, 3, 128},
+    {false, XKind::half, 64, 2, 1, 2, 168},
+    {false, XKind::f32, 32, 1, 1, 2, 168},
+    {true, XKind::half, 32, 1, 4, 4, 80, 0, 16},
+    {true, XKind::half, 64, 1, 2, 4, 80, 48, 16},
+    {true, XKind::half, 128, 1, 1, 4, 96, 32, 32},
+    {true, XKind::fp8, 128, 1, 4, 3, 128, 32},
+    {true, XKind::fp8, 144, 1, 2, 3, 128, 32},
+    {true, XKind::fp8, 192, 1, 4, 2, 168, 24},
+    {true, XKind::fp8, 256, 1, 2, 2, 168, 24},
+    {false, XKind::fp8, 64, 1, 2, 2, 168},
+    {true, XKind::fp8, 128, 1, 2, 3, 128, 56, 32},
+    {true, XKind::fp8, 192, 1, 4, 2, 168, 40, 64},
 }};
 // clang-format on
 
@@ -108,6 +123,7 @@ struct GemmPlan {
   int split_k = 0;      // at most the chunks in K
   int ctas_per_sm = 0;  // CTAs that an SM has room for, of this call or the next
   int stages = 0;
+  int fp8 = 0;            // 1: x is first rounded into scratch
   int prepare_x = 0;      // 1: an x that cannot be copied is first gathered into scratch
   bool gather_x = false;  // or else in every CTA
   bool spreads = false;   // one CTA on each SM: see common/spread.cuh
@@ -130,7 +146,7 @@ struct EvenParts {
 
 // Shared memory holds the pipeline's stages, then the barriers and any lookups. A stage is one chunk of K:
 //
-//   x         [half][row][64 columns]
+//   x         [half][row][64 columns], or in FP8 [row][128 columns] and then the rows' scales
 //   weights   [strip of the N block]
 //
 // x has the 128-byte swizzle: the 16-byte units of row i change places by XOR with i % 8. TMA writes that and wgmma
@@ -148,6 +164,11 @@ struct GemmGeometry {
 
   constexpr GemmGeometry(const Layout& layout, int64_t tokens, const GemmPlan& plan)
       : GemmGeometry(layout, tokens, plan, gemm_shapes[plan.shape]) {}
+
+  // Scales are copied in whole units of four, so some may come before the first row's.
+  static constexpr int x_bytes(const GemmShape& shape) {
+    return shape.fp8() ? shape.block_m * (x_pitch + 4) + copy_bytes : 2 * shape.block_m * x_pitch;
+  }
 
   static constexpr int totals_bytes(const GemmPlan& plan) {
     return plan.reduction == Reduction::in_turn ? plan.block_m / operand_rows * x_tile_bytes(plan) : 0;
@@ -188,7 +209,7 @@ struct GemmGeometry {
                               plan.reduction == Reduction::scratch ? 2 : 1)),
         cta_tiles(m_blocks * plan.n_blocks),
         owned_x_tiles(ceil_div(shape.block_m / operand_rows, plan.split_k)),
-        weights_offset(2 * shape.block_m * x_pitch),
+        weights_offset(x_bytes(shape)),
         stage_bytes(
             round_up(weights_offset + plan.warpgroups * shape.warpgroup_strips() * layout.chunk_bytes, swizzle_bytes)),
         totals_offset(plan.stages * stage_bytes),

@@ -13,16 +13,22 @@ constexpr int sm_registers = 65536;
 
 bool allows(int fixed, int value) { return fixed == 0 || fixed == value; }
 
+// FP8 costs accuracy, so it must be clearly faster.
+constexpr float least_fp8_gain = 1.05F;
+
 using Choice = Fastest<GemmPlan>;
 
 class Search {
  public:
   Search(const GemmPlan& fixed, const Problem& problem, const Gpu& gpu) : fixed_(fixed), problem_(problem), gpu_(gpu) {
+    if (problem.may_round_x) try_shapes(XKind::fp8);
+    // Rows that must keep their bits take FP8 at every M.
+    if (fixed.fp8 != 0 || (problem.may_round_x && problem.batch_invariant)) return;
     const bool can_prepare = problem.x_access != XAccess::copied && problem.scratch_tokens > 0;
     for (int prepare_x = can_prepare ? fixed.prepare_x : 0; prepare_x <= (can_prepare ? 1 : 0); ++prepare_x) {
       plan_.prepare_x = prepare_x;
       plan_.gather_x = problem.x_access != XAccess::copied && prepare_x == 0;
-      try_shapes();
+      try_shapes(problem.x_type == DType::f32 ? XKind::f32 : XKind::half);
     }
   }
 
@@ -31,12 +37,13 @@ class Search {
  private:
   const GemmShape& shape() const { return gemm_shapes[plan_.shape]; }
 
-  void try_shapes() {
+  void try_shapes(XKind kind) {
+    plan_.fp8 = kind == XKind::fp8 ? 1 : 0;
     std::pair<int64_t, int> previous;
     for (plan_.shape = 0; plan_.shape < std::ssize(gemm_shapes); ++plan_.shape) {
       plan_.block_m = shape().block_m;
       plan_.warp_tiles = shape().warp_tiles;
-      if (shape().wgmma != (gpu_.arch == Arch::hopper) || shape().f32_x != (problem_.x_type == DType::f32) ||
+      if (shape().wgmma != (gpu_.arch == Arch::hopper) || shape().x != kind ||
           !(problem_.experts != 0 ? shape().takes_sorted() : shape().takes_dense()) ||
           (problem_.layout.code_bits > 4 && !shape().takes_wide_codes()) || !allows(fixed_.block_m, plan_.block_m) ||
           !allows(fixed_.warp_tiles, plan_.warp_tiles)) {
@@ -103,7 +110,7 @@ class Search {
     plan_.stages = fixed_.stages != 0 ? fixed_.stages : std::min(max_stages, for_stages / geometry().stage_bytes);
     plan_.shared_bytes = room;
     if (plan_.stages >= 2 && geometry().used_bytes <= room) {
-      best_.keep_faster({plan_, expected_clocks(plan_, problem_, gpu_)});
+      best_.keep_faster({plan_, expected_clocks(plan_, problem_, gpu_) * (plan_.fp8 != 0 ? least_fp8_gain : 1)});
     }
   }
 
@@ -138,6 +145,8 @@ int64_t launch_tokens(const GemmPlan& plan, const Problem& problem) {
   // CTA tiles and rows are counted in 32 bits.
   const int64_t m_blocks = std::min(1 << 16, (1 << 30) / problem.layout.strips);
   const int64_t most = m_blocks * gemm_shapes[plan.shape].block_tokens();
+  if (plan.fp8 != 0 && problem.experts == 0)
+    return std::min(most, ceil_div(problem.m, ceil_div(problem.m, max_rounded_tokens)));
   return plan.prepare_x != 0 ? std::min<int64_t>(most, problem.scratch_tokens) : most;
 }
 

@@ -73,6 +73,10 @@ double sum_over_experts(const Problem& problem, const Term& term) {
   return sum;
 }
 
+size_t prepared_bytes(const Layout& layout, int64_t max_m) {
+  return std::min(max_m, max_prepared_f32_tokens) * prepared_columns(layout) * sizeof(float);
+}
+
 // How many rows of x can be prepared in so many bytes.
 int tokens_in(size_t bytes, const Layout& layout, int64_t m, DType x_type) {
   const size_t tokens = std::min(bytes, prepared_bytes(layout, m)) / (prepared_columns(layout) * size_of(x_type));
@@ -128,30 +132,35 @@ int Plan::batch_tokens() const {
   return method == Method::gemv ? gemv.tokens : gemm_shapes[gemm.shape].block_tokens();
 }
 
-size_t prepared_bytes(const Layout& layout, int64_t max_m) {
-  return std::min(max_m, max_prepared_f32_tokens) * prepared_columns(layout) * sizeof(float);
+size_t x_scratch_bytes(const Layout& layout, int64_t max_m, Activations activations) {
+  const size_t rounded =
+      activations == Activations::fp8 ? rounded_bytes(layout, std::min(max_m, max_rounded_tokens)) : 0;
+  return std::max(prepared_bytes(layout, max_m), rounded);
 }
 
-size_t scratch_bytes(const Layout& layout, int64_t max_m, Arch arch) {
-  if (max_m == 0 || arch == Arch::fallback) return 0;
+size_t scratch_bytes(const Layout& layout, int64_t max_m, Arch arch, Activations activations) {
+  if (max_m == 0 || (arch == Arch::fallback && activations != Activations::fp8)) return 0;
   const int64_t x_rows = std::min(max_m, max_slice_sums_bytes) * x_rows_per_token(DType::f32);
   const int64_t slices = std::min(slice_sums_bytes(layout, x_rows, max_split_k), max_slice_sums_bytes);
-  return copy_bytes + prepared_bytes(layout, max_m) + (has_clusters(arch) ? 0 : slices);
+  return copy_bytes + x_scratch_bytes(layout, max_m, activations) + (has_clusters(arch) ? 0 : slices);
 }
 
 Problem make_problem(const View& x, const Weights& w, const Epilogue& epilogue, const MatmulOptions& options,
                      Arch arch) {
-  XAccess access = can_copy(x) ? XAccess::copied : XAccess::gathered_as_it_lies;
+  const bool is_e4m3 = x.dtype == DType::e4m3;
+  const DType x_type = is_e4m3 ? DType::bf16 : x.dtype;
+  XAccess access = is_e4m3 || can_copy(x) ? XAccess::copied : XAccess::gathered_as_it_lies;
   if (must_gather(x, w)) access = XAccess::gathered;
   const size_t bytes = options.scratch.bytes;
   return {.layout = w.layout,
           .m = x.rows,
-          .x_type = x.dtype,
+          .x_type = x_type,
           .x_access = access,
           .batch_invariant = options.batch_invariant,
-          .scratch_tokens = tokens_in(bytes - std::min<size_t>(bytes, copy_bytes), w.layout, x.rows, x.dtype),
+          .scratch_tokens = tokens_in(bytes - std::min<size_t>(bytes, copy_bytes), w.layout, x.rows, x_type),
           .exact_y = is_exact(epilogue),
-          .holds_slices = !has_clusters(arch) && bytes >= scratch_bytes(w.layout, x.rows, arch)};
+          .holds_slices = !has_clusters(arch) && bytes >= scratch_bytes(w.layout, x.rows, arch, options.activations),
+          .may_round_x = options.activations == Activations::fp8};
 }
 
 Problem make_routed_problem(const RoutedProduct& product, int64_t tokens, int64_t choices, DType x_type,
@@ -165,7 +174,9 @@ Problem make_routed_problem(const RoutedProduct& product, int64_t tokens, int64_
           .exact_y = is_exact(product.epilogue),
           .experts = static_cast<int>(product.w->descriptor.experts),
           .tokens = static_cast<int>(tokens),
-          .is_sorted = tokens > 1};
+          .x_rows = static_cast<int>(product.w->descriptor.gate.exists() ? tokens : tokens * choices),
+          .is_sorted = tokens > 1,
+          .may_round_x = options.activations == Activations::fp8};
 }
 
 bool is_copyable(const View& x, const Weights& w) { return can_copy(x) && !must_gather(x, w); }

@@ -34,8 +34,10 @@ struct Problem {
   bool exact_y = false;       // f32, with no gate
   int experts = 0;            // if it is routed. Then `m` counts pairs, and x is copied from their sorted rows
   int tokens = 0;             // of a routed one: no expert has more rows, unless a token chooses it twice
+  int x_rows = 0;             // of a routed one: likely its tokens if it has a gate, and otherwise its pairs
   bool is_sorted = false;     // by expert, as all routed products are but a lone token's
   bool holds_slices = false;  // the scratch also has room for the sums of a split-K
+  bool may_round_x = false;   // to FP8
   bool skewed = false;        // to be modelled as if its nth most popular expert got 1/n as many rows as the first
 
   // Over the weights, with so many rows in each. For a routed product these two are expectations.
@@ -56,18 +58,23 @@ struct Plan {
   GemmPlan gemm = {};
 
   int batch_tokens() const;
+  bool rounds_x() const { return gemm.fp8 != 0; }
   bool prepares_x() const { return (method == Method::gemm ? gemm.prepare_x : gemv.prepare_x) != 0; }
   bool reduces_in_scratch() const { return gemv.in_scratch || gemm.reduction == Reduction::scratch; }
-  bool uses_scratch() const { return prepares_x() || reduces_in_scratch(); }
+  bool uses_scratch() const { return rounds_x() || prepares_x() || reduces_in_scratch(); }
 };
 
 inline constexpr int fallback_pass_tokens = 8;
 
-// Scratch holds a prepared x of any type and then, where there are no clusters, the sums of a split-K. Both are aligned
-// within it.
-size_t prepared_bytes(const Layout& layout, int64_t max_m);
-size_t scratch_bytes(const Layout& layout, int64_t max_m, Arch arch);
+// More rows of a dense product are rounded to FP8 in micro-batches, which bounds the scratch.
+inline constexpr int64_t max_rounded_tokens = 8192;
 
+// Scratch holds x, prepared or rounded, and then, where there are no clusters, the sums of a split-K. Both are aligned
+// within it.
+size_t x_scratch_bytes(const Layout& layout, int64_t max_m, Activations activations);
+size_t scratch_bytes(const Layout& layout, int64_t max_m, Arch arch, Activations activations);
+
+// For both, the options must ask for FP8 only where the GPU has it. A caller's E4M3 x is planned as if it were bf16.
 Problem make_problem(const View& x, const Weights& w, const Epilogue& epilogue, const MatmulOptions& options,
                      Arch arch);
 Problem make_routed_problem(const RoutedProduct& product, int64_t tokens, int64_t choices, DType x_type,

@@ -65,6 +65,7 @@ struct GemmRates {
   struct Loop {
     float per_x_row;
     float dequantizing;
+    float rounding_to_fp8;
     std::array<float, 4> small_groups;  // more, by family, where groups end inside chunks
   };
   Loop hidden;  // where other warps of the scheduler hide a warp's latencies
@@ -107,6 +108,7 @@ struct GemmRates {
 
   float gather_ns_per_token;  // of a chunk: a round trip to L2 for every six
   float prepared_elements_per_clock;
+  float rounding_ns;  // of the kernel that rounds x to FP8, beyond moving its bytes
 };
 
 struct Rates {

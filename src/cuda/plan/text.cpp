@@ -20,7 +20,8 @@ struct Setting {
   int most;
 };
 
-constexpr std::array<Setting, 14> settings{{
+constexpr std::array<Setting, 15> settings{{
+    {"fp8", nullptr, &GemmPlan::fp8, 1},
     {"block_m", nullptr, &GemmPlan::block_m, 256},
     {"warp_tiles", nullptr, &GemmPlan::warp_tiles, strip_tiles},
     {"warpgroups", nullptr, &GemmPlan::warpgroups, 4},

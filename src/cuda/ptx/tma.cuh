@@ -12,9 +12,16 @@ namespace nybble::impl::cuda::ptx {
 #define NYBBLE_OWN_SHARED "shared::cluster"
 #endif
 
-// sm_90: one thread copies any multiple of 16 bytes, which count towards the barrier's expected bytes. They are marked
-// as read once, so that they do not push activations out of L2.
+// sm_90: one thread copies any multiple of 16 bytes, which count towards the barrier's expected bytes.
 __device__ inline void tma_load(SharedAddress to, const void* from, int bytes, Barrier done) {
+  NYBBLE_SM90_ASM("cp.async.bulk." NYBBLE_OWN_SHARED ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                  :
+                  : "r"(to), "l"(from), "r"(bytes), "r"(done.address)
+                  : "memory");
+}
+
+// sm_90: the same for bytes that are read only once, and so should not push activations out of L2.
+__device__ inline void tma_load_once(SharedAddress to, const void* from, int bytes, Barrier done) {
   NYBBLE_SM90_ASM(
       "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
       "  cp.async.bulk." NYBBLE_OWN_SHARED

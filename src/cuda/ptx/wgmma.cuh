@@ -62,19 +62,25 @@ __device__ inline uint64_t swizzled_operand(SharedAddress base, int offset) {
 #define NYBBLE_SUMS(first, ...) NYBBLE_QUAD((first) / 4), NYBBLE_QUAD((first) / 4 + 1)
 #define NYBBLE_COMMA() ,
 
-#define NYBBLE_WGMMA_OF_TYPE(type, columns, inputs)                                            \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type           \
-               " {" NYBBLE_##columns(NYBBLE_NUMBERS, NYBBLE_QUOTED_COMMA) "}, " inputs ", 1, 1, 0;" \
+#define NYBBLE_WGMMA_OF_TYPE(depth_and_types, columns, inputs)                                 \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns depth_and_types                    \
+               " {" NYBBLE_##columns(NYBBLE_NUMBERS, NYBBLE_QUOTED_COMMA) "}, " inputs ";"     \
                : NYBBLE_##columns(NYBBLE_SUMS, NYBBLE_COMMA)                                   \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(Add ? 1 : 0))
 
-#define NYBBLE_WGMMA(columns, inputs)                                                 \
-  if constexpr (Columns == (columns) && F16) NYBBLE_WGMMA_OF_TYPE("f16", columns, inputs); \
-  if constexpr (Columns == (columns) && !F16) NYBBLE_WGMMA_OF_TYPE("bf16", columns, inputs)
+#define NYBBLE_WGMMA(columns, inputs)                                       \
+  if constexpr (Columns == (columns) && Type == Inputs::f16)                \
+    NYBBLE_WGMMA_OF_TYPE("k16.f32.f16.f16", columns, inputs ", 1, 1, 0");   \
+  if constexpr (Columns == (columns) && Type == Inputs::bf16)               \
+    NYBBLE_WGMMA_OF_TYPE("k16.f32.bf16.bf16", columns, inputs ", 1, 1, 0"); \
+  if constexpr (Columns == (columns) && Type == Inputs::e4m3)               \
+    NYBBLE_WGMMA_OF_TYPE("k32.f32.e4m3.e4m3", columns, inputs ", 1, 1")
 // clang-format on
 
-// sums (64 x Columns) = a (64 x 16) * b (16 x Columns), plus the sums so far with Add.
-template <bool F16, bool Add, int Columns, int Tiles>
+enum class Inputs { f16, bf16, e4m3 };
+
+// sums (64 x Columns) = a (64 x 32 bytes) * b (32 bytes x Columns), plus the sums so far with Add.
+template <Inputs Type, bool Add, int Columns, int Tiles>
 __device__ void wgmma(float (&sums)[Tiles][4], const uint32_t (&a)[4], uint64_t b) {
   static_assert(Columns % 16 == 0 && Columns <= 8 * Tiles && Columns <= 256);
   NYBBLE_WGMMA(16, "{%8,%9,%10,%11}, %12, %13");

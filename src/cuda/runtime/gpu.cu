@@ -28,6 +28,12 @@ int count_clusters(int size, int ctas_per_sm, int sm_shared_bytes) {
   return count;
 }
 
+cudaFuncAttributes witness_attributes() {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, witness), "loading nybble's kernels");
+  return attributes;
+}
+
 }  // namespace
 
 bool is_compiled_for(int architecture) {
@@ -37,11 +43,12 @@ bool is_compiled_for(int architecture) {
 }
 
 Arch loaded_arch() {
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, witness), "loading nybble's kernels");
+  const cudaFuncAttributes attributes = witness_attributes();
   if (attributes.ptxVersion < 90) return attributes.ptxVersion < 80 ? Arch::fallback : Arch::ampere;
   return attributes.maxThreadsPerBlock == 2 * warp_lanes ? Arch::hopper : Arch::blackwell;
 }
+
+bool loaded_fp8() { return witness_attributes().ptxVersion >= 89; }
 
 int attribute(cudaDeviceAttr which) {
   int device = 0;

@@ -11,6 +11,7 @@ bool is_compiled_for(int architecture);
 
 // What counts is the code that runs: a build for sm_80 alone has no Hopper instructions, even on a Hopper.
 Arch loaded_arch();
+bool loaded_fp8();
 
 int attribute(cudaDeviceAttr which);
 Gpu examine_gpu();
