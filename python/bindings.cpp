@@ -211,9 +211,10 @@ Memory allocate(const nb::callable& allocator, size_t bytes) {
   return {bytes == 0 ? nullptr : pointer(nb::cast<uintptr_t>(allocator(bytes))), bytes};
 }
 
-void multiply(const PyView& x, const PackedMatrix& w, const PyView& y, float alpha, float beta, const OptionalView& c,
-              const OptionalView& bias, uintptr_t stream, const nb::callable& allocator, bool batch_invariant,
-              int64_t threads, int activations, bool blob_unchanged) {
+void multiply(const PyView& x, const OptionalView& x_scales, const PackedMatrix& w, const PyView& y, float alpha,
+              float beta, const OptionalView& c, const OptionalView& bias, uintptr_t stream,
+              const nb::callable& allocator, bool batch_invariant, int64_t threads, int activations,
+              bool blob_unchanged) {
   MatmulOptions options{.alpha = alpha,
                         .beta = beta,
                         .c = view_of(c),
@@ -222,7 +223,8 @@ void multiply(const PyView& x, const PackedMatrix& w, const PyView& y, float alp
                         .batch_invariant = batch_invariant,
                         .threads = {threads},
                         .activations = static_cast<Activations>(activations),
-                        .blob_unchanged = blob_unchanged};
+                        .blob_unchanged = blob_unchanged,
+                        .x_scales = view_of(x_scales)};
   options.scratch = allocate(allocator, call_scratch_bytes(view_of(x), w, view_of(y), options));
   const nb::gil_scoped_release released;
   matmul(view_of(x), w, view_of(y), options);
@@ -260,8 +262,9 @@ void multiply_routed(const PyView& x, const std::vector<PackedMatrix>& products,
 }
 
 void bind_products(nb::module_& module) {
-  module.def("matmul", multiply, "x"_a, "w"_a, "y"_a, "alpha"_a, "beta"_a, "c"_a.none(), "bias"_a.none(), "stream"_a,
-             "allocator"_a, "batch_invariant"_a, "threads"_a, "activations"_a, "blob_unchanged"_a);
+  module.def("matmul", multiply, "x"_a, "x_scales"_a.none(), "w"_a, "y"_a, "alpha"_a, "beta"_a, "c"_a.none(),
+             "bias"_a.none(), "stream"_a, "allocator"_a, "batch_invariant"_a, "threads"_a, "activations"_a,
+             "blob_unchanged"_a);
   module.def("multiply_routed", multiply_routed, "x"_a, "products"_a, "biases"_a, "y"_a, "alpha"_a, "beta"_a,
              "c"_a.none(), "tokens"_a, "choices"_a, "ids"_a, "id_type"_a, "weights"_a, "weights_on_input"_a, "stream"_a,
              "allocator"_a, "batch_invariant"_a, "threads"_a, "activations"_a, "blob_unchanged"_a);

@@ -99,6 +99,7 @@ def pack(experts: Sequence[Matrix], device: Device, blob: Memory, stream: int, g
 def attach(device: Device, descriptor: bytes, blob: Memory, /) -> Packed: ...
 def matmul(
     x: View,
+    x_scales: View | None,
     w: Packed,
     y: View,
     alpha: float,

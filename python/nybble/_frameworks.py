@@ -19,6 +19,7 @@ SameArray = TypeVar("SameArray", "np.ndarray[Any, Any]", "torch.Tensor")
 CPU = -1
 
 DTYPES = {"float32": 1, "float16": 2, "bfloat16": 3, "float64": 4}
+_E4M3 = 5
 
 
 def device_name(device: int) -> str:
@@ -111,7 +112,7 @@ class Torch:
         self._torch = torch
         self._tensor = torch.Tensor
         self._forward_ad = torch.autograd.forward_ad
-        self._dtypes = {getattr(torch, name): code for name, code in DTYPES.items()}
+        self._dtypes = {getattr(torch, name): code for name, code in DTYPES.items()} | {torch.float8_e4m3fn: _E4M3}
 
     def view(self, name: str, array: Any, device: int, copies: list[Any] | None) -> View:
         self._require_on(name, array, device)

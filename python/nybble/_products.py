@@ -11,9 +11,9 @@ from nybble import _core
 from nybble._frameworks import CPU, Array, Framework, SameArray, choose, dtype_name, framework_of
 from nybble._packed import PackedMatrix
 
-Activations: TypeAlias = Literal["int16", "int8", "f32"]
+Activations: TypeAlias = Literal["int16", "int8", "f32", "fp8"]
 
-_ACTIVATIONS = {"int16": 0, "int8": 1, "f32": 2}
+_ACTIVATIONS = {"int16": 0, "int8": 1, "f32": 2, "fp8": 3}
 _ID_TYPES = {"int32": 0, "int64": 1}
 
 
@@ -26,6 +26,11 @@ class ExpertLayer:
     down_bias: Array | None = None
 
 
+def checked_activations(activations: Activations) -> Activations:
+    choose("activations", activations, _ACTIVATIONS)
+    return activations
+
+
 def _require_packed(w: Any) -> None:
     if not isinstance(w, PackedMatrix):
         raise TypeError(f"the matrix is a {type(w).__name__}; it must be a PackedMatrix, as from pack()")
@@ -34,6 +39,15 @@ def _require_packed(w: Any) -> None:
 def _allocate(framework: Framework, like: Any, alive: list[Any], size: int) -> int:
     alive.append(framework.empty(like, (size,), "uint8"))
     return framework.address(alive[-1])
+
+
+def _view_of_scales(framework: Framework, x: Any, scales: Any, device: int, alive: list[Any]) -> _core.View:
+    scales = framework.dense("x_scales", scales, "float32", device)
+    rows, own = ([size for size in shape if size != 1] for shape in (x.shape[:-1], scales.shape))
+    if own not in ([], rows, [math.prod(rows)]):
+        raise ValueError(f"x is {tuple(x.shape)} and x_scales {tuple(scales.shape)}; give one for each row, or for all")
+    alive.append(scales)
+    return framework.view("x_scales", scales.reshape(-1, 1), device, alive)
 
 
 def matmul(
@@ -48,17 +62,27 @@ def matmul(
     dtype: Any = None,
     batch_invariant: bool = False,
     activations: Activations = "int16",
+    x_scales: SameArray | None = None,
 ) -> SameArray:
-    """alpha * x @ w.T + beta * c + bias, for an x of [..., k] on w's device. The result has x's type, or `dtype`."""
+    """alpha * x @ w.T + beta * c + bias, for an x of [..., k] on w's device. The result has x's type, or `dtype`.
+
+    On CUDA, x may be float8_e4m3fn, with `x_scales`: one for each row, or one for all. That implies
+    `activations="fp8"`, and the result is bfloat16 by default.
+    """
     _require_packed(w)
     framework = framework_of("x", x)
     framework.require_no_tangents()
     device = w._device
     alive: list[Any] = []
     x_view = framework.view("x", x, device, alive)
+    kind = choose("activations", activations, _ACTIVATIONS)
+    if x.itemsize == 1:
+        kind, dtype = _ACTIVATIONS["fp8"], dtype or "bfloat16"
+    scales = None if x_scales is None else _view_of_scales(framework, x, x_scales, device, alive)
     y: Any = framework.empty(x, (*x.shape[:-1], w._outputs), dtype) if out is None else out
     _core.matmul(
         x_view,
+        scales,
         w._handle,
         framework.view("the result", y, device, None),
         alpha=alpha,
@@ -69,7 +93,7 @@ def matmul(
         allocator=partial(_allocate, framework, x, alive),
         batch_invariant=batch_invariant,
         threads=framework.threads() if device == CPU else 0,
-        activations=choose("activations", activations, _ACTIVATIONS),
+        activations=kind,
         blob_unchanged=w._unchanged,
     )
     return y  # type: ignore[no-any-return]

@@ -29,12 +29,12 @@ def test_gradients_are_those_of_the_dense_layer(device):
 def test_operators_pass_opcheck(device):
     layer = Linear(matrix_of(), device=device)
     x, bias = (torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 3, 256), (44,)))
-    torch.library.opcheck(torch.ops.nybble.linear, (x, layer.weight, layer._descriptor, 44, bias, False))
+    torch.library.opcheck(torch.ops.nybble.linear, (x, layer.weight, layer._descriptor, 44, bias, False, "fp8"))
     torch.library.opcheck(torch.ops.nybble.linear_backward, (bias.detach(), layer.weight, layer._descriptor, 256))
     experts = make_experts(device)[0]
     stacks = [part for w in (experts.gate_up_proj, experts.down_proj) for part in (w.weight, w._descriptor, None)]
     torch.library.opcheck(
-        torch.ops.nybble.expert_block, (x.detach().view(6, 256), *route(device, 6), *stacks, True, False)
+        torch.ops.nybble.expert_block, (x.detach().view(6, 256), *route(device, 6), *stacks, True, False, "int16")
     )
 
 

@@ -9,6 +9,7 @@ import torch
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from nybble import _matrix
+from nybble._products import Activations, checked_activations
 
 METHOD = "nybble"
 
@@ -22,6 +23,7 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
         ignore: layers whose names hold any of these texts stay, or become, ordinary ones.
         fuse: join q, k and v into `qkv_proj`, and gate and up into `gate_up_proj`, where they allow it. For inference.
         head_bits: 8 or 4, to quantize a 16-bit output layer too. A tied embedding keeps its own weights.
+        activations: what the layers may turn x into, as in `nybble.matmul`. "fp8" is faster for prompts on CUDA.
         options: those of `nybble.quantize`. Without a `group_size`, the groups are of 32, and have zero points unless
             the model has experts.
     """
@@ -42,6 +44,7 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
         ignore: Sequence[str] = (),
         fuse: bool = False,
         head_bits: int | None = None,
+        activations: Activations | None = None,
         **options: Any,
     ) -> None:
         self.quant_method = METHOD
@@ -50,6 +53,7 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
         self.ignore = [ignore] if isinstance(ignore, str) else list(ignore)
         self.fuse = fuse
         self.head_bits = head_bits
+        self.activations = None if activations is None else checked_activations(activations)
         if head_bits not in (None, 4, 8) or isinstance(head_bits, float):
             raise ValueError(f"head_bits is {head_bits!r}; it must be 8, 4 or None")
         inspect.signature(_matrix.quantize).bind(None, **self.options)
@@ -58,7 +62,9 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
     def get_loading_attributes(self) -> dict[str, Any]:
         """What transformers keeps of this config, if the checkpoint has its own."""
-        return {name: getattr(self, name) for name in ("quantize", "options", "ignore", "fuse", "head_bits")}
+        return {
+            name: getattr(self, name) for name in ("quantize", "options", "ignore", "fuse", "head_bits", "activations")
+        }
 
     def get(self, key: str, default: Any = None) -> Any:
         """transformers takes it for a dict if a loaded model's config is given to `from_pretrained`."""
@@ -68,7 +74,7 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
         if self.of_files is not None:
             return copy.deepcopy(dict(self.of_files))
         options = {name: one if isinstance(one, int) else str(one) for name, one in self.options.items()}
-        options |= {"head_bits": self.head_bits} if self.head_bits else {}
+        options |= {name: one for name in ("head_bits", "activations") if (one := getattr(self, name))}
         return {"quant_method": METHOD, "quantize": self.quantize, "ignore": self.ignore, "fuse": self.fuse, **options}
 
     @classmethod

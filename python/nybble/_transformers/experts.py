@@ -11,7 +11,6 @@ from transformers.pytorch_utils import Conv1D
 from nybble._packed import Gate
 from nybble._transformers.probing import recognize_gate
 from nybble.torch import Experts
-from nybble.torch._experts import routed_linear
 from nybble.torch._module import PackedModule
 
 
@@ -78,6 +77,7 @@ class ModelExperts(Experts):
         )
         self._modules.update(stacks)
         self.batch_invariant = False
+        self.activations = "int16"
         self._first = next(iter(stacks))
         self._activate = _activation_of(original)
         self._normalize = type(original)._apply_post_expert_norm if _has_norm(original) else None
@@ -89,11 +89,11 @@ class ModelExperts(Experts):
         if self.weights_on_input:
             hidden_states = (hidden_states[..., None, :] * top_k_weights[..., None]).to(hidden_states.dtype)
             top_k_weights = torch.ones_like(top_k_weights)
-        sums = routed_linear(hidden_states, top_k_index, None, first, self.batch_invariant)
+        sums = self._routed_linear(hidden_states, top_k_index, None, first)
         hidden = self._activate(self, sums.flatten(0, -2)).unflatten(0, top_k_index.shape).to(sums.dtype)
         if self._normalize is None:
-            return routed_linear(hidden, top_k_index, top_k_weights, self.down_proj, self.batch_invariant)
-        pairs = routed_linear(hidden, top_k_index, None, self.down_proj, self.batch_invariant)
+            return self._routed_linear(hidden, top_k_index, top_k_weights, self.down_proj)
+        pairs = self._routed_linear(hidden, top_k_index, None, self.down_proj)
         pairs = self._normalize(self, pairs.flatten(0, -2), top_k_index.flatten()).view(pairs.shape)
         return torch.sum(pairs * top_k_weights[..., None], -2).to(hidden_states.dtype)
 

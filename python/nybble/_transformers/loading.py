@@ -166,6 +166,9 @@ class Loading:
             quantize_head(model, self._config.head_bits, self._config.ignore, is_dispatched)
         if self._config.fuse:
             fuse_layers(model)
+        for module in model.modules():
+            if self._config.activations and isinstance(module, (Linear, Experts)):
+                module.activations = self._config.activations
         if is_dispatched:
             _run_where_packed(model)
 

@@ -14,6 +14,7 @@ from huggingface_hub import snapshot_download
 from transformers.utils import CONFIG_NAME, cached_file, find_adapter_config_file
 
 from nybble._checkpoint import Checkpoint
+from nybble._products import Activations
 from nybble._transformers.config import NybbleConfig
 from nybble._transformers.files import SETTINGS_FILES, forget_quantization, safetensors_in, with_text_config
 from nybble._transformers.gguf_rope import complete_rope
@@ -30,6 +31,7 @@ def from_pretrained(
     ignore: Sequence[str] = (),
     fuse: bool = False,
     head_bits: int | None = None,
+    activations: Activations | None = None,
     auto_class: Any = None,
     **options: Any,
 ) -> Any:
@@ -39,7 +41,7 @@ def from_pretrained(
         name_or_path: a model's folder, its name on the Hugging Face Hub, or a GGUF file.
         device: by default CUDA if there is one, unless there is a `device_map`.
         dtype: of the activations and the other weights. By default the config's, but float32 on the CPU.
-        quantize, ignore, fuse, head_bits: as in `NybbleConfig`.
+        quantize, ignore, fuse, head_bits, activations: as in `NybbleConfig`.
         auto_class: the kind of model. By default the one that the checkpoint names.
         options: those of transformers' `from_pretrained`.
     """
@@ -52,7 +54,7 @@ def from_pretrained(
             raise FileNotFoundError(f"there is no file {file}")
         name_or_path, options["gguf_file"] = os.path.split(os.path.abspath(file))
     name = _resolve(name_or_path)
-    ours = {"quantize": quantize, "ignore": ignore, "fuse": fuse, "head_bits": head_bits}
+    ours = {"quantize": quantize, "ignore": ignore, "fuse": fuse, "head_bits": head_bits, "activations": activations}
     settings = _settings(options.pop("quantization_config", None), ours)
     if options.get("device_map") is None:
         settings.device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
@@ -164,7 +166,7 @@ def _settings(given: Any, ours: dict[str, Any]) -> NybbleConfig:
     if not isinstance(given, NybbleConfig):
         raise TypeError(f"the quantization_config is a {type(given).__name__}; it must be a nybble.NybbleConfig")
     if ours["quantize"] is not None or any(ours.values()):
-        raise ValueError("with a quantization_config, give quantize, ignore, fuse and head_bits in it")
+        raise ValueError("with a quantization_config, give quantize, ignore, fuse, head_bits and activations in it")
     return copy.copy(given)
 
 

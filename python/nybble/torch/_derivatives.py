@@ -27,7 +27,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, blob, ctx.descriptor, ctx.outputs, bias, ctx.batch_invariant = inputs
+        x, blob, ctx.descriptor, ctx.outputs, bias, *ctx.options = inputs
         ctx.inputs = x.shape[-1]
         ctx.bias_type = None if bias is None else bias.dtype
         ctx.save_for_backward(blob)
@@ -39,12 +39,12 @@ class _Linear(torch.autograd.Function):
         of_bias = None
         if ctx.needs_input_grad[4]:
             of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0, dtype=torch.float32).to(ctx.bias_type)
-        return of_x, None, None, None, of_bias, None
+        return of_x, None, None, None, of_bias, None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        of_x, _, _, _, of_bias, _ = tangents
-        return _Linear.apply(of_x, *ctx.saved_tensors, ctx.descriptor, ctx.outputs, of_bias, ctx.batch_invariant)
+        of_x, _, _, _, of_bias, *_ = tangents
+        return _Linear.apply(of_x, *ctx.saved_tensors, ctx.descriptor, ctx.outputs, of_bias, *ctx.options)
 
 
 class _LinearBackward(torch.autograd.Function):
@@ -63,7 +63,8 @@ class _LinearBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _Linear.apply(gradient, *ctx.saved_tensors, ctx.descriptor, ctx.outputs, None, False), None, None, None
+        of_gradient = _Linear.apply(gradient, *ctx.saved_tensors, ctx.descriptor, ctx.outputs, None, False, "int16")
+        return of_gradient, None, None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:

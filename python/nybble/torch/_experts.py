@@ -9,6 +9,7 @@ from torch import Tensor
 from nybble._frameworks import Array
 from nybble._matrix import QuantizedMatrix
 from nybble._packed import Gate
+from nybble._products import Activations, checked_activations
 from nybble.torch._derivatives import is_transformed, transformed_experts
 from nybble.torch._module import PackedModule, refuse_adapter
 
@@ -30,6 +31,7 @@ class Experts(torch.nn.Module):
         gate: Gate | None = None,
         weights_on_input: bool = False,
         batch_invariant: bool = False,
+        activations: Activations = "int16",
     ) -> None:
         """`gate` is by default SiLU, with the gate's rows before up's. If it is ungated, `gate_up` is up alone."""
         super().__init__()
@@ -38,23 +40,24 @@ class Experts(torch.nn.Module):
         self.num_experts = len(down)
         self.weights_on_input = weights_on_input
         self.batch_invariant = batch_invariant
+        self.activations = checked_activations(activations)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """For x of [..., hidden], and the router's ids and weights of [..., choices]."""
         first: Any = self._modules[self._first]
         stacks = [part for w in (first, self.down_proj) for part in (w.weight, w._descriptor, w.bias)]
         routed = hidden_states, top_k_index, top_k_weights
-        return _call(torch.ops.nybble.expert_block, *routed, *stacks, self.weights_on_input, self.batch_invariant)
+        options = self.weights_on_input, self.batch_invariant, self.activations
+        return _call(torch.ops.nybble.expert_block, *routed, *stacks, *options)
+
+    def _routed_linear(self, x: Tensor, ids: Tensor, weights: Tensor | None, stack: Any) -> Tensor:
+        """As `nybble.routed_matmul`, for a stack without a gate."""
+        packed = stack.weight, stack._descriptor, stack._shape[1], stack.bias
+        return _call(torch.ops.nybble.routed_linear, x, ids, weights, *packed, self.batch_invariant, self.activations)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *reports: Any) -> None:
         refuse_adapter(state_dict, prefix, 'ignore=["experts"]')
         super()._load_from_state_dict(state_dict, prefix, *reports)
-
-
-def routed_linear(x: Tensor, ids: Tensor, weights: Tensor | None, stack: PackedModule, batch_invariant: bool) -> Tensor:
-    """As `nybble.routed_matmul`, for a stack without a gate."""
-    packed = stack.weight, stack._descriptor, stack._shape[1]
-    return _call(torch.ops.nybble.routed_linear, x, ids, weights, *packed, stack.bias, batch_invariant)
 
 
 def _call(operator: Any, *arguments: Any) -> Tensor:

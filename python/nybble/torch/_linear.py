@@ -8,7 +8,7 @@ from torch import Tensor
 from nybble._frameworks import Array
 from nybble._matrix import QuantizedMatrix, quantize
 from nybble._packed import Gate
-from nybble._products import matmul
+from nybble._products import Activations, checked_activations, matmul
 from nybble.torch._blobs import attach
 from nybble.torch._derivatives import is_transformed, transformed_linear
 from nybble.torch._module import PackedModule
@@ -25,11 +25,13 @@ class Linear(PackedModule, torch.nn.Linear):
         device: str | torch.device = "cpu",
         gate: Gate | None = None,
         batch_invariant: bool = False,
+        activations: Activations = "int16",
     ) -> None:
         super().__init__([matrix], bias, gate, device, is_stack=False)
         self.in_features = matrix.k
         self.out_features = self.packed().outputs
         self.batch_invariant = batch_invariant
+        self.activations = checked_activations(activations)
 
     @staticmethod
     def from_linear(linear: torch.nn.Linear, **options: Any) -> Linear:
@@ -44,8 +46,9 @@ class Linear(PackedModule, torch.nn.Linear):
         blob, bias = self.weight, self._parameters["bias"]
         transformed = is_transformed()
         if not transformed and _is_plain(input, bias):
-            return matmul(input, attach(blob, self._descriptor), bias=bias, batch_invariant=self.batch_invariant)
-        arguments = input, blob, self._descriptor, self.out_features, bias, self.batch_invariant
+            w = attach(blob, self._descriptor)
+            return matmul(input, w, bias=bias, batch_invariant=self.batch_invariant, activations=self.activations)
+        arguments = input, blob, self._descriptor, self.out_features, bias, self.batch_invariant, self.activations
         y: Tensor = (
             transformed_linear(self.gate is not None, *arguments)
             if transformed

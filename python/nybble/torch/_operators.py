@@ -7,29 +7,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble._products import ExpertLayer, expert_block, matmul, routed_matmul
+from nybble._products import Activations, ExpertLayer, expert_block, matmul, routed_matmul
 from nybble.torch._blobs import attach
 
 # torch.library.custom_op would add several microseconds to each call.
 library = torch.library.Library("nybble", "DEF")
 library.define(
-    "linear(Tensor x, Tensor blob, str descriptor, int outputs, Tensor? bias, bool batch_invariant) -> Tensor"
+    "linear(Tensor x, Tensor blob, str descriptor, int outputs, Tensor? bias, bool batch_invariant, "
+    "str activations) -> Tensor"
 )
 library.define("linear_backward(Tensor gradient, Tensor blob, str descriptor, int inputs) -> Tensor")
 library.define(
     "expert_block(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, str gate_up_descriptor, Tensor? gate_up_bias, "
-    "Tensor down, str down_descriptor, Tensor? down_bias, bool weights_on_input, bool batch_invariant) -> Tensor"
+    "Tensor down, str down_descriptor, Tensor? down_bias, bool weights_on_input, bool batch_invariant, "
+    "str activations) -> Tensor"
 )
 library.define(
     "routed_linear(Tensor x, Tensor ids, Tensor? weights, Tensor blob, str descriptor, int outputs, Tensor? bias, "
-    "bool batch_invariant) -> Tensor"
+    "bool batch_invariant, str activations) -> Tensor"
 )
 
 
 def _linear(
-    x: Tensor, blob: Tensor, descriptor: str, outputs: int, bias: Tensor | None, batch_invariant: bool
+    x: Tensor,
+    blob: Tensor,
+    descriptor: str,
+    outputs: int,
+    bias: Tensor | None,
+    batch_invariant: bool,
+    activations: Activations,
 ) -> Tensor:
-    return matmul(x, attach(blob, descriptor), bias=bias, batch_invariant=batch_invariant)
+    return matmul(x, attach(blob, descriptor), bias=bias, batch_invariant=batch_invariant, activations=activations)
 
 
 # The kernels sum along K, so the gradient takes one layer's weights dequantized for a moment.
@@ -53,6 +61,7 @@ def _expert_block(
     down_bias: Tensor | None,
     weights_on_input: bool,
     batch_invariant: bool,
+    activations: Activations,
 ) -> Tensor:
     layer = ExpertLayer(
         attach(gate_up, gate_up_descriptor),
@@ -62,7 +71,15 @@ def _expert_block(
     )
     if layer.down.outputs != layer.gate_up.k:
         raise ValueError(f"the experts take {layer.gate_up.k} inputs and give {layer.down.outputs}; they must agree")
-    return expert_block(x, layer, ids, weights, weights_on_input=weights_on_input, batch_invariant=batch_invariant)
+    return expert_block(
+        x,
+        layer,
+        ids,
+        weights,
+        weights_on_input=weights_on_input,
+        batch_invariant=batch_invariant,
+        activations=activations,
+    )
 
 
 def _routed_linear(
@@ -74,8 +91,11 @@ def _routed_linear(
     outputs: int,
     bias: Tensor | None,
     batch_invariant: bool,
+    activations: Activations,
 ) -> Tensor:
-    return routed_matmul(x, attach(blob, descriptor), ids, weights, bias=bias, batch_invariant=batch_invariant)
+    return routed_matmul(
+        x, attach(blob, descriptor), ids, weights, bias=bias, batch_invariant=batch_invariant, activations=activations
+    )
 
 
 for _kernel in (_linear, _linear_backward, _expert_block, _routed_linear):

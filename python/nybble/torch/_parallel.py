@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nybble._frameworks import Array
 from nybble._matrix import QuantizedMatrix
+from nybble._products import Activations
 from nybble.torch._linear import Linear
 
 
@@ -50,14 +51,14 @@ class ColumnParallelLinear(torch.nn.Module):
         group: dist.ProcessGroup | None = None,
         device: str | torch.device = "cpu",
         batch_invariant: bool = False,
+        activations: Activations = "int16",
     ) -> None:
         super().__init__()
         self.group = group
         self.part = _own_part(matrix.n, "outputs", group)
         own_bias = None if bias is None else bias[self.part]
-        self.shard = Linear(
-            matrix.slice_n(self.part.start, self.part.stop), own_bias, device=device, batch_invariant=batch_invariant
-        )
+        own = matrix.slice_n(self.part.start, self.part.stop)
+        self.shard = Linear(own, own_bias, device=device, batch_invariant=batch_invariant, activations=activations)
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.shard(_SumOverRanks.apply(x, self.group, True))
@@ -75,14 +76,14 @@ class RowParallelLinear(torch.nn.Module):
         group: dist.ProcessGroup | None = None,
         device: str | torch.device = "cpu",
         batch_invariant: bool = False,
+        activations: Activations = "int16",
     ) -> None:
         super().__init__()
         self.group = group
         self.part = _own_part(matrix.k, "inputs", group)
         own_bias = bias if dist.get_rank(group) == 0 else None
-        self.shard = Linear(
-            matrix.slice_k(self.part.start, self.part.stop), own_bias, device=device, batch_invariant=batch_invariant
-        )
+        own = matrix.slice_k(self.part.start, self.part.stop)
+        self.shard = Linear(own, own_bias, device=device, batch_invariant=batch_invariant, activations=activations)
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = _SumOverRanks.apply(self.shard(x), self.group, False)
