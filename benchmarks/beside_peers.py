@@ -10,21 +10,22 @@ from pathlib import Path
 import torch
 from graphs import microseconds
 from models import MODELS
-from peers import GROUP, KERNELS, Product, Weights
+from peers import FP8_KERNELS, GROUP, KERNELS, Product, Weights
 from torch import Tensor
 
 # Enough copies of the layer that its 4-bit weights come from memory.
 ROTATED_WEIGHTS = 1200 * 10**6
 MAX_ERROR = 1e-2
+MAX_FP8_ERROR = 4.5e-2
 
 Times = dict[str, dict[int, float]]
 
 
-def build(names: list[str], weights: list[Weights], layers: int) -> dict[str, list[Product]]:
+def build(names: list[str], weights: list[Weights], layers: int, fp8: bool) -> dict[str, list[Product]]:
     built = {}
     for name in names:
         try:
-            built[name] = [KERNELS[name](w) for _ in range(layers) for w in weights]
+            built[name] = [(FP8_KERNELS if fp8 else KERNELS)[name](w) for _ in range(layers) for w in weights]
         except (ImportError, RuntimeError) as problem:
             print(f"{name} is left out: {problem}", file=sys.stderr)
     return built
@@ -34,10 +35,10 @@ def run_layers(products: list[Product], inputs: list[Tensor]) -> list[Tensor]:
     return [product(x) for product, x in zip(products, itertools.cycle(inputs))][: len(inputs)]
 
 
-def measure(names: list[str], shapes: list[tuple[int, int]], batches: list[int]) -> Times:
+def measure(names: list[str], shapes: list[tuple[int, int]], batches: list[int], fp8: bool) -> Times:
     weights = [Weights(n, k) for n, k in shapes]
     layers = math.ceil(ROTATED_WEIGHTS / sum(n * k for n, k in shapes))
-    kernels = build(names, weights, layers)
+    kernels = build(names, weights, layers, fp8)
     times: Times = {name: {} for name in kernels}
     print(f"{torch.cuda.get_device_name()}: us for {shapes}, and the error against float32")
     print(f"{'M':>5}", *(f"{name:>17}" for name in kernels))
@@ -49,7 +50,7 @@ def measure(names: list[str], shapes: list[tuple[int, int]], batches: list[int])
             torch.stack([(y - e).norm() / e.norm() for y, e in zip(call(), exact, strict=True)]).max() for call in calls
         ]
         for name, error, time in zip(kernels, errors, microseconds(calls, 2 if m <= 256 else 1), strict=True):
-            if not error < MAX_ERROR:
+            if not error < (MAX_FP8_ERROR if fp8 else MAX_ERROR):
                 sys.exit(f"{name} is wrong at M = {m}: its error is {error:.2e}")
             times[name][m] = time / layers
         print(
@@ -86,6 +87,7 @@ def main() -> None:
     parser.add_argument("--shards", type=int, choices=[1, 2, 4, 8], default=1, help="of tensor parallelism")
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048])
     parser.add_argument("--without", nargs="+", default=[], choices=list(KERNELS)[2:])
+    parser.add_argument("--fp8", action="store_true", help="let nybble and Humming round x to FP8, within their times")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw")
     arguments = parser.parse_args()
     shapes = MODELS[arguments.model].layer_shapes(arguments.shards)
@@ -93,7 +95,8 @@ def main() -> None:
         parser.error(f"these shards cut through groups of {GROUP}, which the peers cannot take")
     torch.manual_seed(0)
     with torch.no_grad():
-        times = measure([name for name in KERNELS if name not in arguments.without], shapes, arguments.batch)
+        names = [name for name in (FP8_KERNELS if arguments.fp8 else KERNELS) if name not in arguments.without]
+        times = measure(names, shapes, arguments.batch, arguments.fp8)
     if arguments.chart:
         draw(times, f"One layer of {arguments.model} on an {torch.cuda.get_device_name()}", arguments.chart)
 

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from peers import GROUP, vllm_operators
+from peers import GROUP, humming_inputs, vllm_operators
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -86,7 +87,7 @@ class Blocks(NamedTuple):
         )
 
 
-def with_humming(w: Stack) -> Product:
+def with_humming(w: Stack, fp8: bool = False) -> Product:
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
@@ -96,7 +97,8 @@ def with_humming(w: Stack) -> Product:
     else:
         settings = {"quant_method": "gptq", "bits": 4, "group_size": w.group}
         tensors = {"qweight": w.pairs().view(torch.int32).mT.contiguous(), "scales": w.scales().mT.contiguous()}
-    layer: Any = HummingLayer(w.n, w.k, settings, None, 256, 128, w.experts, torch_dtype=torch.bfloat16).cuda()
+    inputs = humming_inputs(fp8)
+    layer: Any = HummingLayer(w.n, w.k, settings, inputs, 256, 128, w.experts, torch_dtype=torch.bfloat16).cuda()
     layer.load_from_tensors(tensors)
     layer.transform()
     tilings = get_heuristics_config(layer.humming_config, gemm_type="indexed")
@@ -106,7 +108,11 @@ def with_humming(w: Stack) -> Product:
         pairs = ids.numel()
         size = next(tiling["block_shape"][0] for least, most, tiling in tilings if least < pairs <= most)
         blocks = Blocks.of(ids, w.experts, size)
-        return lambda: layer(x, None, None, None, *blocks, top_k=pairs // len(x), valid_shape_m=pairs, **options)
+        scales = None
+        if fp8:
+            scales = x.abs().amax(1, keepdim=True).float() / 448
+            x = (x / scales).to(torch.float8_e4m3fn)
+        return lambda: layer(x, None, scales, None, *blocks, top_k=pairs // len(x), valid_shape_m=pairs, **options)
 
     return bind
 
@@ -142,3 +148,4 @@ def with_marlin(w: Stack) -> Product:
 
 
 PEERS: dict[str, Callable[[Stack], Product]] = {"Humming": with_humming, "Marlin": with_marlin}
+FP8_PEERS: dict[str, Callable[[Stack], Product]] = {"Humming": partial(with_humming, fp8=True)}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from expert_peers import PEERS, Product, Stack
+from expert_peers import FP8_PEERS, PEERS, Product, Stack
 from graphs import microseconds
 from models import MODELS, Model
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch import Tensor
 import nybble
 
 MAX_ERROR = 1.5e-2
+MAX_FP8_ERROR = 9e-2
 CHECKED_TOKENS = 8
 
 
@@ -34,15 +35,19 @@ def run_all(calls: Sequence[Callable[[], object]]) -> None:
 
 
 class Bench:
-    def __init__(self, model: Model, peers: list[str]) -> None:
+    def __init__(self, model: Model, without: list[str], fp8: bool) -> None:
         self.model = model
+        self.max_error = MAX_FP8_ERROR if fp8 else MAX_ERROR
         shapes = (2 * model.intermediate, model.hidden), (model.hidden, model.intermediate)
         self.stacks = [Stack(model.experts, n, k, model.is_gpt_oss) for n, k in shapes]
-        self.block = nybble.torch.Experts(*(stack.matrices() for stack in self.stacks), device="cuda")
+        matrices = (stack.matrices() for stack in self.stacks)
+        self.block = nybble.torch.Experts(*matrices, device="cuda", activations="fp8" if fp8 else "int16")
         self.peers: dict[str, list[Product]] = {}
-        for name in peers:
+        for name, make in (FP8_PEERS if fp8 else PEERS).items():
+            if name in without:
+                continue
             try:
-                self.peers[name] = [PEERS[name](stack) for stack in self.stacks]
+                self.peers[name] = [make(stack) for stack in self.stacks]
             except ImportError as problem:
                 print(f"{name} is left out: {problem}", file=sys.stderr)
 
@@ -67,7 +72,7 @@ class Bench:
 
         exact = exact_block(self.stacks, *(array[-CHECKED_TOKENS:] for array in (x, routings[-1], weights)))
         for name, y in results.items():
-            if not (error := (y[-CHECKED_TOKENS:] - exact).norm() / exact.norm()) < MAX_ERROR:
+            if not (error := (y[-CHECKED_TOKENS:] - exact).norm() / exact.norm()) < self.max_error:
                 sys.exit(f"{name} is wrong at {tokens} tokens: its error is {error:.2e}")
         return [time / len(routings) for time in microseconds([partial(run_all, own) for own in calls.values()], 1)]
 
@@ -78,11 +83,12 @@ def main() -> None:
     parser.add_argument("--model", nargs="+", choices=names, default=names)
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 16, 64, 256, 2048, 8192])
     parser.add_argument("--without", nargs="+", default=[], choices=list(PEERS))
+    parser.add_argument("--fp8", action="store_true", help="with FP8 activations; only nybble is timed rounding them")
     arguments = parser.parse_args()
     torch.set_default_device("cuda")
     torch.manual_seed(0)
     for name in arguments.model:
-        bench = Bench(MODELS[name], [peer for peer in PEERS if peer not in arguments.without])
+        bench = Bench(MODELS[name], arguments.without, arguments.fp8)
         print(f"{name} on an {torch.cuda.get_device_name()}: us with a uniform / skewed routing")
         print(f"{'tokens':>6}", *(f"{kernel:>17}" for kernel in ["nybble", *bench.peers]))
         ranks = torch.arange(1.0, bench.model.experts + 1)

@@ -1,7 +1,7 @@
 """nybble and its peers, each made from the same weights: groups of 128 with no zero points, for bf16 activations."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import torch
@@ -39,8 +39,8 @@ class Weights:
         return nybble.QuantizedMatrix(nybble.Arrays(self.k, self.pairs().cpu().numpy(), scales, group_size=GROUP))
 
 
-def with_nybble(w: Weights) -> Product:
-    return nybble.torch.Linear(w.matrix, device="cuda")
+def with_nybble(w: Weights, fp8: bool = False) -> Product:
+    return nybble.torch.Linear(w.matrix, device="cuda", activations="fp8" if fp8 else "int16")
 
 
 def with_cublas(w: Weights) -> Product:
@@ -83,11 +83,15 @@ def with_machete(w: Weights) -> Product:
     return lambda x: multiply(x, packed, kind, None, scales, None, GROUP, None, None, None)
 
 
-def with_humming(w: Weights) -> Product:
+def humming_inputs(fp8: bool) -> dict[str, str]:
+    return {"dtype": "float8e4m3"} if fp8 else {}
+
+
+def with_humming(w: Weights, fp8: bool = False) -> Product:
     from humming.layer import HummingLayer
 
     settings = {"quant_method": "gptq", "bits": 4, "group_size": GROUP}
-    layer: Any = HummingLayer(w.n, w.k, settings, torch_dtype=torch.bfloat16).cuda()
+    layer: Any = HummingLayer(w.n, w.k, settings, humming_inputs(fp8), torch_dtype=torch.bfloat16).cuda()
     layer.load_from_tensors({"qweight": w.gptq_words(), "scales": w.scales.T.contiguous()})
     layer.transform()
     product: Product = layer
@@ -113,4 +117,10 @@ KERNELS: dict[str, Callable[[Weights], Product]] = {
     "Machete": with_machete,
     "Humming": with_humming,
     "GemLite": with_gemlite,
+}
+
+FP8_KERNELS: dict[str, Callable[[Weights], Product]] = {
+    "nybble": partial(with_nybble, fp8=True),
+    "cuBLAS": with_cublas,
+    "Humming": partial(with_humming, fp8=True),
 }
