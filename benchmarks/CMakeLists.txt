@@ -12,7 +12,7 @@ if(NYBBLE_CUDA)
   target_link_libraries(sweep_plans PRIVATE nybble_timer fmt::fmt)
 endif()
 
-# Where the user has installed one: see docs/speed.md.
+# Where the user has installed one: see docs/speed-cpu.md.
 find_package(ggml CONFIG QUIET)
 if(ggml_FOUND)
   find_package(CLI11 REQUIRED)
