@@ -92,8 +92,7 @@ def test_experts_of_other_kinds_compile_and_copy(kind, settings, device, tmp_pat
     x = torch.randn(1, 5, 64, device=device, requires_grad=True)
     compiled = torch.compile(block, fullgraph=True, backend="aot_eager")(x)[0]
     assert error(compiled, block(x)[0]) < 1e-6
-    with pytest.raises(NotImplementedError, match="no gradient"):
-        compiled.sum().backward()
+    assert error(*(torch.autograd.grad(y.sin().sum(), x)[0] for y in (compiled, block(x)[0]))) < 1e-5
 
 
 # The kernels lack Mish, so that runs as the model's code.

@@ -29,12 +29,15 @@ def test_gradients_are_those_of_the_dense_layer(device):
 def test_operators_pass_opcheck(device):
     layer = Linear(matrix_of(), device=device)
     x, bias = (torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 3, 256), (44,)))
-    torch.library.opcheck(torch.ops.nybble.linear, (x, layer.weight, layer._descriptor, 44, bias, False, "fp8"))
-    torch.library.opcheck(torch.ops.nybble.linear_backward, (bias.detach(), layer.weight, layer._descriptor, 256))
+    torch.library.opcheck(torch.ops.nybble.linear, (x, layer.weight, layer._descriptor, 44, bias, "", False, "fp8"))
+    torch.library.opcheck(
+        torch.ops.nybble.dequantized_product, (bias, None, layer.weight, layer._descriptor, 256, True)
+    )
     experts = make_experts(device)[0]
     stacks = [part for w in (experts.gate_up_proj, experts.down_proj) for part in (w.weight, w._descriptor, None)]
+    options = 64, experts.gate_up_proj._gate_text, True, False, "int16"
     torch.library.opcheck(
-        torch.ops.nybble.expert_block, (x.detach().view(6, 256), *route(device, 6), *stacks, True, False, "int16")
+        torch.ops.nybble.expert_block, (x, *(one.view(2, 3, 2) for one in route(device, 6)), *stacks, *options)
     )
 
 

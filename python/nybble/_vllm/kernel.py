@@ -102,7 +102,9 @@ class NybbleLinearKernel(MPLinearKernel):  # type: ignore[misc]
 
     def apply_weights(self, layer: torch.nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         blob, outputs = getattr(layer, self.w_q_name), self.config.partition_weight_shape[1]
-        y: Tensor = torch.ops.nybble.linear(x, blob, self._descriptor, outputs, bias, self._batch_invariant, "int16")
+        y: Tensor = torch.ops.nybble.linear(
+            x, blob, self._descriptor, outputs, bias, "", self._batch_invariant, "int16"
+        )
         return y
 
     # With the outputs first, the parameters of all three formats are those of compressed-tensors.

@@ -1,4 +1,4 @@
-"""Derivatives and batching of the operators. A product is linear in x, so each of these is another product."""
+"""Derivatives and batching of the operators, as torch asks for them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from nybble.torch._gradients import Activated, Stack, dot, like_x, rows_of_pairs, through_weighted_sum, weighted
 from nybble.torch._operators import library
 
 
@@ -16,6 +17,38 @@ def is_transformed() -> bool:
     if forward_ad._current_level >= 0:
         return True
     return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+
+
+_NO_TANGENT = "nybble's experts and fused gates have gradients, but no tangent for forward-mode differentiation"
+
+
+def _padded(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+
+
+class _Product(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return torch.ops.nybble.dequantized_product(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, ids, blob, ctx.descriptor, ctx.columns, ctx.transposed = inputs
+        ctx.inputs = x.shape[-1]
+        ctx.save_for_backward(ids, blob)
+        ctx.save_for_forward(ids, blob)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return _padded(
+            ctx, _Product.apply(gradient, *ctx.saved_tensors, ctx.descriptor, ctx.inputs, not ctx.transposed)
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return _Product.apply(tangents[0], *ctx.saved_tensors, ctx.descriptor, ctx.columns, ctx.transposed)
 
 
 class _Linear(torch.autograd.Function):
@@ -27,106 +60,119 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, blob, ctx.descriptor, ctx.outputs, bias, *ctx.options = inputs
+        x, blob, ctx.descriptor, ctx.outputs, bias, ctx.gate, *ctx.options = inputs
         ctx.inputs = x.shape[-1]
-        ctx.bias_type = None if bias is None else bias.dtype
-        ctx.save_for_backward(blob)
-        ctx.save_for_forward(blob)
+        saved = x if ctx.gate else None, blob, bias
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        of_x = _LinearBackward.apply(gradient, *ctx.saved_tensors, ctx.descriptor, ctx.inputs)
-        of_bias = None
-        if ctx.needs_input_grad[4]:
-            of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0, dtype=torch.float32).to(ctx.bias_type)
-        return of_x, None, None, None, of_bias, None, None
+        x, blob, bias = ctx.saved_tensors
+        w = Stack(_Product.apply, blob, ctx.descriptor, bias)
+        if ctx.gate:
+            gradient = Activated(ctx.gate, w.sums(x, Activated.sums_for(ctx.gate, ctx.outputs))).of_sums(gradient)
+        of_bias = w.of_bias(gradient) if ctx.needs_input_grad[4] else None
+        return _padded(ctx, w.of_x(gradient, ctx.inputs), None, None, None, of_bias)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        of_x, _, _, _, of_bias, *_ = tangents
-        return _Linear.apply(of_x, *ctx.saved_tensors, ctx.descriptor, ctx.outputs, of_bias, *ctx.options)
+        if ctx.gate:
+            raise NotImplementedError(_NO_TANGENT)
+        return _Linear.apply(
+            tangents[0], ctx.saved_tensors[1], ctx.descriptor, ctx.outputs, tangents[4], "", *ctx.options
+        )
 
 
-class _LinearBackward(torch.autograd.Function):
+class _Routed(torch.autograd.Function):
     generate_vmap_rule = True
 
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise NotImplementedError(_NO_TANGENT)
+
+
+class _RoutedLinear(_Routed):
     @staticmethod
     def forward(*arguments: Any) -> Any:
-        return torch.ops.nybble.linear_backward(*arguments)
+        return torch.ops.nybble.routed_linear(*arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        gradient, blob, ctx.descriptor, ctx.inputs = inputs
-        ctx.outputs = gradient.shape[-1]
-        ctx.save_for_backward(blob)
-        ctx.save_for_forward(blob)
+        x, ids, weights, blob, ctx.descriptor, _, bias, *_ = inputs
+        ctx.save_for_backward(x, ids, weights, blob, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        of_gradient = _Linear.apply(gradient, *ctx.saved_tensors, ctx.descriptor, ctx.outputs, None, False, "int16")
-        return of_gradient, None, None, None
+        x, ids, weights, blob, bias = ctx.saved_tensors
+        w, gradient = Stack(_Product.apply, blob, ctx.descriptor, bias, ids), rows_of_pairs(gradient, ids)
+        if weights is None:
+            of_pairs, of_weights = w.of_x(gradient, x.shape[-1]), None
+        else:
+            of_pairs, of_weights = through_weighted_sum(gradient, rows_of_pairs(x, ids), weights, w)
+        of_bias = None
+        if ctx.needs_input_grad[6]:
+            of_bias = w.of_bias(gradient if weights is None else weighted(gradient, weights))
+        return _padded(ctx, like_x(of_pairs, x), None, of_weights, None, None, None, of_bias)
 
+
+class _ExpertBlock(_Routed):
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        return _LinearBackward.apply(tangents[0], *ctx.saved_tensors, ctx.descriptor, ctx.inputs)
-
-
-class _NotLinear(torch.autograd.Function):
-    """An operator that ends in a gate, and so has no derivative here. It may still run beside what has."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(operator: Any, *arguments: Any) -> Any:
-        return operator(*arguments)
+    def forward(*arguments: Any) -> Any:
+        return torch.ops.nybble.expert_block(*arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        pass
+        ctx.descriptors = inputs[4], inputs[7]
+        ctx.intermediate, ctx.gate, ctx.weights_on_input = inputs[9:12]
+        ctx.save_for_backward(*(inputs[index] for index in (0, 1, 2, 3, 5, 6, 8)))
 
     @staticmethod
-    def backward(ctx: Any, *derivatives: Any) -> Any:
-        raise NotImplementedError("nybble's experts and fused gates have no derivative")
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, ids, weights, first_blob, first_bias, down_blob, down_bias = ctx.saved_tensors
+        first = Stack(_Product.apply, first_blob, ctx.descriptors[0], first_bias, ids)
+        down = Stack(_Product.apply, down_blob, ctx.descriptors[1], down_bias, ids)
+        gradient, pairs = rows_of_pairs(gradient, ids), rows_of_pairs(x, ids)
+        inputs = weighted(pairs, weights) if ctx.weights_on_input else pairs
+        activated = Activated(ctx.gate, first.sums(inputs, Activated.sums_for(ctx.gate, ctx.intermediate)))
+        if ctx.weights_on_input:
+            of_sums = activated.of_sums(down.of_x(gradient, ctx.intermediate))
+            of_inputs = first.of_x(of_sums, x.shape[-1])
+            of_pairs, of_weights = weighted(of_inputs, weights), dot(of_inputs, pairs).to(weights.dtype)
+        else:
+            of_hidden, of_weights = through_weighted_sum(gradient, activated.hidden, weights, down)
+            of_sums = activated.of_sums(of_hidden)
+            of_pairs = first.of_x(of_sums, x.shape[-1])
+        of_first_bias = first.of_bias(of_sums) if ctx.needs_input_grad[5] else None
+        of_down_bias = None
+        if ctx.needs_input_grad[8]:
+            of_down_bias = down.of_bias(gradient if ctx.weights_on_input else weighted(gradient, weights))
+        return _padded(ctx, like_x(of_pairs, x), None, of_weights, None, None, of_first_bias, None, None, of_down_bias)
 
-    jvp = backward
+
+_RULES: dict[str, Any] = {
+    "linear": _Linear,
+    "dequantized_product": _Product,
+    "routed_linear": _RoutedLinear,
+    "expert_block": _ExpertBlock,
+}
 
 
 # The compiler would trace through these functions, and lose their rules for tangents.
 @torch._disable_dynamo  # type: ignore[attr-defined, untyped-decorator]
-def transformed_linear(is_gated: bool, *arguments: Any) -> Any:
-    return _NotLinear.apply(torch.ops.nybble.linear, *arguments) if is_gated else _Linear.apply(*arguments)
+def _transformed(name: str, *arguments: Any) -> Any:
+    return _RULES[name].apply(*arguments)
 
 
-@torch._disable_dynamo  # type: ignore[attr-defined, untyped-decorator]
-def transformed_experts(operator: Any, *arguments: Any) -> Any:
-    return _NotLinear.apply(operator, *arguments)
+def call(name: str, *arguments: Any) -> Tensor:
+    y: Tensor = _transformed(name, *arguments) if is_transformed() else getattr(torch.ops.nybble, name)(*arguments)
+    return y
 
 
-for _name, _rules in (("nybble::linear", _Linear), ("nybble::linear_backward", _LinearBackward)):
-    torch.library.register_autograd(_name, _rules.backward, setup_context=_rules.setup_context, lib=library)
-
-# Raising from an operator lets a model be compiled with gradients enabled, and fail only if it is trained.
-library.define("no_gradient(Tensor gradient) -> Tensor")
-
-
-def _no_gradient(gradient: Tensor) -> Tensor:
-    raise NotImplementedError("nybble's experts have no gradient, so nothing before them can be trained")
-
-
-library.impl("no_gradient", _no_gradient, "CompositeExplicitAutograd")
-torch.library.register_fake("nybble::no_gradient", lambda gradient: gradient.new_empty(gradient.shape), lib=library)
-
-
-def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.shape, ctx.others = inputs[0].shape, len(inputs) - 1
-
-
-def _experts_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return torch.ops.nybble.no_gradient(gradient.sum().expand(ctx.shape)), *[None] * ctx.others
-
-
-for _name in ("nybble::expert_block", "nybble::routed_linear"):
-    torch.library.register_autograd(_name, _experts_backward, setup_context=_note_inputs, lib=library)
+for _name, _rules in _RULES.items():
+    torch.library.register_autograd(
+        f"nybble::{_name}", _rules.backward, setup_context=_rules.setup_context, lib=library
+    )
 
 
 def _register_vmap(name: str, by_token: int) -> None:
@@ -146,6 +192,6 @@ def _register_vmap(name: str, by_token: int) -> None:
 
 
 _register_vmap("linear", 1)
-_register_vmap("linear_backward", 1)
+_register_vmap("dequantized_product", 2)
 _register_vmap("expert_block", 3)
 _register_vmap("routed_linear", 3)

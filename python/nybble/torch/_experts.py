@@ -10,12 +10,12 @@ from nybble._frameworks import Array
 from nybble._matrix import QuantizedMatrix
 from nybble._packed import Gate
 from nybble._products import Activations, checked_activations
-from nybble.torch._derivatives import is_transformed, transformed_experts
+from nybble.torch._derivatives import call
 from nybble.torch._module import PackedModule, refuse_adapter
 
 
 class Experts(torch.nn.Module):
-    """The experts of a mixture-of-experts layer, without its router. They give no gradient."""
+    """The experts of a mixture-of-experts layer, without its router. Gradients pass through them."""
 
     weights_on_input = False
     _first = "gate_up_proj"  # a model may have another name for it
@@ -48,18 +48,13 @@ class Experts(torch.nn.Module):
         stacks = [part for w in (first, self.down_proj) for part in (w.weight, w._descriptor, w.bias)]
         routed = hidden_states, top_k_index, top_k_weights
         options = self.weights_on_input, self.batch_invariant, self.activations
-        return _call(torch.ops.nybble.expert_block, *routed, *stacks, *options)
+        return call("expert_block", *routed, *stacks, self.down_proj._shape[2], first._gate_text, *options)
 
     def _routed_linear(self, x: Tensor, ids: Tensor, weights: Tensor | None, stack: Any) -> Tensor:
         """As `nybble.routed_matmul`, for a stack without a gate."""
         packed = stack.weight, stack._descriptor, stack._shape[1], stack.bias
-        return _call(torch.ops.nybble.routed_linear, x, ids, weights, *packed, self.batch_invariant, self.activations)
+        return call("routed_linear", x, ids, weights, *packed, self.batch_invariant, self.activations)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *reports: Any) -> None:
         refuse_adapter(state_dict, prefix, 'ignore=["experts"]')
         super()._load_from_state_dict(state_dict, prefix, *reports)
-
-
-def _call(operator: Any, *arguments: Any) -> Tensor:
-    y: Tensor = transformed_experts(operator, *arguments) if is_transformed() else operator(*arguments)
-    return y

@@ -10,7 +10,7 @@ from nybble._matrix import QuantizedMatrix, quantize
 from nybble._packed import Gate
 from nybble._products import Activations, checked_activations, matmul
 from nybble.torch._blobs import attach
-from nybble.torch._derivatives import is_transformed, transformed_linear
+from nybble.torch._derivatives import call, is_transformed
 from nybble.torch._module import PackedModule
 
 
@@ -44,17 +44,21 @@ class Linear(PackedModule, torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         # Module.__getattr__ and the dispatcher would together take longer than the launch.
         blob, bias = self.weight, self._parameters["bias"]
-        transformed = is_transformed()
-        if not transformed and _is_plain(input, bias):
+        if not is_transformed() and _is_plain(input, bias):
             w = attach(blob, self._descriptor)
             return matmul(input, w, bias=bias, batch_invariant=self.batch_invariant, activations=self.activations)
-        arguments = input, blob, self._descriptor, self.out_features, bias, self.batch_invariant, self.activations
-        y: Tensor = (
-            transformed_linear(self.gate is not None, *arguments)
-            if transformed
-            else torch.ops.nybble.linear(*arguments)
-        )
-        return y
+        options = self._gate_text, self.batch_invariant, self.activations
+        return call("linear", input, blob, self._descriptor, self.out_features, bias, *options)
+
+    def dequantize(self) -> Tensor:
+        """The weights in float32, with all the rows of a gate."""
+        weights: Tensor = self.packed().dequantize(torch.float32)
+        return weights
+
+    @property
+    def W_q(self) -> Tensor:
+        """PEFT calls `dequantize` on a layer that has this, and would otherwise take the blob for the weights."""
+        return self.weight
 
 
 def _is_plain(x: Tensor, bias: Tensor | None) -> bool:

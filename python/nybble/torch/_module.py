@@ -13,6 +13,7 @@ from nybble._matrix import QuantizedMatrix
 from nybble._packed import Gate, PackedMatrix, pack_experts
 from nybble.torch import _saving
 from nybble.torch._blobs import attach, mark_unchanged, marked_descriptor
+from nybble.torch._gradients import describe_gate
 
 
 def refuse_adapter(state_dict: dict[str, Any], prefix: str, remedy: str) -> None:
@@ -43,6 +44,7 @@ class PackedModule(torch.nn.Module):
     ) -> None:
         torch.nn.Module.__init__(self)  # and not that of a torch.nn.Linear, which would make dense weights
         self.gate = gate
+        self._gate_text = describe_gate(gate)
         self._is_stack = is_stack
         self._pack(matrices, device)
         packed = self.packed()

@@ -1,4 +1,7 @@
-"""The registered operators. A packed matrix is two arguments: its blob as a tensor, and its descriptor as text."""
+"""The registered operators. A packed matrix is two arguments: its blob as a tensor, and its descriptor as text.
+
+Its gate comes as text too, for the gradient alone.
+"""
 
 from __future__ import annotations
 
@@ -13,18 +16,20 @@ from nybble.torch._blobs import attach
 # torch.library.custom_op would add several microseconds to each call.
 library = torch.library.Library("nybble", "DEF")
 library.define(
-    "linear(Tensor x, Tensor blob, str descriptor, int outputs, Tensor? bias, bool batch_invariant, "
+    "linear(Tensor x, Tensor blob, str descriptor, int outputs, Tensor? bias, str gate, bool batch_invariant, "
     "str activations) -> Tensor"
 )
-library.define("linear_backward(Tensor gradient, Tensor blob, str descriptor, int inputs) -> Tensor")
 library.define(
     "expert_block(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, str gate_up_descriptor, Tensor? gate_up_bias, "
-    "Tensor down, str down_descriptor, Tensor? down_bias, bool weights_on_input, bool batch_invariant, "
-    "str activations) -> Tensor"
+    "Tensor down, str down_descriptor, Tensor? down_bias, int intermediate, str gate, bool weights_on_input, "
+    "bool batch_invariant, str activations) -> Tensor"
 )
 library.define(
     "routed_linear(Tensor x, Tensor ids, Tensor? weights, Tensor blob, str descriptor, int outputs, Tensor? bias, "
     "bool batch_invariant, str activations) -> Tensor"
+)
+library.define(
+    "dequantized_product(Tensor x, Tensor? ids, Tensor blob, str descriptor, int columns, bool transposed) -> Tensor"
 )
 
 
@@ -34,19 +39,11 @@ def _linear(
     descriptor: str,
     outputs: int,
     bias: Tensor | None,
+    gate: str,
     batch_invariant: bool,
     activations: Activations,
 ) -> Tensor:
     return matmul(x, attach(blob, descriptor), bias=bias, batch_invariant=batch_invariant, activations=activations)
-
-
-# The kernels sum along K, so the gradient takes one layer's weights dequantized for a moment.
-def _linear_backward(gradient: Tensor, blob: Tensor, descriptor: str, inputs: int) -> Tensor:
-    w = attach(blob, descriptor)
-    if w._handle.has_activation:
-        raise NotImplementedError("a layer with a fused gate or activation has no gradient; to train, pack it without")
-    with torch.autocast(gradient.device.type, enabled=False):
-        return torch.matmul(gradient, w.dequantize(gradient.dtype))
 
 
 def _expert_block(
@@ -59,6 +56,8 @@ def _expert_block(
     down: Tensor,
     down_descriptor: str,
     down_bias: Tensor | None,
+    intermediate: int,
+    gate: str,
     weights_on_input: bool,
     batch_invariant: bool,
     activations: Activations,
@@ -98,7 +97,30 @@ def _routed_linear(
     )
 
 
-for _kernel in (_linear, _linear_backward, _expert_block, _routed_linear):
+# A gradient sums along N, and needs the sums that lie before a gate. The kernels give neither, so one matrix at a time
+# is dequantized for a moment. With ids, x has a row for each.
+def _dequantized_product(
+    x: Tensor, ids: Tensor | None, blob: Tensor, descriptor: str, columns: int, transposed: bool
+) -> Tensor:
+    stack = attach(blob, descriptor)
+
+    def multiply(rows: Tensor, expert: int) -> Tensor:
+        weights = stack.expert(expert).dequantize(x.dtype)
+        with torch.autocast(x.device.type, enabled=False):
+            return torch.matmul(rows, weights if transposed else weights.T)
+
+    if ids is None:
+        return multiply(x, 0)
+    experts, order = ids.flatten().long().clamp(-1, stack.experts).sort()
+    counts = torch.bincount(experts + 1, minlength=stack.experts + 2).tolist()
+    rows, y = x.reshape(-1, x.shape[-1]), x.new_zeros(ids.numel(), columns)
+    for expert, pairs in enumerate(order.split(counts)[1:-1]):
+        if len(pairs):
+            y[pairs] = multiply(rows[pairs], expert)
+    return y.view(*ids.shape, columns)
+
+
+for _kernel in (_linear, _expert_block, _routed_linear, _dequantized_product):
     library.impl(_kernel.__name__.removeprefix("_"), _kernel, "CompositeExplicitAutograd")
 
 
@@ -112,5 +134,5 @@ def _by_route(x: Tensor, ids: Tensor, weights: Tensor | None, blob: Tensor, _: s
 
 torch.library.register_fake("nybble::routed_linear", _by_route, lib=library)
 torch.library.register_fake("nybble::linear", _with_columns, lib=library)
-torch.library.register_fake("nybble::linear_backward", _with_columns, lib=library)
+torch.library.register_fake("nybble::dequantized_product", lambda x, _, *rest: _with_columns(x, *rest), lib=library)
 torch.library.register_fake("nybble::expert_block", lambda x, *_: x.new_empty(x.shape), lib=library)
