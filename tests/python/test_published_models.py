@@ -6,6 +6,7 @@ import sys
 import wave
 
 import huggingface_hub
+import peft
 import pytest
 import torch
 import transformers
@@ -38,6 +39,27 @@ def test_a_real_model_writes_sense(tmp_path):
     assert "Paris" in tokenizer.decode(answer[0])
     dense = transformers.AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
     assert error(logits(model, answer), logits(dequantized(model, dense), answer)) < 1e-3
+
+
+def test_lora_lowers_a_real_models_loss_as_it_does_the_dequantized_ones():
+    original = download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    packed = nybble.from_pretrained(original, dtype=torch.float32)
+    dense = dequantized(packed, transformers.AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32))
+    text = "A nybble is four bits, and two of them make a byte."
+    tokens = transformers.AutoTokenizer.from_pretrained(original)(text, return_tensors="pt").input_ids
+    losses = [[], []]
+    for own, base in zip(losses, (packed, dense), strict=True):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj", "v_proj"]))
+        optimizer = torch.optim.Adam([one for one in model.parameters() if one.requires_grad], 2e-3)
+        for _ in range(5):
+            optimizer.zero_grad()
+            loss = model(tokens.to(base.device), labels=tokens.to(base.device)).loss
+            loss.backward()
+            optimizer.step()
+            own.append(loss.item())
+    assert losses[0][-1] < 0.8 * losses[0][0]
+    assert error(*losses) < 5e-3
 
 
 def through_pipeline(task, name):

@@ -15,7 +15,7 @@ from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, auto, register_quantizer
 
 from nybble._packed import device_index, open_device
-from nybble._transformers import methods, saving
+from nybble._transformers import merging, methods, saving
 from nybble._transformers.config import METHOD, NybbleConfig
 from nybble._transformers.dequantized import DEQUANTIZED_INDEX
 from nybble._transformers.files import Files, safetensors_in, with_text_config
@@ -104,12 +104,15 @@ class NybbleQuantizer(HfQuantizer):  # type: ignore[misc]
         loading.finish()
         # With this flag transformers refuses half(), float() and training without an adapter, all of which work.
         model.is_quantized = False
+        # Only prepare_model_for_kbit_training reads this. It then turns on checkpointing, and keeps the model's type.
+        model.hqq_quantized = True
 
     def is_serializable(self) -> bool:
         return True
 
 
 methods.extend_models()
+merging.watch_for_adapters()
 
 
 class _Choice:

@@ -1,0 +1,89 @@
+"""Merging PEFT's adapters into packed layers. PEFT would add to the blob, so it gets a dense layer for a moment.
+
+A merged layer has 8 bits. An adapter usually moves a weight by less than a step of 4 bits, so those would erase it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble._matrix import quantize
+from nybble._transformers import checks
+from nybble.torch import Linear
+
+
+@contextlib.contextmanager
+def _dense_base(layer: Any) -> Iterator[Any]:
+    packed = layer.base_layer
+    if packed.gate is not None:
+        raise NotImplementedError("an adapter that follows a fused gate cannot be merged; train it with fuse=False")
+    dense = torch.nn.Linear(packed.in_features, packed.out_features, bias=False, device="meta")
+    dense.weight, dense.bias = torch.nn.Parameter(packed.dequantize(), requires_grad=False), packed.bias
+    layer._modules["base_layer"] = dense
+    try:
+        yield dense
+    finally:
+        layer._modules["base_layer"] = packed
+
+
+def _report(merged: Tensor, rounded: Tensor, before: Tensor) -> None:
+    """In steps, so that layers share a few warnings."""
+    share = float(100 * (rounded - merged).norm() / (merged - before).norm())
+    limit = 2 ** math.ceil(math.log2(max(share, 1)))
+    checks.warn(
+        f"merged layers are rounded to 8 bits, which errs by up to {limit}% of the adapter's change; for no rounding, "
+        "leave the adapter unmerged, or name its layers in ignore"
+    )
+
+
+def _merge(theirs: Any, layer: Any, *arguments: Any, **options: Any) -> None:
+    with _dense_base(layer) as dense:
+        theirs(layer, *arguments, **options)
+    packed = layer.base_layer
+    before = packed.dequantize()
+    if torch.equal(dense.weight, before):
+        return
+    matrix = quantize(dense.weight, code_bits=8, group_size=32)
+    vars(layer).setdefault("_before_merging", packed._unpack())
+    packed._pack([matrix], packed.weight.device)
+    _report(dense.weight, packed.dequantize(), before)
+
+
+def _unmerge(theirs: Any, layer: Any) -> None:
+    with _dense_base(layer):
+        theirs(layer)
+    if matrices := vars(layer).pop("_before_merging", None):
+        layer.base_layer._pack(matrices, layer.base_layer.weight.device)
+
+
+@functools.cache
+def _extend(kind: type) -> None:
+    def wrap(theirs: Any, ours: Any) -> Any:
+        @functools.wraps(theirs)
+        def method(layer: Any, *arguments: Any, **options: Any) -> Any:
+            if isinstance(layer.base_layer, Linear):
+                return ours(theirs, layer, *arguments, **options)
+            return theirs(layer, *arguments, **options)
+
+        return method
+
+    for name, ours in (("merge", _merge), ("unmerge", _unmerge)):
+        setattr(kind, name, wrap(getattr(kind, name), ours))
+
+
+def watch_for_adapters() -> None:
+    """PEFT has no hook for a new kind of layer, and takes seconds to import. But torch tells when it wraps one."""
+
+    def notice(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+        if name == "base_layer" and isinstance(child, Linear) and hasattr(parent, "unmerge"):
+            kind: type = type(parent)
+            _extend(kind)
+
+    torch.nn.modules.module.register_module_module_registration_hook(notice)
