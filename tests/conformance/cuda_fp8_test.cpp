@@ -13,8 +13,6 @@
 namespace nybble::conformance {
 namespace {
 
-constexpr Activations fp8 = Activations::fp8;
-
 // What the short sums of FP8 tensor cores may add, where terms have either sign.
 constexpr double summing_error = 2e-3;
 
@@ -22,8 +20,8 @@ class Fp8Target : public TargetTest {
  protected:
   void SetUp() override {
     const PackedMatrix w = target().pack(random_matrix({32, 128}, 0));
-    if (unstable::routed_plan(w, 2, 1, DType::f16, {.batch_invariant = true, .activations = fp8}).find("fp8") ==
-        std::string::npos) {
+    if (unstable::routed_plan(w, 2, 1, DType::f16, {.batch_invariant = true, .activations = Activations::fp8})
+            .find("fp8") == std::string::npos) {
       GTEST_SKIP() << "this GPU, or this build for it, has no FP8";
     }
   }
@@ -49,7 +47,7 @@ INSTANTIATE_TEST_SUITE_P(, CudaFp8, testing::ValuesIn(tensor_core_kernels()), te
 INSTANTIATE_TEST_SUITE_P(, CudaLargeFp8, testing::ValuesIn(tensor_core_kernels()), testing::PrintToStringParamName());
 
 HostArray multiply_in_fp8(const HostArray& x, const PackedMatrix& w, DType y_type = DType::f32) {
-  return multiply(x, w, y_type, {.activations = fp8});
+  return multiply(x, w, y_type, {.activations = Activations::fp8});
 }
 
 // Whole numbers up to 7, times a power of two for each row.
@@ -126,7 +124,7 @@ TEST_P(CudaLargeFp8, RoundsEachWeightOfEveryFormatOnceInEveryShape) {
     Stack stack(target(), HostExperts{{matrix, matrix}});
     for (const int block_m : blocks_m(true, format.code_bits)) {
       stack.force(plan_with(fmt::format("block_m={}", block_m)));
-      EXPECT_TRUE(has_each_weight(run_routed(x, stack, routing, {.activations = fp8}), matrix))
+      EXPECT_TRUE(has_each_weight(run_routed(x, stack, routing, {.activations = Activations::fp8}), matrix))
           << describe(format) << "; sorted, block_m " << block_m;
     }
   }
@@ -163,7 +161,7 @@ TEST_P(CudaFp8, TakesAnyShapeViewsAndEpilogue) {
     const MatrixFormat format{random.between(1, 150) * (gate || random.one_in(2) ? 2 : 1),
                               i < 4 ? i + 1 : random.between(5, 700), random.pick(group_sizes)};
     const Addend c = gate ? Addend::none : random.pick({Addend::none, Addend::y_itself, Addend::separate});
-    const Call call{.kind = {random.between(1, 300), random.pick(kernel_types), y_type, true, fp8},
+    const Call call{.kind = {random.between(1, 300), random.pick(kernel_types), y_type, true, Activations::fp8},
                     .x_place = random.pick<Placement>({{.guard_bytes = 0}, {-format.k - 3, 1}, {0}}),
                     .y_place = {.offset = random.between(0, 2)},
                     .alpha = random.pick({1.0F, -0.3F}),
@@ -198,7 +196,8 @@ TEST_P(CudaFp8, GivesAnyResultThatFits) {
     data.scales.fill(scale);
     HostArray x(DType::bf16, 1, 256);
     x.fill(input);
-    const HostArray y = multiply(x, forced(data.matrix()), DType::f32, {.alpha = alpha, .activations = fp8});
+    const HostArray y =
+        multiply(x, forced(data.matrix()), DType::f32, {.alpha = alpha, .activations = Activations::fp8});
     EXPECT_NEAR(y.get(0, 1) / (256 * input * scale * alpha), 1, summing_error);
   }
 }
@@ -223,7 +222,7 @@ TEST_P(CudaLargeFp8, KeepsLongSums) {
     const HostArray y = multiply_in_fp8(x, forced(matrix, "split_k=1"));
     EXPECT_TRUE(rows_are_within(2 * summing_error, y, exact_product(x, matrix))) << k;
     RecordProperty(fmt::format("exact_{}", k), fmt::to_string(relative_error(y, exact_product(x, matrix))));
-    const CallKind kind{20, DType::bf16, DType::bf16, true, fp8};
+    const CallKind kind{20, DType::bf16, DType::bf16, true, Activations::fp8};
     const QuantizedMatrix any = random_matrix({128, k}, 1);
     const Verdict verdict = check_accuracy(any, forced(any, "split_k=1"), kind);
     EXPECT_TRUE(passes(verdict));
@@ -254,8 +253,8 @@ TEST_P(CudaLargeFp8, IsChosenForAPromptIfThereIsScratch) {
   const PackedMatrix w = target().pack(random_matrix({4096, 4096}, 1));
   const DeviceArray x(device(), DType::bf16, 2048, 4096);
   const DeviceArray y(device(), DType::bf16, 2048, 4096);
-  const Buffer scratch(device(), call_scratch_bytes(x.view(), w, y.view(), {.activations = fp8}));
-  MatmulOptions options{.scratch = {scratch.data(), scratch.bytes()}, .activations = fp8};
+  const Buffer scratch(device(), call_scratch_bytes(x.view(), w, y.view(), {.activations = Activations::fp8}));
+  MatmulOptions options{.scratch = {scratch.data(), scratch.bytes()}, .activations = Activations::fp8};
   EXPECT_NE(unstable::plan(x.view(), w, y.view(), options).find("fp8"), std::string::npos);
   --options.scratch.bytes;
   EXPECT_EQ(unstable::plan(x.view(), w, y.view(), options),
@@ -284,7 +283,7 @@ TEST_P(CudaFp8, AddsEveryTermOfEachPair) {
       for (float& weight : routing.weights) weight = random.pick({0.25F, 0.5F, -1.0F});
       const HostArray x =
           exact_x(random.pick(kernel_types), i == 0 ? routing.pairs() : routing.tokens(), format.k, random);
-      EXPECT_TRUE(rows_are_within(summing_error, run_routed(x, w, routing, {.activations = fp8}),
+      EXPECT_TRUE(rows_are_within(summing_error, run_routed(x, w, routing, {.activations = Activations::fp8}),
                                   exact_routed(x, w.host(), routing, DType::f32)))
           << describe(format) << "; block_m " << block_m;
     }
@@ -297,11 +296,11 @@ TEST_P(CudaFp8, RunsABlockWhoseRowsKeepTheirBits) {
     const Stack down(target(), {{.n = 520, .k = 200, .group_size = 32, .act_order = act_order}, 6, {}, DType::f16});
     const HostRouting routing = random_routing(150, 3, 6, Spread::skewed, 1);
     for (const DType type : kernel_types) {
-      const RoutedCall call{.y_type = type, .batch_invariant = true, .activations = fp8};
+      const RoutedCall call{.y_type = type, .batch_invariant = true, .activations = Activations::fp8};
       HostArray x = gaussian(type, 150, 520, 1);
       HostArray y = run_block(x, gate_up, down, routing, call);
       const HostArray exact = exact_block(x, gate_up.host(), down.host(), routing, type);
-      EXPECT_TRUE(is_close(y, exact, type, fp8));
+      EXPECT_TRUE(is_close(y, exact, type, Activations::fp8));
       EXPECT_GT(relative_error(y, exact), fp8_error / 2);
 
       const std::array<int64_t, 1> one{71};
@@ -334,7 +333,8 @@ TEST_P(CudaE4m3, IsTakenAsXAtAnyM) {
       const DeviceArray device_x(device(), x, random.pick<Placement>({{.row_stride = 304}, {format.k + 1, 3}}));
       const DeviceArray device_scales(device(), scales, {.row_stride = 2});
       const DeviceArray y(device(), DType::f32, m, format.n);
-      MatmulOptions options{.batch_invariant = batch_invariant, .activations = fp8, .x_scales = device_scales.view()};
+      MatmulOptions options{
+          .batch_invariant = batch_invariant, .activations = Activations::fp8, .x_scales = device_scales.view()};
       const size_t bytes = call_scratch_bytes(device_x.view(), w, y.view(), options);
       const DeviceArray scratch(device(), DType::e4m3, 1, static_cast<int64_t>(bytes), {.offset = 1});
       options.scratch = {const_cast<void*>(scratch.view().data), bytes, scratch.view().offset};

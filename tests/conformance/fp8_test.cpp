@@ -9,8 +9,6 @@ namespace {
 
 using test::refuses;
 
-constexpr Activations fp8 = Activations::fp8;
-
 CONFORMANCE_SUITE(Fp8, every_kernel());
 CONFORMANCE_SUITE(Fp8Views, every_device());
 
@@ -22,22 +20,23 @@ TEST_P(Fp8, IsTheDefaultForFewRowsAndWithoutItsTensorCores) {
   const PackedMatrix w = target().pack(random_matrix({70, 264, 32}, 1));
   for (const int64_t m : {1, 16, may_have_fp8(target()) ? 8 : 300}) {
     const HostArray x = gaussian(DType::bf16, m, w.k(), 1);
-    EXPECT_TRUE(same_bits(multiply(x, w, DType::f32, {.activations = fp8}), multiply(x, w, DType::f32))) << m;
+    EXPECT_TRUE(same_bits(multiply(x, w, DType::f32, {.activations = Activations::fp8}), multiply(x, w, DType::f32)))
+        << m;
   }
 
   const Stack gate_up(target(), {{64, 96, 32}, 4, Gate{}});
   const Stack down(target(), {{96, 32, 32}, 4});
   const HostRouting routing = random_routing(may_have_fp8(target()) ? 16 : 100, 2, 4, Spread::skewed, 1);
   const HostArray x = gaussian(DType::f16, routing.tokens(), 96, 1);
-  EXPECT_TRUE(
-      same_bits(run_block(x, gate_up, down, routing, {.activations = fp8}), run_block(x, gate_up, down, routing)));
+  EXPECT_TRUE(same_bits(run_block(x, gate_up, down, routing, {.activations = Activations::fp8}),
+                        run_block(x, gate_up, down, routing)));
 }
 
 TEST_P(Fp8, KeepsThePromises) {
   const QuantizedMatrix matrix = random_matrix({136, 1160, 32}, 2);
   const PackedMatrix w = target().pack(matrix);
   for (const DType type : kernel_types) {
-    const CallKind kind{37, type, type, true, fp8};
+    const CallKind kind{37, type, type, true, Activations::fp8};
     EXPECT_TRUE(passes(check_accuracy(matrix, w, kind)));
     EXPECT_TRUE(passes(check_repeatable(w, kind, 3)));
     EXPECT_TRUE(passes(check_rows_independent(w, kind)));
@@ -57,7 +56,7 @@ TEST_P(Fp8Views, AreRefusedWhereTheyCannotServe) {
   const DeviceArray half_scales(device(), gaussian(DType::f16, 3, 1, 1));
   View in_y = y.view();
   in_y.columns = 1;
-  const auto with = [&](const DeviceArray& input, const View& x_scales, Activations activations = fp8) {
+  const auto with = [&](const DeviceArray& input, const View& x_scales, Activations activations = Activations::fp8) {
     return [&, x_scales, activations] {
       matmul(input.view(), w, y.view(), {.activations = activations, .x_scales = x_scales});
     };
