@@ -39,7 +39,7 @@ target_compile_definitions(nybble_internal PRIVATE
   NYBBLE_ALL_PATHS=$<OR:$<BOOL:${NYBBLE_TESTS}>,$<BOOL:${NYBBLE_BENCHMARKS}>>)
 
 # The entries of gemm_shapes compile side by side, in files that each take about as long as the largest entry.
-foreach(part 12 0_1_2 3_4_5_13 6_7 8_9_10_11 19_20_21 14_15_16 17_18 22_23_24 25_26_27_28)
+foreach(part 12 0_1_2 3_4_5_13 6_7 8_9_10_11 19_20_21 14_15_16 17_18 22_23_24 25_26_27)
   string(REGEX REPLACE "([0-9]+)_?" "template std::vector<GemmKernel> instantiate_gemm<\\1>();\n" instances ${part})
   file(CONFIGURE OUTPUT gemm_shape_${part}.cu CONTENT [[
 #include "cuda/gemm/kernel.cuh"

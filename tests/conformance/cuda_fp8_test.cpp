@@ -34,8 +34,8 @@ class Fp8Target : public TargetTest {
 
   static std::vector<int> blocks_m(bool sorted, int code_bits = 4) {
     if (target().kernel != "hopper") return {64};
-    if (code_bits > 4) return {sorted ? 128 : 256};
-    return sorted ? std::vector{128, 192} : std::vector{128, 144, 192, 256};
+    if (sorted) return {128};
+    return code_bits > 4 ? std::vector{256} : std::vector{128, 144, 192, 256};
   }
 };
 

@@ -157,10 +157,11 @@ class GemmProducer {
                                                       [] { ptx::sync_threads<2>(warpgroup_threads); }));
       if (cta_tile.tokens == 0) return;
       if (warp == warpgroup_warps - 1 && tail_goes_through_l1(call_.w)) {
+        int sink = call_.geometry.barriers_offset + sink_offset;
         for_each_in_tail(cta_tile, [&](const std::byte* from, int bytes) {
           if (lane * sector_bytes < bytes)
-            ptx::cp_async_through_l1(shared_ + call_.geometry.barriers_offset + sink_offset + lane * 4,
-                                     from + lane * sector_bytes);
+            ptx::cp_async_through_l1(shared_ + sink + lane * 4, from + lane * sector_bytes);
+          sink = call_.geometry.used_bytes - sink_bytes;
         });
       }
       const SortedRows<Form> rows(call_, cta_tile, tma() ? warp - 1 : warp, tma() ? x_warps : warpgroup_warps, lane);

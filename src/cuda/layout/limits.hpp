@@ -12,7 +12,8 @@ inline constexpr int max_stages = 12;
 inline constexpr int note_bytes = 16;
 inline constexpr int notes_offset = 640;
 inline constexpr int sink_offset = notes_offset + 16 * note_bytes;  // for copies that only serve to fill L1
-inline constexpr int barrier_bytes = sink_offset + 4 * warp_lanes;
+inline constexpr int sink_bytes = 4 * warp_lanes;
+inline constexpr int barrier_bytes = sink_offset + sink_bytes;
 
 // The hardware keeps this much shared memory for itself, with every CTA.
 inline constexpr int reserved_shared_bytes = 1024;

@@ -126,7 +126,7 @@ float estimate_clocks(const GemmPlan& plan, const Problem& problem, const Gpu& g
       (plan.prepare_x != 0 ? preparing : 0) + (plan.fp8 != 0 ? rounding_clocks(tokens, problem, gpu, rates) : 0);
   if (problem.is_sorted)
     return launch * (load.waves > 1 ? 1 + all_rates.queue_tail / load.waves : 1) *
-           (plan.ctas_per_sm > 1 ? rates.routed_sharing_slowdown : 1);
+           (plan.ctas_per_sm > 1 ? rates.routed_sharing_slowdown : 1) * (plan.fp8 != 0 ? rates.sorted_fp8_slowdown : 1);
   return launch * real(ceil_div(problem.m, tokens));
 }
 

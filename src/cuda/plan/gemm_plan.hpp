@@ -51,7 +51,7 @@ struct GemmShape {
   constexpr int block_tokens() const { return f32_x() ? block_m / 2 : block_m; }
 
   constexpr int least_width(int code_bits) const {
-    return width_step != 0 && code_bits == 4 ? std::min(block_m / 2, std::max(32, width_step)) : block_m;
+    return width_step != 0 && code_bits == 4 ? std::min(block_m / 2, 32) : block_m;
   }
 
   // Wide codes have only the shapes that matter most, to keep the build short.
@@ -68,7 +68,7 @@ struct GemmShape {
 // wgmma takes as long for rows of x that do not exist, so its M blocks come in fine steps.
 // With mma.sync every warp loads all of the M block for itself, which takes two tiles to pay for.
 // clang-format off
-inline constexpr std::array<GemmShape, 29> gemm_shapes{{
+inline constexpr std::array<GemmShape, 28> gemm_shapes{{
     {true, XKind::half, 32, 1, 4, 4, 80},
     {true, XKind::half, 48, 1, 2, 4, 80},
     {true, XKind::half, 64, 1, 2, 4, 80, 48},
@@ -97,7 +97,6 @@ inline constexpr std::array<GemmShape, 29> gemm_shapes{{
     {true, XKind::fp8, 256, 1, 2, 2, 168, 24},
     {false, XKind::fp8, 64, 1, 2, 2, 168},
     {true, XKind::fp8, 128, 1, 2, 3, 128, 56, 32},
-    {true, XKind::fp8, 192, 1, 4, 2, 168, 40, 64},
 }};
 // clang-format on
 
@@ -170,6 +169,11 @@ struct GemmGeometry {
     return shape.fp8() ? shape.block_m * (x_pitch + 4) + copy_bytes : 2 * shape.block_m * x_pitch;
   }
 
+  // Of all that follows the stages and any totals. A sorted product gives row scales a sink of their own, at the end.
+  static constexpr int fixed_bytes(const Layout& layout, const GemmShape& shape) {
+    return barrier_bytes + lookup_bytes(layout) + (shape.takes_sorted() && layout.has_row_scales ? sink_bytes : 0);
+  }
+
   static constexpr int totals_bytes(const GemmPlan& plan) {
     return plan.reduction == Reduction::in_turn ? plan.block_m / operand_rows * x_tile_bytes(plan) : 0;
   }
@@ -215,7 +219,7 @@ struct GemmGeometry {
         totals_offset(plan.stages * stage_bytes),
         barriers_offset(std::max(totals_offset + totals_bytes(plan), received_bytes(plan, owned_x_tiles))),
         lookups_offset(barriers_offset + barrier_bytes),
-        used_bytes(lookups_offset + lookup_bytes(layout)) {}
+        used_bytes(barriers_offset + fixed_bytes(layout, shape)) {}
 };
 
 }  // namespace nybble::impl::cuda

@@ -106,7 +106,8 @@ class Search {
     // A CTA of the kernel that prepares x needs its reserve beside these.
     const int room = (gpu_.shared_bytes - plan_.prepare_x * reserved_shared_bytes) / plan_.ctas_per_sm / 128 * 128 -
                      reserved_shared_bytes;
-    const int for_stages = room - barrier_bytes - lookup_bytes(problem_.layout) - GemmGeometry::totals_bytes(plan_);
+    const int for_stages =
+        room - GemmGeometry::fixed_bytes(problem_.layout, shape()) - GemmGeometry::totals_bytes(plan_);
     plan_.stages = fixed_.stages != 0 ? fixed_.stages : std::min(max_stages, for_stages / geometry().stage_bytes);
     plan_.shared_bytes = room;
     if (plan_.stages >= 2 && geometry().used_bytes <= room) {

@@ -105,6 +105,7 @@ struct GemmRates {
 
   // CTAs that share an SM fetch x twice, and a routed product's last CTA tiles fall on them unevenly.
   float routed_sharing_slowdown;
+  float sorted_fp8_slowdown;  // its shape has registers for one warpgroup fewer than the 16-bit ones
 
   float gather_ns_per_token;  // of a chunk: a round trip to L2 for every six
   float prepared_elements_per_clock;
