@@ -5,7 +5,6 @@
 //   Exact<T>       keeps a group of a lane's two rows, and gives the same levels  the GEMM, for f32 x
 //   Rounded<T>     the same, but gives weights that are rounded to T              the GEMM, for 16-bit x
 //   Fused<T>       those weights in one instruction, without zero points          the same
-//   Coarse         the same for f16 weights that are then rounded to E4M3         the GEMM, for FP8 x
 //
 // Where a kernel gets levels, it scales their sums afterwards. A group is made from the rows' scales and offsets
 // (scales.cuh) and their zero points as they lie. The codecs are in zero_point.cuh, offset.cuh, table.cuh and

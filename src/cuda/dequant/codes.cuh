@@ -5,7 +5,6 @@
 #include "core/wide_codes.hpp"
 #include "cuda/dequant/lookup.cuh"
 #include "cuda/dequant/operand.cuh"
-#include "cuda/ptx/math.cuh"
 
 namespace nybble::impl::cuda {
 
@@ -79,13 +78,6 @@ struct Codes<4> {
     const uint32_t odd_bytes = word >> 8;
     multiply_add_rows<Operand>({word & 0x000f000f, word & 0x00f000f0, odd_bytes & 0x000f000f, odd_bytes & 0x00f000f0},
                                multipliers, first_addend, second_addend, operand);
-  }
-
-  // 64 + code, in f16.
-  __device__ static void plus_64(Word word, uint32_t (&operand)[4]) {
-    const uint32_t shifted[4] = {word << 4, word, word >> 4, word >> 8};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) operand[i] = ptx::mask_into(shifted[i], 0x00f0'00f0, 0x5400'5400);
   }
 
   // The multipliers that make levels of those bits, or weights if given scales. The second row's lie four places

@@ -78,27 +78,6 @@ struct ZeroPointCodec {
     typename Operand::Pair multipliers;
     typename Operand::Pair addends;
   };
-
-  // Fused's f16 weights are too small for E4M3. So here a nibble joins the mantissa of 64, which gives 72 + level. The
-  // addend is exact if the scale has seven bits, and E4M3 keeps only four.
-  struct Coarse : GroupKind<ZeroPointCodec, F16> {
-    static constexpr bool is_fused = true;
-
-    __device__ static Coarse make(const Affines<2>& rows, uint32_t /*zeros*/) {
-      constexpr float factor = 1.0054F / F16::unit;  // which makes up for the mean of what is cut off
-      const __half2 whole = F16::round(rows.scales[0] * factor, rows.scales[1] * factor);
-      const __half2 scales = as_pair<F16>(reinterpret_cast<const uint32_t&>(whole) & 0xfff0'fff0);
-      return {{}, scales, __hmul2(scales, F16::round(-72, -72))};
-    }
-
-    __device__ void dequantize(Word word, uint32_t (&weights)[4]) const {
-      Codes::plus_64(word, weights);
-      multiply_add_rows<F16>(weights, scales, addends.x, addends.y, weights);
-    }
-
-    __half2 scales;
-    __half2 addends;
-  };
 };
 
 }  // namespace nybble::impl::cuda

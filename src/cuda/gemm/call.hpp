@@ -35,7 +35,7 @@ struct GemmKernel {
   int bits;
   bool is_f16;     // the weights are dequantized to that, or else to bf16
   bool one_group;  // no group ends inside a chunk
-  bool is_fused;   // see ZeroPointCodec::Fused and Coarse
+  bool is_fused;   // see ZeroPointCodec::Fused
   void (*function)(GemmCall);
 };
 

@@ -188,7 +188,6 @@ std::vector<GemmKernel> instantiate_gemm() {
     if constexpr (gemm_shapes[Shape].f32_x()) {
       add(typename Codec::template Exact<BF16>{}, has_one_group);
     } else if constexpr (gemm_shapes[Shape].fp8()) {
-      if constexpr (std::is_same_v<Codec, ZeroPointCodec<4>>) add(typename Codec::Coarse{}, has_one_group);
       add(typename Codec::template Rounded<F16>{}, has_one_group);
     } else if constexpr (Codec::family == Family::zero_point) {
       add(typename Codec::template Fused<BF16>{}, has_one_group);

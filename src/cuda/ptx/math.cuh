@@ -1,4 +1,4 @@
-// The special-function unit, and work on bits.
+// The special-function unit.
 #pragma once
 
 #include <cstdint>
@@ -14,12 +14,6 @@ __device__ inline float reciprocal(float value) {
 __device__ inline float power_of_two(float exponent) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
   return exponent;
-}
-
-// bits & mask | others. The compiler takes two instructions where both of those are constants.
-__device__ inline uint32_t mask_into(uint32_t bits, uint32_t mask, uint32_t others) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(others));
-  return bits;
 }
 
 // Bytes `first` and `first` + 2 of a word, as signed 16-bit numbers.
