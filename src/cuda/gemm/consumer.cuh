@@ -96,7 +96,10 @@ class GemmConsumer {
   // Wide codes take more too, which a narrow M block does not have to spare.
   static constexpr bool is_tight =
       Form::block_m <= 32 && (is_narrowed || (Codes::bits > 4 && (!Form::one_group || Form::takes_sorted)));
-  static constexpr int most_commit_steps = Form::fp8 ? (Form::wgmma && Form::takes_dense && Form::one_group && Codes::bits == 4 ? 4 : Form::commit_steps) : is_narrowed ? (Width <= 32 ? 4 : 2) : Form::commit_steps;
+  static constexpr int most_commit_steps =
+      Form::fp8     ? (Form::wgmma && Form::takes_dense && Form::one_group && Codes::bits == 4 ? 4 : Form::commit_steps)
+      : is_narrowed ? (Width <= 32 ? 4 : 2)
+                    : Form::commit_steps;
   static constexpr int commit_steps = Form::f32_x && sum_steps == 1 ? 1 : std::min(most_commit_steps, is_tight ? 2 : 4);
   static constexpr int operand_steps = Form::fp8 ? 2 : 1;
   static_assert(Form::wgmma || commit_steps == operand_steps);

@@ -18,11 +18,16 @@ struct Combining {
 };
 
 template <class Element>
+__device__ Element* element_at(const View& view, int row, int column) {
+  return reinterpret_cast<Element*>(view.data) + row * view.row_stride + column;
+}
+
+template <class Element>
 struct alignas(copy_bytes) Vector {
   static constexpr int size = copy_bytes / sizeof(Element);
 
   __device__ static Vector load(const View& view, int row, int column) {
-    const uint4 bits = __ldcg(reinterpret_cast<const uint4*>(view.row(row) + column * sizeof(Element)));
+    const uint4 bits = __ldcg(reinterpret_cast<const uint4*>(element_at<Element>(view, row, column)));
     Vector vector;
     memcpy(vector.values, &bits, sizeof bits);
     return vector;
@@ -50,9 +55,9 @@ __device__ void write_y(const Combining& call, int row, int column, float (&sums
     } else {
       y.values[i] = value;
     }
-    if (!call.y_has_vectors) reinterpret_cast<Element*>(epilogue.y.row(row))[column + i] = y.values[i];
+    if (!call.y_has_vectors) *element_at<Element>(epilogue.y, row, column + i) = y.values[i];
   }
-  if (call.y_has_vectors) *reinterpret_cast<Vector<Element>*>(epilogue.y.row(row) + column * sizeof(Element)) = y;
+  if (call.y_has_vectors) *reinterpret_cast<Vector<Element>*>(element_at<Element>(epilogue.y, row, column)) = y;
 }
 
 template <class Element>

@@ -46,8 +46,8 @@ struct Load {
 float clocks_per_step(const GemmRates::Loop& loop, const GemmShape& shape, float width, const Problem& problem,
                       const GemmRates& rates) {
   const Layout& layout = problem.layout;
-  const bool fused = !shape.fp8() && problem.x_type == DType::bf16 &&
-                     layout.codec_family() == Family::zero_point && !layout.has_zeros;
+  const bool fused =
+      !shape.fp8() && problem.x_type == DType::bf16 && layout.codec_family() == Family::zero_point && !layout.has_zeros;
   const float clocks = loop.per_x_row * width * real(shape.x_column_bytes()) / 2 + loop.dequantizing -
                        (fused ? rates.fused_scale_saving : 0) + (shape.fp8() ? loop.rounding_to_fp8 : 0);
   if (is_one_group(layout)) return clocks;
