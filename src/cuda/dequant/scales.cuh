@@ -95,13 +95,11 @@ class AffineReader {
     if (has_row_scales()) {
       each_value([&](float& value, int, int, int row) { value = row_factors_[row]; });
     } else {
-      const bool f32 = layout_.scale_type == DType::f32;
       for_each<Steps>([&](int i, int plane) {
         const int byte = is_plain ? i : 2 + i;
         const ptx::SharedAddress first =
             chunk + (plane == 0 ? chunk_code_bytes(bits) : layout_.plane_offsets[offset_plane]);
-        ptx::load_floats(affines[i].plane(plane), __dp4a(indices_, (f32 ? 4U : 2U) << 8 * byte, first), f32,
-                         layout_.scale_type == DType::f16);
+        load_values(affines[i].plane(plane), __dp4a(indices_, layout_.scale_pair.scale_bytes << 8 * byte, first));
       });
       if (!is_plain && !regular && __builtin_expect(layout_.scales_divide, 0)) {
         each_value([](float& value, int, int, int) { value = ptx::reciprocal(value); });
@@ -138,6 +136,18 @@ class AffineReader {
   static constexpr int planes = family == Family::offset ? 2 : 1;
 
   __device__ bool has_row_scales() const { return is_float4 || (family == Family::table && layout_.has_row_scales); }
+
+  __device__ void load_values(float (&values)[Rows], ptx::SharedAddress from) const {
+    const ScalePair& pair = layout_.scale_pair;
+    if constexpr (Rows == 4) {
+      ptx::load_floats(values, from, layout_.scale_type == DType::f32, layout_.scale_type == DType::f16);
+    } else {
+      const uint32_t first = ptx::load_word(from);
+      values[1] = __uint_as_float(ptx::load_word(from + pair.second_word) & pair.second_mask);
+      values[0] = __uint_as_float(first * pair.first_factor);
+      ptx::widen_f16_if(pair.are_f16 != 0, first, values);
+    }
+  }
 
   __device__ uint32_t subscale_bytes(bool exist, ptx::SharedAddress chunk, int i, int plane) const {
     const ptx::SharedAddress from =

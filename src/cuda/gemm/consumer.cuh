@@ -33,7 +33,7 @@ class GemmConsumer {
 
   // Gives the sums of a K slice. For FP8 x, it leaves its last stage for the caller to give back.
   __device__ void run(int first, int end, Pipeline& pipeline, Sums& totals) {
-    memset(totals, 0, sizeof totals);
+    if (!restarts_sums) memset(totals, 0, sizeof totals);
     Sums group_sums = {};
     __builtin_assume(first < end);  // a path around the loop would make ptxas wait for every wgmma
     // The one in whose first half K ends, if the slice has it.
@@ -68,7 +68,7 @@ class GemmConsumer {
             add_to_totals(dequantizers_[0].group().centres, group_sums, totals);
           }
         } else {
-          multiply(pipeline.stage(), step, operands, totals, false);
+          multiply(pipeline.stage(), step, operands, totals, restarts_sums && step == 0 && chunk == first);
         }
         if (releases_late && step == 0 && chunk > first) in_use.arrive();
       }
@@ -104,8 +104,15 @@ class GemmConsumer {
   static constexpr int operand_steps = Form::fp8 ? 2 : 1;
   static_assert(Form::wgmma || commit_steps == operand_steps);
 
-  // ptxas moves no load across a wgmma, so a lone warp would wait for each shuffle and lookup in turn.
-  static constexpr bool fetches_ahead = Form::wgmma && !Form::f32_x && !Form::one_group && commit_steps <= 2;
+  // ptxas moves no load across a wgmma, so a lone warp would wait for each load, shuffle and lookup in turn. Some
+  // shapes have no registers for loading a step ahead.
+  static constexpr bool has_room_ahead =
+      Form::one_group ? Form::takes_dense && Codes::bits == 4 && (Form::block_m == 32 || Form::registers > 80)
+                      : commit_steps <= 2;
+  static constexpr bool fetches_ahead = Form::wgmma && !Form::f32_x && has_room_ahead;
+
+  // FP8 takes K in many short runs, and wgmma can begin each from zero for free.
+  static constexpr bool restarts_sums = Form::fp8 && Form::wgmma;
 
   // With mma.sync, ptxas overlaps as many steps as it can see until it runs out of registers. Skipping the second half
   // of a chunk in which K has ended limits its view.
@@ -171,13 +178,7 @@ class GemmConsumer {
       for (int i = 0; i < commit_steps / operand_steps; ++i) {
         const uint64_t x = ptx::swizzled_operand(stage, half - stage + (first + i) % 4 * operand_bytes);
 #pragma unroll
-        for (int t = 0; t < Form::tiles; ++t) {
-          if (from_zero && i == 0) {
-            ptx::wgmma<type, false, Width>(sums[t], operands[i][t], x);
-          } else {
-            ptx::wgmma<type, true, Width>(sums[t], operands[i][t], x);
-          }
-        }
+        for (int t = 0; t < Form::tiles; ++t) ptx::wgmma<type, Width>(sums[t], operands[i][t], x, !from_zero || i > 0);
       }
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();

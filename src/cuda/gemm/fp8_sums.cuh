@@ -18,16 +18,12 @@ class Fp8Sums {
   static_assert(Form::tiles == 1);
 
   // As GemmConsumer::run. It keeps the last stage, for scale_tokens.
-  //
-  // The tensor cores would idle if all warpgroups promoted at once, so every other one has a short first run. That
-  // follows from its rows, and so the bits do not depend on the plan.
-  __device__ static void run(GemmConsumer<Form, Width>& consumer, unsigned row, int first, int end, Pipeline& pipeline,
-                             Sums& sums) {
-    const bool is_staggered = ptx::pinned(row / (warpgroup_warps * tile_rows) % 2) != 0;
-    int last = end - first <= run_chunks ? end : first + (is_staggered ? run_chunks / 2 : run_chunks);
+  __device__ static void run(GemmConsumer<Form, Width>& consumer, int first, int end, Pipeline& pipeline, Sums& sums) {
+    memset(sums, 0, sizeof sums);  // or ptxas keeps the last CTA tile's
     __half2 totals[x_tiles][2] = {};
 #pragma unroll 1
     while (true) {
+      const int last = min(first + run_chunks, end);
       consumer.run(first, last, pipeline, sums);
       if (last == end) break;
       pipeline.previous().empty().arrive();
@@ -35,7 +31,6 @@ class Fp8Sums {
         total = __hadd2(total, F16::round(pair[0] / fp8_total_unit, pair[1] / fp8_total_unit));
       });
       first = last;
-      last = min(last + run_chunks, end);
     }
     for_each_pair(sums, totals, [](float* pair, const __half2& total) {
       pair[0] = __fmaf_rn(pair[0], 1 / fp8_total_unit, __low2float(total));

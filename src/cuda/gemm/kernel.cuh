@@ -65,7 +65,7 @@ __device__ void multiply_cta_tile(const GemmCall& call, const WorkItem& item, pt
     with_width<Form>(Form::takes_dense ? 0 : ptx::pinned(cta_tile.tokens), [&](auto width) {
       GemmConsumer<Form, width> consumer(call, cta_tile, Form::wgmma ? before : Place(), factors, shared);
       if constexpr (Form::fp8) {
-        Fp8Sums<Form, width>::run(consumer, Place().row(cta_tile, 0), first, end, pipeline, sums);
+        Fp8Sums<Form, width>::run(consumer, first, end, pipeline, sums);
         const Place after;
         const int first_token = Form::takes_sorted ? note_of(call, after).recall().first_token : cta_tile.first_token;
         Fp8Sums<Form, width>::scale_tokens(pipeline.previous(), first_token, after.lane(), sums);

@@ -201,6 +201,7 @@ Layout::Layout(const Format& stored)
       chunks(ceil_div(columns, chunk_columns)),
       groups(runs_in(stored, {.values = stored.groups, .value_bytes = 0, .span = 1})),
       spans(runs_in(stored, stored.shape_of(scale_plane))),
+      scale_pair(stored.scale_type),
       scale_type(stored.scale_type),
       family(family_of(stored)),
       has_zeros(stored.has_zeros),

@@ -107,6 +107,25 @@ struct Lookups {
 };
 static_assert(sizeof(Lookups) % copy_bytes == 0);
 
+// How two neighbouring scales of any type become floats. A main loop takes these numbers straight from the kernel's
+// parameters, where a test of the type would cost it several instructions and their latency.
+struct ScalePair {
+  explicit constexpr ScalePair(DType type)
+      : scale_bytes(size_of(type)),
+        second_word(type == DType::f32 ? 4 : 0),
+        first_factor(type == DType::f32 ? 1 : 1 << 16),
+        second_mask(type == DType::f32 ? ~0U : ~0U << 16),
+        are_f16(type == DType::f16 ? 1 : 0) {}
+
+  bool operator==(const ScalePair&) const = default;
+
+  uint32_t scale_bytes;
+  uint32_t second_word;  // its offset from the first's
+  uint32_t first_factor;
+  uint32_t second_mask;
+  uint32_t are_f16;
+};
+
 struct Layout {
   explicit Layout(const Format& stored);
 
@@ -158,6 +177,7 @@ struct Layout {
   int chunks;
   Runs groups;
   Runs spans;  // of scales and offsets, which with subscales are longer than groups
+  ScalePair scale_pair;
   DType scale_type;
   Family family;  // that of the format, but floats for the table of MXFP4 and NVFP4
   bool has_zeros;

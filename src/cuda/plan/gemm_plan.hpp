@@ -159,7 +159,7 @@ struct GemmGeometry {
   static constexpr int swizzle_bytes = operand_rows * x_pitch;
 
   // CTA tiles run through all the N blocks for this many rows of x before they go on, so that both stay in L2.
-  static constexpr int raster_group_rows = 1024;
+  static constexpr int raster_group_rows = 2048;
 
   constexpr GemmGeometry(const Layout& layout, int64_t tokens, const GemmPlan& plan)
       : GemmGeometry(layout, tokens, plan, gemm_shapes[plan.shape]) {}

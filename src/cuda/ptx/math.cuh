@@ -23,4 +23,12 @@ __device__ inline uint32_t sign_extend_bytes(uint32_t word, int first) {
   return halves;
 }
 
+// Replaces the values by a word's two f16 numbers, with no branch.
+__device__ inline void widen_f16_if(bool widen, uint32_t word, float (&values)[2]) {
+  asm("{ .reg .pred p; .reg .b16 low, high; setp.ne.b32 p, %3, 0; mov.b32 {low, high}, %2;"
+      "  @p cvt.f32.f16 %0, low; @p cvt.f32.f16 %1, high; }"
+      : "+f"(values[0]), "+f"(values[1])
+      : "r"(word), "r"(static_cast<int>(widen)));
+}
+
 }  // namespace nybble::impl::cuda::ptx

@@ -65,18 +65,6 @@ __device__ inline uint32_t load_byte_or(bool load, SharedAddress from, uint32_t 
   return otherwise;
 }
 
-// Two f32, f16 or bf16 numbers, as floats.
-__device__ inline void load_floats(float (&values)[2], SharedAddress from, bool f32, bool f16) {
-  asm volatile(
-      "{ .reg .pred f32, f16; .reg .b32 w; .reg .b16 h0, h1;"
-      "  setp.ne.b32 f32, %3, 0; setp.ne.b32 f16, %4, 0;"
-      "  ld.shared.b32 w, [%2]; mov.b32 {h0, h1}, w; shl.b32 %0, w, 16; and.b32 %1, w, 0xffff0000;"
-      "  @f16 cvt.f32.f16 %0, h0; @f16 cvt.f32.f16 %1, h1; @f32 ld.shared.v2.b32 {%0, %1}, [%2]; }"
-      : "=f"(values[0]), "=f"(values[1])
-      : "r"(from), "r"(static_cast<int>(f32)), "r"(static_cast<int>(f16))
-      : "memory");
-}
-
 // Four f32, f16 or bf16 numbers, as floats.
 __device__ inline void load_floats(float (&values)[4], SharedAddress from, bool f32, bool f16) {
   asm volatile(

@@ -62,43 +62,44 @@ __device__ inline uint64_t swizzled_operand(SharedAddress base, int offset) {
 #define NYBBLE_SUMS(first, ...) NYBBLE_QUAD((first) / 4), NYBBLE_QUAD((first) / 4 + 1)
 #define NYBBLE_COMMA() ,
 
-#define NYBBLE_WGMMA_OF_TYPE(depth_and_types, columns, inputs)                                 \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns depth_and_types                    \
-               " {" NYBBLE_##columns(NYBBLE_NUMBERS, NYBBLE_QUOTED_COMMA) "}, " inputs ";"     \
-               : NYBBLE_##columns(NYBBLE_SUMS, NYBBLE_COMMA)                                   \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(Add ? 1 : 0))
+#define NYBBLE_WGMMA_OF_TYPE(depth_and_types, columns, inputs, flag, signs)                             \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag ", 0;"                                        \
+               "  wgmma.mma_async.sync.aligned.m64n" #columns depth_and_types                           \
+               " {" NYBBLE_##columns(NYBBLE_NUMBERS, NYBBLE_QUOTED_COMMA) "}, " inputs ", add, " signs "; }" \
+               : NYBBLE_##columns(NYBBLE_SUMS, NYBBLE_COMMA)                                            \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<int>(add)))
 
-#define NYBBLE_WGMMA(columns, inputs)                                       \
-  if constexpr (Columns == (columns) && Type == Inputs::f16)                \
-    NYBBLE_WGMMA_OF_TYPE("k16.f32.f16.f16", columns, inputs ", 1, 1, 0");   \
-  if constexpr (Columns == (columns) && Type == Inputs::bf16)               \
-    NYBBLE_WGMMA_OF_TYPE("k16.f32.bf16.bf16", columns, inputs ", 1, 1, 0"); \
-  if constexpr (Columns == (columns) && Type == Inputs::e4m3)               \
-    NYBBLE_WGMMA_OF_TYPE("k32.f32.e4m3.e4m3", columns, inputs ", 1, 1")
+#define NYBBLE_WGMMA(columns, inputs, flag)                                      \
+  if constexpr (Columns == (columns) && Type == Inputs::f16)                     \
+    NYBBLE_WGMMA_OF_TYPE("k16.f32.f16.f16", columns, inputs, flag, "1, 1, 0");   \
+  if constexpr (Columns == (columns) && Type == Inputs::bf16)                    \
+    NYBBLE_WGMMA_OF_TYPE("k16.f32.bf16.bf16", columns, inputs, flag, "1, 1, 0"); \
+  if constexpr (Columns == (columns) && Type == Inputs::e4m3)                    \
+    NYBBLE_WGMMA_OF_TYPE("k32.f32.e4m3.e4m3", columns, inputs, flag, "1, 1")
 // clang-format on
 
 enum class Inputs { f16, bf16, e4m3 };
 
-// sums (64 x Columns) = a (64 x 32 bytes) * b (32 bytes x Columns), plus the sums so far with Add.
-template <Inputs Type, bool Add, int Columns, int Tiles>
-__device__ void wgmma(float (&sums)[Tiles][4], const uint32_t (&a)[4], uint64_t b) {
+// sums (64 x Columns) = a (64 x 32 bytes) * b (32 bytes x Columns), plus the sums so far with `add`.
+template <Inputs Type, int Columns, int Tiles>
+__device__ void wgmma(float (&sums)[Tiles][4], const uint32_t (&a)[4], uint64_t b, bool add) {
   static_assert(Columns % 16 == 0 && Columns <= 8 * Tiles && Columns <= 256);
-  NYBBLE_WGMMA(16, "{%8,%9,%10,%11}, %12, %13");
-  NYBBLE_WGMMA(32, "{%16,%17,%18,%19}, %20, %21");
-  NYBBLE_WGMMA(48, "{%24,%25,%26,%27}, %28, %29");
-  NYBBLE_WGMMA(64, "{%32,%33,%34,%35}, %36, %37");
-  NYBBLE_WGMMA(80, "{%40,%41,%42,%43}, %44, %45");
-  NYBBLE_WGMMA(96, "{%48,%49,%50,%51}, %52, %53");
-  NYBBLE_WGMMA(112, "{%56,%57,%58,%59}, %60, %61");
-  NYBBLE_WGMMA(128, "{%64,%65,%66,%67}, %68, %69");
-  NYBBLE_WGMMA(144, "{%72,%73,%74,%75}, %76, %77");
-  NYBBLE_WGMMA(160, "{%80,%81,%82,%83}, %84, %85");
-  NYBBLE_WGMMA(176, "{%88,%89,%90,%91}, %92, %93");
-  NYBBLE_WGMMA(192, "{%96,%97,%98,%99}, %100, %101");
-  NYBBLE_WGMMA(208, "{%104,%105,%106,%107}, %108, %109");
-  NYBBLE_WGMMA(224, "{%112,%113,%114,%115}, %116, %117");
-  NYBBLE_WGMMA(240, "{%120,%121,%122,%123}, %124, %125");
-  NYBBLE_WGMMA(256, "{%128,%129,%130,%131}, %132, %133");
+  NYBBLE_WGMMA(16, "{%8,%9,%10,%11}, %12", "%13");
+  NYBBLE_WGMMA(32, "{%16,%17,%18,%19}, %20", "%21");
+  NYBBLE_WGMMA(48, "{%24,%25,%26,%27}, %28", "%29");
+  NYBBLE_WGMMA(64, "{%32,%33,%34,%35}, %36", "%37");
+  NYBBLE_WGMMA(80, "{%40,%41,%42,%43}, %44", "%45");
+  NYBBLE_WGMMA(96, "{%48,%49,%50,%51}, %52", "%53");
+  NYBBLE_WGMMA(112, "{%56,%57,%58,%59}, %60", "%61");
+  NYBBLE_WGMMA(128, "{%64,%65,%66,%67}, %68", "%69");
+  NYBBLE_WGMMA(144, "{%72,%73,%74,%75}, %76", "%77");
+  NYBBLE_WGMMA(160, "{%80,%81,%82,%83}, %84", "%85");
+  NYBBLE_WGMMA(176, "{%88,%89,%90,%91}, %92", "%93");
+  NYBBLE_WGMMA(192, "{%96,%97,%98,%99}, %100", "%101");
+  NYBBLE_WGMMA(208, "{%104,%105,%106,%107}, %108", "%109");
+  NYBBLE_WGMMA(224, "{%112,%113,%114,%115}, %116", "%117");
+  NYBBLE_WGMMA(240, "{%120,%121,%122,%123}, %124", "%125");
+  NYBBLE_WGMMA(256, "{%128,%129,%130,%131}, %132", "%133");
 }
 
 // A warpgroup gives up registers, or takes those that others of its CTA gave up.
