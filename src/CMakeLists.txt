@@ -47,6 +47,7 @@ add_library(nybble SHARED
   api/experts.cpp
   api/matmul.cpp
   api/matrix.cpp
+  api/norm.cpp
   api/packed.cpp
   api/types.cpp)
 add_library(nybble::nybble ALIAS nybble)

@@ -6,5 +6,6 @@
 #include <nybble/experts.h>
 #include <nybble/matmul.h>
 #include <nybble/matrix.h>
+#include <nybble/norm.h>
 #include <nybble/packed.h>
 #include <nybble/types.h>

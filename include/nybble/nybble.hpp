@@ -6,5 +6,6 @@
 #include <nybble/experts.hpp>
 #include <nybble/matmul.hpp>
 #include <nybble/matrix.hpp>
+#include <nybble/norm.hpp>
 #include <nybble/packed.hpp>
 #include <nybble/types.hpp>

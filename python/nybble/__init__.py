@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from nybble._checkpoint import Checkpoint, Entry
 from nybble._core import version as __version__
 from nybble._matrix import Arrays, QuantizedMatrix, join, quantize
+from nybble._norm import rms_norm
 from nybble._packed import Gate, PackedMatrix, pack, pack_experts
 from nybble._products import ExpertLayer, expert_block, matmul, routed_matmul
 
@@ -34,6 +35,7 @@ __all__ = [
     "pack",
     "pack_experts",
     "quantize",
+    "rms_norm",
     "routed_matmul",
 ]
 

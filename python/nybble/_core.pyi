@@ -134,3 +134,13 @@ def multiply_routed(
     activations: int,
     blob_unchanged: bool,
 ) -> None: ...
+def rms_norm(
+    device: Device,
+    x: View,
+    weight: View,
+    y: View,
+    epsilon: float,
+    weight_offset: float,
+    residual: View | None,
+    stream: int,
+) -> None: ...

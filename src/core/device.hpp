@@ -11,6 +11,7 @@
 
 #include "core/blob_writer.hpp"
 #include "core/matrix.hpp"
+#include "core/norm.hpp"
 #include "core/routing.hpp"
 
 namespace nybble::impl {
@@ -74,6 +75,9 @@ class Device {
   virtual void multiply_routed(const RoutedCall& call, const MatmulOptions& options) const = 0;
   virtual size_t routing_bytes(std::span<const RoutedProduct> products, int64_t pairs, DType x_type) const = 0;
   virtual bool takes_more_16_bit_pairs() const { return false; }
+
+  // Only CUDA is asked for it.
+  virtual void rms_norm(const Norm& /*norm*/, void* /*stream*/, bool /*overlap_launches*/) const {}
 
   // For tests and benchmarks. The usual kernel comes first.
   virtual std::span<const char* const> kernel_names() const = 0;

@@ -31,6 +31,7 @@ target_sources(nybble_internal PRIVATE
   moe/place_rows.cu
   moe/round_rows.cu
   moe/sort.cu
+  norm/kernel.cu
   runtime/device.cpp
   runtime/gpu.cu
   runtime/products.cpp)

@@ -21,7 +21,8 @@ target_compile_definitions(conformance_test PRIVATE NYBBLE_SANITIZED=$<BOOL:${NY
 
 if(NYBBLE_CUDA)
   add_library(late_writer OBJECT late_writer.cu)  # nvcc does not take the tests' options
-  target_sources(conformance_test PRIVATE cuda_blob_test.cpp cuda_fp8_test.cpp cuda_plans_test.cpp cuda_test.cpp)
+  target_sources(conformance_test PRIVATE
+    cuda_blob_test.cpp cuda_fp8_test.cpp cuda_norm_test.cpp cuda_plans_test.cpp cuda_test.cpp)
   target_link_libraries(conformance_test PRIVATE late_writer CUDA::cudart_static)
 endif()
 if(NYBBLE_OPENCL)

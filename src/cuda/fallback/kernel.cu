@@ -131,21 +131,41 @@ __global__ void __launch_bounds__(cta_threads, 2)
 }
 
 // A CTA takes one tile, and its warps the chunks in turn.
+// A lane has two pairs of columns of a row. Neighbours swap one, so that a quad's store is a whole sector.
+__device__ void store_step(const View& out, int row, int first_column, int lane, const float* weights) {
+  const uint32_t low = to_word(out.dtype, {weights[0], weights[4]});
+  const uint32_t high = to_word(out.dtype, {weights[2], weights[6]});
+  const bool is_odd = lane % 2 != 0;
+  const uint32_t swapped = __shfl_xor_sync(~0U, is_odd ? low : high, 1);
+  const int column = first_column + lane % 2 * 8 + lane % 4 / 2 * 4;
+  if (row >= 0 && column < out.columns)
+    reinterpret_cast<uint2*>(out.row(row))[column / 4] = is_odd ? uint2{swapped, high} : uint2{low, swapped};
+}
+
 template <int Bits>
 __global__ void __launch_bounds__(cta_threads, 2) dequantize_kernel(Weights w, Gate gate, View out) {
   StampCheck(w, threadIdx.x < warp_lanes).require();
   const int lane = threadIdx.x % warp_lanes;
   const int tile = blockIdx.x;
+  const bool in_fours = w.column_map == nullptr && out.dtype != DType::f32 && out.columns % 4 == 0 &&
+                        out.row_stride % 4 == 0 && reinterpret_cast<uintptr_t>(out.data) % sizeof(uint2) == 0;
+  int rows[2];
+  for (int half = 0; half < 2; ++half) {
+    const int row = tile * tile_rows + Layout::nibble_row(lane, half);
+    rows[half] = row < w.layout.rows ? gate.source_row(row, w.layout.rows) : -1;
+  }
   for (int chunk = threadIdx.x / warp_lanes; chunk < w.layout.chunks; chunk += cta_warps) {
     for_each_step<Bits>(w, tile, chunk, lane, [&](int step, const float(&weights)[8]) {
+      const int first_column = chunk * chunk_columns + step * step_columns;
+      if (in_fours) {
+        store_step(out, rows[0], first_column, lane, weights);
+        store_step(out, rows[1], first_column, lane, weights + 1);
+        return;
+      }
 #pragma unroll
       for (int nibble = 0; nibble < 8; ++nibble) {
-        const int row = tile * tile_rows + Layout::nibble_row(lane, nibble);
-        const int input =
-            input_of(w, chunk * chunk_columns + step * step_columns + Layout::nibble_column(lane, nibble));
-        if (row < w.layout.rows && input != no_input) {
-          store_element(out, gate.source_row(row, w.layout.rows), input, weights[nibble]);
-        }
+        const int input = input_of(w, first_column + Layout::nibble_column(lane, nibble));
+        if (rows[nibble % 2] >= 0 && input != no_input) store_element(out, rows[nibble % 2], input, weights[nibble]);
       }
     });
   }

@@ -9,6 +9,7 @@
 #include "cuda/gemm/launch.hpp"
 #include "cuda/layout/tail.hpp"
 #include "cuda/moe/routing.hpp"
+#include "cuda/norm/launch.hpp"
 #include "cuda/plan/text.hpp"
 #include "cuda/runtime/gpu.hpp"
 #include "cuda/runtime/products.hpp"
@@ -18,7 +19,10 @@ namespace {
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(const DeviceInfo& info) : Device(info), index_(info.index), products_(info) {}
+  explicit CudaDevice(const DeviceInfo& info) : Device(info), index_(info.index), products_(info) {
+    const CurrentDevice current(index_);
+    load_norm_kernels();
+  }
 
   void* allocate(size_t bytes) const override {
     const CurrentDevice current(index_);
@@ -106,6 +110,15 @@ class CudaDevice final : public Device {
   }
 
   bool takes_more_16_bit_pairs() const override { return true; }
+
+  void rms_norm(const Norm& norm, void* stream, bool overlap_launches) const override {
+    const CurrentDevice current(index_);
+    require_on_device("x", norm.x.data, stream);
+    require_on_device("the weight", norm.weight.data, stream);
+    require_on_device("y", norm.y.data, stream);
+    require_on_device("the residual", norm.residual.data, stream);
+    launch_norm(norm, overlap_launches && has_pdl(products_.gpu().arch), static_cast<cudaStream_t>(stream));
+  }
 
   std::span<const char* const> kernel_names() const override {
     static constexpr std::array own_paths{arch_names.front(), arch_names.back()};
