@@ -1,6 +1,5 @@
 """Tokens per second that vLLM generates with each kernel, from a model of Llama-3-8B's shape with random weights."""
 
-import json
 import multiprocessing
 import os
 import statistics
@@ -12,61 +11,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from models import MODELS
-from peers import GROUP, Weights
-from safetensors.torch import save_file
+from random_checkpoints import settings_of, write_model
 
-HIDDEN, QUERIES, KEYS, INTERMEDIATE = MODELS["llama-8b"][:4]
-LAYERS, HEAD, VOCABULARY = 32, 128, 128256
-PROJECTIONS = {
-    "self_attn.q_proj": (QUERIES, HIDDEN),
-    "self_attn.k_proj": (KEYS, HIDDEN),
-    "self_attn.v_proj": (KEYS, HIDDEN),
-    "self_attn.o_proj": (HIDDEN, QUERIES),
-    "mlp.gate_proj": (INTERMEDIATE, HIDDEN),
-    "mlp.up_proj": (INTERMEDIATE, HIDDEN),
-    "mlp.down_proj": (HIDDEN, INTERMEDIATE),
-}
+MODEL = "llama-8b"
+VOCABULARY = settings_of(MODEL)["vocab_size"]
 BATCHES = (1, 16, 64)
 PROMPT_TOKENS, NEW_TOKENS = 8, 200
 MAX_DIFFERENCE = 0.1  # unrelated logits differ by 1.4
-
-
-def write_model(folder: Path) -> None:
-    norms = ["model.norm"]
-    tensors = {
-        "model.embed_tokens.weight": torch.randn(VOCABULARY, HIDDEN, device="cuda").bfloat16(),
-        "lm_head.weight": (torch.randn(VOCABULARY, HIDDEN, device="cuda") / HIDDEN**0.5).bfloat16(),
-    }
-    for layer in (f"model.layers.{index}" for index in range(LAYERS)):
-        norms += [f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]
-        for name, shape in PROJECTIONS.items():
-            w = Weights(*shape)
-            tensors[f"{layer}.{name}.weight_packed"] = w.pairs().view(torch.int32)
-            tensors[f"{layer}.{name}.weight_scale"] = w.scales
-            tensors[f"{layer}.{name}.weight_shape"] = torch.tensor(shape)
-    tensors |= {f"{name}.weight": torch.ones(HIDDEN, dtype=torch.bfloat16) for name in norms}
-    save_file(tensors, folder / "model.safetensors")
-
-    weights = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": GROUP}
-    config = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "dtype": "bfloat16",
-        "hidden_size": HIDDEN,
-        "intermediate_size": INTERMEDIATE,
-        "num_hidden_layers": LAYERS,
-        "num_attention_heads": QUERIES // HEAD,
-        "num_key_value_heads": KEYS // HEAD,
-        "vocab_size": VOCABULARY,
-        "quantization_config": {
-            "quant_method": "compressed-tensors",
-            "format": "pack-quantized",
-            "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-            "ignore": ["lm_head"],
-        },
-    }
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 def measure(folder: str, kernel: str) -> tuple[list[float], list[float]]:
@@ -101,7 +52,7 @@ def main() -> None:
     torch.manual_seed(0)
     results = {}
     with tempfile.TemporaryDirectory() as folder:
-        write_model(Path(folder))
+        write_model(MODEL, Path(folder))
         for kernel in ("machete", "marlin", "nybble"):
             # vLLM loads its plug-ins once in a process.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

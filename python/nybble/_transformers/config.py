@@ -22,6 +22,7 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
             quantized layer. Embeddings, heads and routers never are. A mapping means yes, and holds `options`.
         ignore: layers whose names hold any of these texts stay, or become, ordinary ones.
         fuse: join q, k and v into `qkv_proj`, and gate and up into `gate_up_proj`, where they allow it. For inference.
+            By default they keep their names, and are joined on CUDA until something needs them apart.
         head_bits: 8 or 4, to quantize a 16-bit output layer too. A tied embedding keeps its own weights.
         activations: what the layers may turn x into, as in `nybble.matmul`. "fp8" is faster for prompts on CUDA.
         options: those of `nybble.quantize`. Without a `group_size`, the groups are of 32, and have zero points unless
@@ -42,7 +43,7 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
         *,
         quantize: bool | Mapping[str, Any] | None = None,
         ignore: Sequence[str] = (),
-        fuse: bool = False,
+        fuse: bool | None = None,
         head_bits: int | None = None,
         activations: Activations | None = None,
         **options: Any,

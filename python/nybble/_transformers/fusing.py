@@ -15,7 +15,7 @@ from nybble._packed import Gate
 from nybble._transformers.probing import PROBED_OUTPUTS, recognize_gate
 from nybble.torch import Linear
 
-_QKV = ("q_proj", "k_proj", "v_proj")
+QKV = ("q_proj", "k_proj", "v_proj")
 
 
 class Fused(torch.nn.Module):
@@ -97,16 +97,17 @@ def _join_layers(layers: Sequence[torch.nn.Module | None], gate: Gate | None = N
 
 
 def _fuse_attention(module: torch.nn.Module) -> None:
-    layers = [module._modules.get(name) for name in _QKV]
+    layers = [module._modules.get(name) for name in QKV]
     if (joined := _join_layers(layers)) is None:
         return
     product = _SharedProduct(module, [layer.out_features for layer in layers if isinstance(layer, Linear)])
     module.qkv_proj = joined
-    for index, name in enumerate(_QKV):
+    for index, name in enumerate(QKV):
         setattr(module, name, Part(product, index))
 
 
-def _fuse_mlp(module: torch.nn.Module) -> GatedMLP | None:
+def gate_of(module: torch.nn.Module) -> Gate | None:
+    """None unless the module is an MLP whose gate the kernels can apply."""
     if module._modules.keys() != {"gate_proj", "up_proj", "down_proj", "act_fn"} or module._parameters:
         return None
     # Its own forward, around products that do nothing.
@@ -117,7 +118,11 @@ def _fuse_mlp(module: torch.nn.Module) -> GatedMLP | None:
     }
     probe = copy.copy(module)
     probe.__dict__.update(products)
-    gate = recognize_gate(lambda sums: type(module).forward(probe, sums))
+    return recognize_gate(lambda sums: type(module).forward(probe, sums))
+
+
+def _fuse_mlp(module: torch.nn.Module) -> GatedMLP | None:
+    gate = gate_of(module)
     joined = _join_layers([module._modules["gate_proj"], module._modules["up_proj"]], gate) if gate else None
     return None if joined is None else GatedMLP(joined, module.get_submodule("down_proj")).eval()
 

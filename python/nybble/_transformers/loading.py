@@ -17,6 +17,7 @@ from nybble._transformers.experts import Llama4Experts, fused_gate_of, replace_e
 from nybble._transformers.files import Files, Stored
 from nybble._transformers.fusing import fuse_layers
 from nybble._transformers.head import quantize_head
+from nybble._transformers.joining import join_layers
 from nybble._transformers.plan import Plan
 from nybble._transformers.routes import Route
 from nybble._transformers.rows import dequantize_rows, parts_of, take_rows
@@ -166,6 +167,12 @@ class Loading:
             quantize_head(model, self._config.head_bits, self._config.ignore, is_dispatched)
         if self._config.fuse:
             fuse_layers(model)
+        elif (
+            self._config.fuse is None
+            and model.device.type == "cuda"
+            and not (is_dispatched or model.config.is_encoder_decoder)
+        ):
+            join_layers(model)
         for module in model.modules():
             if self._config.activations and isinstance(module, (Linear, Experts)):
                 module.activations = self._config.activations

@@ -1,4 +1,4 @@
-"""Methods of transformers' models that go wrong with packed weights, and for which a quantizer has no hook.
+"""Methods of transformers' models that go wrong or slowly with packed weights, and for which a quantizer has no hook.
 
 They are wrapped on the class, and do as before for a model that is not ours. An attribute of the model would have
 to refer to it, and that cycle would keep its memory after `del model`.
@@ -12,11 +12,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from nybble._transformers.config import NybbleConfig
+from nybble._transformers.generation import steps
 from nybble._transformers.saving import save_pretrained
 from nybble.torch._module import PackedModule
 
@@ -31,7 +32,7 @@ def num_parameters(theirs: Any, model: Any, only_trainable: bool = False, exclud
 
 
 def get_memory_footprint(theirs: Any, model: Any, return_buffers: bool = True) -> Any:
-    return theirs(model, return_buffers) + sum(module.weight.nbytes for module in _packed_modules(model))
+    return theirs(model, return_buffers) + sum(module._blob_bytes() for module in _packed_modules(model))
 
 
 def load_adapter(theirs: Any, model: Any, *arguments: Any, **options: Any) -> Any:
@@ -79,5 +80,11 @@ def _wrap(theirs: Any, ours: Callable[..., Any]) -> Any:
 
 def extend_models() -> None:
     loading = (save_pretrained, load_adapter, load_state_dict)
-    for ours in (*loading, resize_token_embeddings, num_parameters, get_memory_footprint):
-        setattr(PreTrainedModel, ours.__name__, _wrap(getattr(PreTrainedModel, ours.__name__), ours))
+    counting = (num_parameters, get_memory_footprint)
+    methods: dict[Any, tuple[Callable[..., Any], ...]] = {
+        PreTrainedModel: (*loading, *counting, resize_token_embeddings, steps.get_compiled_call, steps._apply),
+        GenerationMixin: (steps.generate, steps._valid_auto_compile_criteria),
+    }
+    for owner, wrappers in methods.items():
+        for ours in wrappers:
+            setattr(owner, ours.__name__, _wrap(getattr(owner, ours.__name__), ours))

@@ -29,7 +29,7 @@ def from_pretrained(
     dtype: torch.dtype | str | None = None,
     quantize: bool | Mapping[str, Any] | None = None,
     ignore: Sequence[str] = (),
-    fuse: bool = False,
+    fuse: bool | None = None,
     head_bits: int | None = None,
     activations: Activations | None = None,
     auto_class: Any = None,

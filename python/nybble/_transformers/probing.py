@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,17 @@ from transformers.pytorch_utils import Conv1D
 from nybble._packed import Gate
 
 PROBED_OUTPUTS = 64
+
+_norms: dict[Any, tuple[float, float] | None] = {}
+
+
+def shallow_copy(module: torch.nn.Module) -> Any:
+    """It shares all tensors and children, but its own can be replaced. `copy.copy` would pack weights anew."""
+    twin = object.__new__(type(module))
+    vars(twin).update(
+        vars(module), **{name: dict(vars(module)[name]) for name in ("_parameters", "_buffers", "_modules")}
+    )
+    return twin
 
 
 def _activate(activation: str, sums: Tensor) -> Tensor:
@@ -93,3 +105,30 @@ def adds_one_to_its_weight(module: torch.nn.Module) -> bool:
         return bool(probe.forward(torch.arange(float(len(weight)), device="cpu")[None]).any())
     except (RuntimeError, TypeError, ValueError):
         return False
+
+
+def recognize_norm(module: torch.nn.Module) -> tuple[float, float] | None:
+    """The epsilon and the weight's offset, if it computes what `nybble.rms_norm` does."""
+    weight = module._parameters.get("weight")
+    if "RMSNorm" not in type(module).__name__ or weight is None or weight.ndim != 1:
+        return None
+    if len(module._parameters) > 1 or module._modules or module._buffers:
+        return None
+    settings = [(name, repr(one)) for name, one in vars(module).items() if name[0] != "_"]
+    if (kind := (type(module).forward, len(weight), *settings)) not in _norms:
+        _norms[kind] = _probe_norm(module, len(weight))
+    return _norms[kind]
+
+
+def _probe_norm(module: torch.nn.Module, width: int) -> tuple[float, float] | None:
+    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if not isinstance(epsilon, float) or len(inspect.signature(module.forward).parameters) > 1:
+        return None
+    weight, *rows = torch.randn(5, width, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
+    x = torch.stack([scale * row for scale, row in zip((epsilon**0.5, 0.1, 1, 1000), rows, strict=True)])
+    probe = shallow_copy(module)
+    probe._parameters["weight"] = weight
+    normalized = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
+    theirs = probe.forward(x)
+    fits = (one for one in (0.0, 1.0) if torch.allclose(theirs, normalized * (one + weight), 1e-4, 1e-5))
+    return next(((epsilon, offset) for offset in fits), None)

@@ -43,11 +43,14 @@ class Linear(PackedModule, torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         # Module.__getattr__ and the dispatcher would together take longer than the launch.
-        blob, bias = self.weight, self._parameters["bias"]
+        return self._multiply(input, self._parameters["bias"], self.batch_invariant, self.activations)
+
+    def _multiply(self, input: Tensor, bias: Tensor | None, batch_invariant: bool, activations: Activations) -> Tensor:
+        blob = self.weight
         if not is_transformed() and _is_plain(input, bias):
             w = attach(blob, self._descriptor)
-            return matmul(input, w, bias=bias, batch_invariant=self.batch_invariant, activations=self.activations)
-        options = self._gate_text, self.batch_invariant, self.activations
+            return matmul(input, w, bias=bias, batch_invariant=batch_invariant, activations=activations)
+        options = self._gate_text, batch_invariant, activations
         return call("linear", input, blob, self._descriptor, self.out_features, bias, *options)
 
     def dequantize(self) -> Tensor:

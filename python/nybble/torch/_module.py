@@ -61,6 +61,9 @@ class PackedModule(torch.nn.Module):
         attached = attach(self.weight, self._descriptor)
         return PackedMatrix(attached._handle, attached._device, self.weight, unchanged=False)
 
+    def _blob_bytes(self) -> int:
+        return self.weight.nbytes
+
     def _unpack(self) -> list[QuantizedMatrix]:
         packed = self.packed()
         return [packed.expert(index).unpack() for index in range(packed.experts)]

@@ -9,6 +9,7 @@
 #include "cuda/layout/limits.hpp"
 #include "cuda/norm/launch.hpp"
 #include "cuda/ptx/pdl.cuh"
+#include "cuda/ptx/prefetch.cuh"
 
 namespace nybble::impl::cuda {
 namespace {
@@ -71,6 +72,8 @@ __global__ void __launch_bounds__(max_threads) norm_kernel(const __grid_constant
   const int row = blockIdx.x;
   const auto column_of = [](int turn) { return static_cast<int>((turn * blockDim.x + threadIdx.x) * run_columns); };
   const bool adds = norm.residual.data != nullptr;
+  if (column_of(0) * kept_runs < norm.x.columns)  // an earlier kernel may yet write it, but that passes through L2
+    ptx::prefetch_to_l2(norm.weight.data + int64_t{column_of(0)} * kept_runs * size_of(norm.weight.dtype));
   ptx::pdl_wait();
 
   // Every load of the kept runs comes before any store, so that they all wait together.

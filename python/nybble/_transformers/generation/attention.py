@@ -1,0 +1,54 @@
+"""Attention of one token over a cache with room to spare, through transformers' interface for such functions.
+
+Given a mask, `sdpa` leaves the whole context to a few SMs. Two plain products are faster at any length.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import sdpa_mask
+
+NAME = "nybble_one_token"
+
+
+def _mask(dtype: torch.dtype, **options: Any) -> Tensor:
+    visible = sdpa_mask(**options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+    return torch.full(visible.shape, torch.finfo(dtype).min / 2, dtype=dtype, device=visible.device).masked_fill(
+        visible, 0
+    )
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    attention_mask: Tensor,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    batch, heads, tokens, width = query.shape
+    is_plain = attention_mask is not None and attention_mask.shape[1:] == (1, 1, keys.shape[2]) and tokens == 1
+    if not is_plain or options.get("position_bias") is not None or options.get("dropout"):
+        theirs: tuple[Tensor, None] = AttentionInterface()["sdpa"](
+            module, query, keys, values, attention_mask, scaling=scaling, **options
+        )
+        return theirs
+    queries = query.reshape(batch * keys.shape[1], -1, width)  # heads that share keys go as the rows of one product
+    keys = keys.flatten(0, 1).mT
+    is_narrow = queries.is_cuda and queries.dtype != torch.float32
+    scores = (
+        torch.bmm(queries, keys, out_dtype=torch.float32) if is_narrow else torch.bmm(queries.float(), keys.float())
+    )
+    scores = torch.add(
+        attention_mask, scores.view(batch, -1, *scores.shape[1:]), alpha=width**-0.5 if scaling is None else scaling
+    )
+    return (scores.softmax(-1).to(values.dtype) @ values).view(batch, 1, heads, -1), None
+
+
+AttentionInterface.register(NAME, _attend)
+AttentionMaskInterface.register(NAME, _mask)

@@ -1,0 +1,159 @@
+"""`generate` asks a model whether to compile its step, and then for the compiled call. Ours gives `_Steps`."""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+import logging
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble._transformers.generation.cache import is_ordinary, span_of
+from nybble._transformers.generation.graph import MASK, Recorder, StepGraph
+from nybble._transformers.generation.watching import contents, fingerprint, frozen, suits_graphs
+
+_CACHE_NAMES = ("cache", "past_key_values")
+_LEAST_NEW_TOKENS = 5  # a capture takes as long as three plain steps
+
+_log = logging.getLogger("nybble")
+
+
+@dataclasses.dataclass
+class _Kept:
+    """What a model keeps from call to call. Nothing here refers to the model, so `del model` frees it."""
+
+    recorder: Recorder
+    key: Any = None  # all that the graph depends on, but for the length
+    graph: StepGraph | None = None
+    has_failed: bool = False
+
+
+_kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()
+_current: contextvars.ContextVar[_Steps] = contextvars.ContextVar("steps")
+
+# Another thread that samples during a capture would fail. So a call captures only while it is alone.
+_lock = threading.RLock()
+_generating: list[int] = []
+
+
+def _cache_name(inputs: dict[str, Any]) -> str | None:
+    return next((name for name in _CACHE_NAMES if is_ordinary(inputs.get(name))), None)
+
+
+def _form(inputs: dict[str, Any], cache_name: str, device: torch.device) -> Any:
+    """None unless this is a step of one token, with nothing that a graph would miss."""
+    cache, tokens, mask = inputs[cache_name], inputs.get("input_ids"), inputs.get(MASK)
+    length = cache.get_seq_length()
+    if tokens is None or tokens.shape[1:] != (1,) or length == 0:
+        return None
+    if mask is not None and getattr(mask, "shape", None) != (len(tokens), length + 1):
+        return None
+    form: list[Any] = [len(cache.layers), cache.is_sliding]
+    for name, one in inputs.items():
+        if isinstance(one, Tensor) and one.device == device:
+            form.append((name, one.dtype, None if name == MASK else one.shape))
+        elif one is None or isinstance(one, (bool, int, float, str)):
+            form.append((name, frozen(one)))
+        elif one is not cache:
+            return None
+    return form
+
+
+class _Steps:
+    """The steps of one call of `generate`."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.is_wanted = False
+        self._kept = _kept.pop(model, None) or _Kept(Recorder())  # no other call can use it meanwhile
+        self._state: Any = None
+        self._form: Any = None
+        self._cache: Any = None
+
+    def __call__(self, **inputs: Any) -> Any:
+        graph = self._graph_for(inputs)
+        return self.model(**inputs) if graph is None else graph(inputs)
+
+    def _graph_for(self, inputs: dict[str, Any]) -> StepGraph | None:
+        if (name := _cache_name(inputs)) is None:
+            return None
+        kept, cache = self._kept, inputs[name]
+        if self._state is None:
+            self._device, self._alive = self.model.device, contents(self.model)
+            self._state = fingerprint(self.model), kept.recorder.circumstances(self._device)
+        if (form := _form(inputs, name, self._device)) is None:
+            return None
+        if self._form is None:
+            self._form, self._cache = form, cache
+            if kept.key != (self._state, form):
+                kept.key, kept.graph, kept.has_failed = (self._state, form), None, False
+        if form != self._form or cache is not self._cache or kept.has_failed:
+            return None
+        if kept.graph is None or cache.get_seq_length() not in kept.graph.span:
+            self._capture(inputs, name)
+        return kept.graph
+
+    def _capture(self, inputs: dict[str, Any], cache_name: str) -> None:
+        kept = self._kept
+        kept.graph = None
+        with _lock:
+            if len(set(_generating)) > 1:
+                return
+            try:
+                span = span_of(inputs[cache_name].get_seq_length())
+                kept.graph = StepGraph(self.model, inputs, cache_name, span, kept.recorder)
+            except Exception as error:  # the plain step raises it again if it is the model's own
+                kept.has_failed = not isinstance(error, torch.OutOfMemoryError)
+                self._form = ()
+                _log.warning("%s decodes without a CUDA graph: %s", type(self.model).__name__, error)
+
+    def end(self) -> None:
+        kept = self._kept
+        if kept.graph is not None and self._cache is not None:
+            if kept.recorder.may_keep(kept.graph.cache.nbytes, self._device):
+                kept.graph.cache.release(self._cache)
+            else:
+                kept.graph = None
+        _kept[self.model] = kept
+
+
+def generate(theirs: Any, model: Any, *arguments: Any, **options: Any) -> Any:
+    steps = _Steps(model)
+    token = _current.set(steps)
+    with _lock:
+        _generating.append(threading.get_ident())
+    try:
+        return theirs(model, *arguments, **options)
+    finally:
+        _generating.remove(threading.get_ident())
+        _current.reset(token)
+        steps.end()
+
+
+def _valid_auto_compile_criteria(theirs: Any, model: Any, inputs: dict[str, Any], settings: Any) -> Any:
+    steps, name = _current.get(None), _cache_name(inputs)
+    if steps is None or steps.model is not model or name is None or not Recorder.serves(model.device):
+        return theirs(model, inputs, settings)
+    is_short = settings.is_assistant or (settings.max_new_tokens or _LEAST_NEW_TOKENS) < _LEAST_NEW_TOKENS
+    asks_for_more = settings.output_attentions or settings.output_hidden_states
+    steps.is_wanted = not (settings.disable_compile or is_short or asks_for_more) and suits_graphs(model, inputs[name])
+    return steps.is_wanted
+
+
+def get_compiled_call(theirs: Any, model: Any, *arguments: Any, **options: Any) -> Any:
+    steps = _current.get(None)
+    return (
+        steps
+        if steps is not None and steps.model is model and steps.is_wanted
+        else theirs(model, *arguments, **options)
+    )
+
+
+def _apply(theirs: Any, model: Any, *arguments: Any, **options: Any) -> Any:
+    """A model that leaves the GPU takes its graph along."""
+    _kept.pop(model, None)
+    return theirs(model, *arguments, **options)
