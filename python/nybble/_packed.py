@@ -98,9 +98,12 @@ class PackedMatrix:
     def dequantize(self, dtype: Any = np.float32) -> Any:
         """The weights, [n, k], on the same device: a NumPy array only for one of its types on the CPU."""
         weights = new_array((self.n, self.k), dtype, self._device)
+        self._dequantize_into(weights)
+        return weights
+
+    def _dequantize_into(self, weights: Any) -> None:
         view = framework_of("the weights", weights).view("the weights", weights, self._device, None)
         self._handle.dequantize(view, self._stream())
-        return weights
 
     def _stream(self) -> int:
         if self._device == CPU:

@@ -69,7 +69,7 @@ def called_directly(model):
 
 def gradient(model, run=None):
     tokens, bias = TOKENS.to(model.device), model.model.layers[0].self_attn.v_proj.bias.requires_grad_()
-    return torch.autograd.grad((run or model)(tokens, labels=tokens, use_cache=False).loss, bias)[0]
+    return torch.autograd.grad((model if run is None else run)(tokens, labels=tokens, use_cache=False).loss, bias)[0]
 
 
 def compiled(model):

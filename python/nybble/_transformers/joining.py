@@ -187,7 +187,7 @@ def _comes_back_alike(parts: Sequence[QuantizedMatrix], joined: QuantizedMatrix)
     return True
 
 
-def _join(owner: torch.nn.Module, mixin: type, names: Sequence[str], gate: Gate | None = None) -> None:
+def _join(owner: Any, mixin: type, names: Sequence[str], gate: Gate | None = None) -> None:
     members: list[Any] = [owner._modules.get(name) for name in names]
     if any(
         type(one) is not Linear or one.gate is not None or one.weight.device != members[0].weight.device
@@ -205,8 +205,8 @@ def _join(owner: torch.nn.Module, mixin: type, names: Sequence[str], gate: Gate 
     for place, member in enumerate(members):
         del member.weight, member._descriptor
         member.__class__, member._joint, member._place = JoinedLinear, joint, place
-    owner.__class__ = _mixed(mixin, type(owner), gate and type(owner._modules["act_fn"]))
-    owner._joint = joint  # type: ignore[assignment]
+    owner.__class__ = _mixed(mixin, owner.__class__, gate and owner.act_fn.__class__)
+    owner._joint = joint
 
 
 def join_layers(model: torch.nn.Module) -> None:

@@ -78,13 +78,12 @@ def _wrap(theirs: Any, ours: Callable[..., Any]) -> Any:
     return method
 
 
+def _extend(owner: Any, *wrappers: Callable[..., Any]) -> None:
+    for ours in wrappers:
+        setattr(owner, ours.__name__, _wrap(getattr(owner, ours.__name__), ours))
+
+
 def extend_models() -> None:
-    loading = (save_pretrained, load_adapter, load_state_dict)
-    counting = (num_parameters, get_memory_footprint)
-    methods: dict[Any, tuple[Callable[..., Any], ...]] = {
-        PreTrainedModel: (*loading, *counting, resize_token_embeddings, steps.get_compiled_call, steps._apply),
-        GenerationMixin: (steps.generate, steps._valid_auto_compile_criteria),
-    }
-    for owner, wrappers in methods.items():
-        for ours in wrappers:
-            setattr(owner, ours.__name__, _wrap(getattr(owner, ours.__name__), ours))
+    _extend(PreTrainedModel, save_pretrained, load_adapter, load_state_dict, resize_token_embeddings)
+    _extend(PreTrainedModel, num_parameters, get_memory_footprint, steps.get_compiled_call, steps._apply)
+    _extend(GenerationMixin, steps.generate, steps._valid_auto_compile_criteria)

@@ -47,9 +47,15 @@ class Linear(PackedModule, torch.nn.Linear):
 
     def _multiply(self, input: Tensor, bias: Tensor | None, batch_invariant: bool, activations: Activations) -> Tensor:
         blob = self.weight
-        if not is_transformed() and _is_plain(input, bias):
-            w = attach(blob, self._descriptor)
-            return matmul(input, w, bias=bias, batch_invariant=batch_invariant, activations=activations)
+        records = torch.is_grad_enabled()
+        if not is_transformed() and _is_eager(input) and not (records and bias is not None and bias.requires_grad):
+            if not (records and input.requires_grad):
+                w = attach(blob, self._descriptor)
+                return matmul(input, w, bias=bias, batch_invariant=batch_invariant, activations=activations)
+            if self.gate is None:
+                given = {"bias": bias, "batch_invariant": batch_invariant, "activations": activations}
+                y: Tensor = _FrozenProduct.apply(input, blob, self._descriptor, given)
+                return y
         options = self._gate_text, batch_invariant, activations
         return call("linear", input, blob, self._descriptor, self.out_features, bias, *options)
 
@@ -64,10 +70,23 @@ class Linear(PackedModule, torch.nn.Linear):
         return self.weight
 
 
-def _is_plain(x: Tensor, bias: Tensor | None) -> bool:
-    """Whether nothing is recording this call."""
+def _is_eager(x: Tensor) -> bool:
+    """Whether nothing but autograd is recording this call."""
     if torch.compiler.is_compiling() or type(x) is not Tensor or torch._C._len_torch_dispatch_stack() > 0:
         return False
-    if torch._C._is_tracing() or x.is_meta:
-        return False
-    return not ((x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled())
+    return not (torch._C._is_tracing() or x.is_meta)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """The usual product of fine-tuning. A step is bound by the host, where the operator's rules take far longer."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, blob: Tensor, descriptor: str, options: dict[str, Any]) -> Tensor:
+        ctx.matrix, ctx.inputs = (blob, descriptor), x.shape[-1]
+        return matmul(x, attach(blob, descriptor), **options)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if _is_eager(gradient) and not torch.is_autocast_enabled(gradient.device.type):
+            return gradient @ attach(*ctx.matrix).dequantize(gradient.dtype), None, None, None
+        return call("dequantized_product", gradient, None, *ctx.matrix, ctx.inputs, True), None, None, None

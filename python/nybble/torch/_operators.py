@@ -103,21 +103,22 @@ def _dequantized_product(
     x: Tensor, ids: Tensor | None, blob: Tensor, descriptor: str, columns: int, transposed: bool
 ) -> Tensor:
     stack = attach(blob, descriptor)
-
-    def multiply(rows: Tensor, expert: int) -> Tensor:
-        weights = stack.expert(expert).dequantize(x.dtype)
-        with torch.autocast(x.device.type, enabled=False):
-            return torch.matmul(rows, weights if transposed else weights.T)
-
-    if ids is None:
-        return multiply(x, 0)
-    experts, order = ids.flatten().long().clamp(-1, stack.experts).sort()
-    counts = torch.bincount(experts + 1, minlength=stack.experts + 2).tolist()
-    rows, y = x.reshape(-1, x.shape[-1]), x.new_zeros(ids.numel(), columns)
-    for expert, pairs in enumerate(order.split(counts)[1:-1]):
-        if len(pairs):
-            y[pairs] = multiply(rows[pairs], expert)
-    return y.view(*ids.shape, columns)
+    weights = x.new_empty(stack.n, stack.k)
+    operand = weights if transposed else weights.T
+    with torch.autocast(x.device.type, enabled=False):
+        if ids is None:
+            stack._dequantize_into(weights)
+            return torch.matmul(x, operand)
+        experts, order = ids.flatten().long().clamp(-1, stack.experts).sort()
+        counts = torch.bincount(experts + 1, minlength=stack.experts + 2).tolist()
+        rows, sums = x.reshape(-1, x.shape[-1])[order], x.new_zeros(ids.numel(), columns)
+        for expert, (own_rows, own_sums) in enumerate(
+            zip(rows.split(counts)[1:-1], sums.split(counts)[1:-1], strict=True)
+        ):
+            if counts[expert + 1]:
+                stack.expert(expert)._dequantize_into(weights)
+                torch.mm(own_rows, operand, out=own_sums)
+    return torch.empty_like(sums).index_copy_(0, order, sums).view(*ids.shape, columns)
 
 
 for _kernel in (_linear, _expert_block, _routed_linear, _dequantized_product):

@@ -22,6 +22,14 @@ def _mask(dtype: torch.dtype, **options: Any) -> Tensor:
     )
 
 
+def _spread(mask: Tensor, scores: Tensor) -> Tensor:
+    """Adding tensors of one shape and type takes a third of the time. All layers of a step share the copy."""
+    copies: dict[torch.Size, Tensor] = vars(mask).setdefault("_spread", {})
+    if scores.shape not in copies:
+        copies[scores.shape] = torch.empty_like(scores).copy_(mask)
+    return copies[scores.shape]
+
+
 def _attend(
     module: Any,
     query: Tensor,
@@ -44,9 +52,8 @@ def _attend(
     scores = (
         torch.bmm(queries, keys, out_dtype=torch.float32) if is_narrow else torch.bmm(queries.float(), keys.float())
     )
-    scores = torch.add(
-        attention_mask, scores.view(batch, -1, *scores.shape[1:]), alpha=width**-0.5 if scaling is None else scaling
-    )
+    scores = scores.view(batch, -1, *scores.shape[1:])
+    scores = torch.add(_spread(attention_mask, scores), scores, alpha=width**-0.5 if scaling is None else scaling)
     return (scores.softmax(-1).to(values.dtype) @ values).view(batch, 1, heads, -1), None
 
 

@@ -48,15 +48,15 @@ class Ropes:
     def __init__(self) -> None:
         self._classes: dict[type, type] = {}
 
-    def class_for(self, kind: Any) -> type:
+    def class_for(self, kind: type) -> type:
         if kind not in self._classes:
             self._classes[kind] = self._make_class(kind)
         return self._classes[kind]
 
     @staticmethod
-    def _make_class(kind: Any) -> type:
-        theirs = next((one for one in kind.__mro__ if one.__module__.startswith("transformers.")), None)
-        code = inspect.unwrap(vars(theirs).get("forward", print)) if theirs else None
+    def _make_class(kind: type) -> type:
+        theirs = next((one for one in kind.__mro__ if one.__module__.startswith("transformers.")), object)
+        code = inspect.unwrap(vars(theirs)["forward"]) if "forward" in vars(theirs) else None
         if not isinstance(code, types.FunctionType) or _FUNCTION not in code.__code__.co_names:
             return kind
         names = code.__globals__ | {_FUNCTION: _Rope(code.__globals__[_FUNCTION])}

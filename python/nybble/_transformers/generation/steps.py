@@ -69,7 +69,7 @@ class _Steps:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.is_wanted = False
-        self._kept = _kept.pop(model, None) or _Kept(Recorder())  # no other call can use it meanwhile
+        self._kept = _kept.pop(model, _Kept(Recorder()))  # no other call can use it meanwhile
         self._state: Any = None
         self._form: Any = None
         self._cache: Any = None
