@@ -49,7 +49,8 @@ test-python:
 	PYTHONPATH=$(abspath $(BUILD))/python $(BUILD)/venv/bin/pytest $(PYTESTS) -q -rsfx
 
 test-architectures:
-	NYBBLE_ALL_ARCHITECTURES=1 $(MAKE) test-python PYTESTS='tests/python/test_architectures.py tests/python/test_every_model.py'
+	NYBBLE_ALL_ARCHITECTURES=1 $(MAKE) test-python \
+	  PYTESTS='$(patsubst %,tests/python/test_%.py,architectures every_model generation)'
 
 test-install:
 	@scripts/install-packages build python

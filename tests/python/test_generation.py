@@ -24,7 +24,7 @@ from nybble._transformers.joining import join_layers
 
 PROMPT = torch.tensor([[0, 0, 0, 7, 8, 9, 10], [3, 4, 5, 6, 7, 8, 9]])
 GREEDY = {"do_sample": False, "max_new_tokens": 12, "eos_token_id": None, "pad_token_id": 0}
-SAMPLE = "bloom deepseek_v3 gemma2 gemma3_text gpt2 gpt_oss llama4_text mistral mixtral olmo2 opt phi3 qwen2 qwen3"
+SAMPLE = "bloom deepseek_v3 gemma2 gemma3 gpt2 gpt_oss llama4_text mistral mixtral olmo2 opt phi3 qwen2 qwen3"
 
 
 class Rerunner(graph.Recorder):
@@ -283,7 +283,11 @@ def test_a_published_model(device, counts):
 @pytest.mark.parametrize("kind", CAUSAL if os.environ.get("NYBBLE_ALL_ARCHITECTURES") else SAMPLE.split())
 def test_architectures(kind, device, counts, tmp_path, record_property):
     try:
-        tiny_architecture(kind).save_pretrained(tmp_path)
+        tiny = tiny_architecture(kind)
+        for window in ("sliding_window", "attention_chunk_size"):
+            if getattr(tiny.config.get_text_config(), window, None):
+                setattr(tiny.config.get_text_config(), window, 10)
+        tiny.save_pretrained(tmp_path)
         model = nybble.from_pretrained(tmp_path, device=device)
         join_layers(model)
         generate(model, disable_compile=True)

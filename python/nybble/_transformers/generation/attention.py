@@ -15,18 +15,12 @@ from transformers.masking_utils import sdpa_mask
 NAME = "nybble_one_token"
 
 
-def _mask(dtype: torch.dtype, **options: Any) -> Tensor:
-    visible = sdpa_mask(**options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
-    return torch.full(visible.shape, torch.finfo(dtype).min / 2, dtype=dtype, device=visible.device).masked_fill(
-        visible, 0
-    )
-
-
 def _spread(mask: Tensor, scores: Tensor) -> Tensor:
     """Adding tensors of one shape and type takes a third of the time. All layers of a step share the copy."""
     copies: dict[torch.Size, Tensor] = vars(mask).setdefault("_spread", {})
     if scores.shape not in copies:
-        copies[scores.shape] = torch.empty_like(scores).copy_(mask)
+        addends = torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask
+        copies[scores.shape] = torch.empty_like(scores).copy_(addends).clamp_(min=torch.finfo(scores.dtype).min / 2)
     return copies[scores.shape]
 
 
@@ -35,12 +29,14 @@ def _attend(
     query: Tensor,
     keys: Tensor,
     values: Tensor,
-    attention_mask: Tensor,
+    attention_mask: Tensor | None,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    if attention_mask is None:
+        raise NotImplementedError("its attention has no mask, and would see the cache's spare room")
     batch, heads, tokens, width = query.shape
-    is_plain = attention_mask is not None and attention_mask.shape[1:] == (1, 1, keys.shape[2]) and tokens == 1
+    is_plain = attention_mask.shape[1:] == (1, 1, keys.shape[2]) and tokens == 1
     if not is_plain or options.get("position_bias") is not None or options.get("dropout"):
         theirs: tuple[Tensor, None] = AttentionInterface()["sdpa"](
             module, query, keys, values, attention_mask, scaling=scaling, **options
@@ -58,4 +54,4 @@ def _attend(
 
 
 AttentionInterface.register(NAME, _attend)
-AttentionMaskInterface.register(NAME, _mask)
+AttentionMaskInterface.register(NAME, sdpa_mask)
