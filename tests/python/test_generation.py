@@ -4,6 +4,7 @@ On the CPU, a replay is the captured function run again. That tests all but the 
 """
 
 import copy
+import functools
 import gc
 import os
 import threading
@@ -17,6 +18,7 @@ from architectures import CAUSAL, tiny_architecture
 from model_files import QWEN_MOE, awq, tiny_model, write_quantized
 from support import error
 from test_published_models import download
+from transformers.models.llama import modeling_llama
 
 import nybble
 from nybble._transformers.generation import cache, graph, steps
@@ -211,6 +213,42 @@ def test_hooks_see_every_step(name, device, counts, tmp_path):
     assert len(generate(model, output_hidden_states=True).hidden_states) == 12
     generate(model)
     assert counts["replays"] == 22
+
+
+def test_a_change_during_a_call_is_not_kept(device, counts, tmp_path):
+    model = load(tmp_path, device)
+
+    def change(tokens, scores):
+        if tokens.shape[1] == 12:
+            model.model.norm.variance_epsilon += 1
+        return scores
+
+    before = model.model.norm.variance_epsilon
+    generate(model, PROMPT[1:], max_new_tokens=35, logits_processor=[change])
+    model.model.norm.variance_epsilon = before
+    assert_agrees(model, torch.arange(3, 40)[None])
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (modeling_llama, "apply_rotary_pos_emb"),
+        (modeling_llama.LlamaAttention, "forward"),
+        (torch.nn.functional, "scaled_dot_product_attention"),
+    ],
+)
+def test_patched_code_runs_at_every_step(owner, name, device, counts, tmp_path, monkeypatch):
+    model, theirs, calls = load(tmp_path, device), getattr(owner, name), []
+    generate(model)
+
+    @functools.wraps(theirs)
+    def patch(*arguments, **options):
+        calls.append(None)
+        return theirs(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, patch)
+    generate(model)
+    assert (len(calls), counts["replays"]) == (2 * 12, 11)
 
 
 def test_a_window_that_only_the_cache_knows_of(device, counts, tmp_path):

@@ -1,11 +1,12 @@
 """Fuses q, k and v, and gate and up, in a way that a model's user need not know of.
 
 Unlike fusing.py it keeps every module and name. The layers of a group give up their blobs for one, and take them back
-for good as soon as anything asks for one: an adapter, saving, or a move to another device.
+for good as soon as anything asks for a blob: an adapter, training, new weights, or a move to another device.
 """
 
 from __future__ import annotations
 
+import copy
 import functools
 import threading
 import weakref
@@ -23,20 +24,20 @@ from nybble.torch import Linear, _saving
 from nybble.torch._derivatives import is_transformed
 
 _BLOB = ("weight", "_descriptor")
+_GATE_AND_UP = ("gate_proj", "up_proj")
 
 _lock = threading.RLock()
 
 
 class _Joint:
-    """It refers to modules weakly, since a cycle would keep their memory after `del model`."""
+    """It refers to its members weakly, since a cycle would keep their memory after `del model`."""
 
-    def __init__(self, owner: torch.nn.Module, members: Sequence[Linear], layer: Linear) -> None:
+    def __init__(self, members: Sequence[Linear], layer: Linear) -> None:
         self.layer = layer
         self.widths = [member.out_features for member in members]
+        self.members: list[Any] = [weakref.ref(member) for member in members]
         self.sharing: Sequence[Any] = []  # the members, while their attention runs
         self.waiting: dict[int, tuple[Tensor, Tensor]] = {}  # an x and its sums, for each place that has yet to ask
-        self._owner = weakref.ref(owner)
-        self._members = [weakref.ref(member) for member in members]
 
     def multiply(self, x: Tensor, members: Sequence[Any]) -> Tensor:
         """Biases and options stay the members' own."""
@@ -50,128 +51,156 @@ class _Joint:
     def part(self, sums: Tensor, place: int) -> Tensor:
         return sums.narrow(-1, sum(self.widths[:place]), self.widths[place]).contiguous()
 
-    def serves(self, members: Sequence[Any]) -> bool:
-        if not all(
-            type(one) is JoinedLinear and one._joint is self and one._place == place
-            for place, one in enumerate(members)
-        ):
-            return False
-        return len({(one.batch_invariant, one.activations) for one in members}) == 1
-
-    def split(self) -> None:
-        with _lock:
-            matrix, first = self.layer.packed().unpack(), 0
-            for reference, width in zip(self._members, self.widths, strict=True):
-                if type(member := reference()) is JoinedLinear:
-                    member._pack([matrix.slice_n(first, first + width)], self.layer.weight.device)
-                    _leave(member, Linear)
-                first += width
-            if isinstance(owner := self._owner(), _Owner):
-                _leave(owner, type(owner).__bases__[1])
+    def rows(self, matrix: QuantizedMatrix, place: int) -> QuantizedMatrix:
+        return matrix.slice_n(sum(self.widths[:place]), sum(self.widths[: place + 1]))
 
 
-def _leave(module: Any, kind: type) -> None:
-    module.__class__ = kind
-    for name in ("_joint", "_place"):
-        vars(module).pop(name, None)
+class _Mixed(torch.nn.Module):
+    """A pickle or a copy holds such a module as it was before it was joined."""
 
-
-class _InJoint(torch.nn.Module):
-    _joint: _Joint
+    @classmethod
+    def _class_apart(cls) -> type:
+        return cls.__bases__[-1] if cls.__module__ == __name__ else cls
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        self._joint.split()
-        return self.__reduce_ex__(protocol)
+        return object.__new__, (self._class_apart(),), self.__getstate__()
 
 
-class JoinedLinear(_InJoint, Linear):
-    """A `Linear` whose weights lie in a joint."""
+class JoinedLinear(_Mixed, Linear):
+    """A `Linear` whose weights lie in a joint. Once that is None, it is like any other."""
 
+    _joint: _Joint | None = None
     _place: int
 
+    def _split(self) -> None:
+        with _lock:
+            if (joint := self._joint) is None:
+                return
+            matrix = joint.layer.packed().unpack()
+            for member in (self, *(reference() for reference in joint.members)):
+                if member is not None and member._joint is joint:
+                    rows = joint.rows(matrix, member._place)
+                    own = Linear(rows, device=joint.layer.weight.device)
+                    vars(member).update({name: vars(own)[name] for name in _BLOB}, _joint=None)
+
     def __getattr__(self, name: str) -> Any:
-        if name not in _BLOB:
+        if name not in _BLOB or self._joint is None:
             return super().__getattr__(name)
-        self._joint.split()
+        self._split()
         return getattr(self, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _BLOB:
+            self._split()
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        holder = self if self._joint is None else self._joint.layer
+        state = {
+            name: one for name, one in vars(self).items() if name not in ("_joint", "_place", "_compiled_call_impl")
+        }
+        return state | {"weight": holder.weight.new_empty(0), "_matrices": self._unpack()}
+
+    def _unpack(self) -> list[QuantizedMatrix]:
+        joint = self._joint
+        return super()._unpack() if joint is None else [joint.rows(joint.layer.packed().unpack(), self._place)]
+
     def _blob_bytes(self) -> int:
-        return self._joint.layer._blob_bytes() * self.out_features // sum(self._joint.widths)
+        joint = self._joint
+        return (
+            super()._blob_bytes()
+            if joint is None
+            else joint.layer._blob_bytes() * self.out_features // sum(joint.widths)
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        blob = self._joint.layer.weight
-        if fn(blob[:0]).device == blob.device:
+        if (joint := self._joint) is not None and fn(joint.layer.weight[:0]).device == joint.layer.weight.device:
             return torch.nn.Module._apply(self, fn, recurse)  # type: ignore[no-untyped-call]
-        self._joint.split()
-        return self._apply(fn, recurse)
+        return super()._apply(fn, recurse)
+
+    def train(self, mode: bool = True) -> Any:
+        """A group must not part between a forward pass and its backward pass."""
+        if mode:
+            self._split()
+        return super().train(mode)
 
     def forward(self, input: Tensor) -> Tensor:
         joint = self._joint
-        if joint.layer.gate is not None:
-            joint.split()
-            return self.forward(input)
+        if joint is None or joint.layer.gate is not None:
+            return super().forward(input)
         ready = joint.waiting.pop(self._place, None) if joint.waiting else None
         if ready is None or ready[0] is not input:
             if not (members := joint.sharing):
-                own = joint.part(
-                    joint.layer._multiply(input, None, self.batch_invariant, self.activations), self._place
-                )
+                sums = joint.layer._multiply(input, None, self.batch_invariant, self.activations)
+                own = joint.part(sums, self._place)
                 return own if self.bias is None else (own + self.bias).to(own.dtype)
-            sums = joint.multiply(input, members)
-            joint.waiting.update({place: (input, sums) for place in range(len(members)) if place != self._place})
-            ready = input, sums
+            ready = input, joint.multiply(input, members)
+            joint.waiting.update({place: ready for place in range(len(members)) if place != self._place})
         return joint.part(ready[1], self._place)
 
 
-class _Owner(_InJoint):
+def _is_watched(module: Any) -> bool:
+    """Whether code that is not the module's own would notice if its call were left out, or could change its input."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return (
+        bool(hooks or modules._global_forward_hooks or modules._global_forward_pre_hooks)
+        or "forward" in module.__dict__
+    )
+
+
+def _joint_of(members: Sequence[Any]) -> _Joint | None:
+    """None unless one product can stand for the calls of all these."""
+    joint: _Joint | None = members[0]._joint if type(members[0]) is JoinedLinear else None
+    for place, one in enumerate(members):
+        if type(one) is not JoinedLinear or one._joint is not joint or one._place != place or _is_watched(one):
+            return None
+    return joint if len({(one.batch_invariant, one.activations) for one in members}) == 1 else None
+
+
+class _Owner(_Mixed):
     """It is mixed into the class of the module that has the layers."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin: Any = object.__new__(self._class_apart())
+        memo[id(self)] = twin
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        if any(getattr(child, "_joint", None) for child in self.children()):
+            join_layers(twin)
+        return twin
 
 
 class _Attention(_Owner):
     """While its own code runs, the first of the three layers to see an x multiplies for all."""
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
-        theirs, joint, members = super().forward, self._joint, [self._modules[name] for name in QKV]
-        # The compiler refuses side effects under gradient checkpointing.
-        if not joint.serves(members) or (torch.compiler.is_compiling() and torch.is_grad_enabled()):
-            return theirs(*arguments, **options)
+        members = [self._modules.get(name) for name in QKV]
+        if (joint := _joint_of(members)) is None:
+            return super().forward(*arguments, **options)
         joint.sharing = members
         try:
-            return theirs(*arguments, **options)
+            return super().forward(*arguments, **options)
         finally:
             joint.sharing = []
             joint.waiting.clear()
 
 
 class _Mlp(_Owner):
-    _activation: type
+    _probed: tuple[Any, ...]
 
     def forward(self, x: Tensor) -> Any:
-        theirs, joint = super().forward, self._joint
-        gate, up, activation, down = (self._modules[name] for name in ("gate_proj", "up_proj", "act_fn", "down_proj"))
-        is_watched = (
-            modules._global_forward_hooks
-            or modules._global_forward_pre_hooks
-            or any(map(_has_hooks, (gate, up, activation)))
-        )
-        if (
-            joint.serves([gate, up])
-            and type(activation) is self._activation
-            and not is_watched
-            and not is_transformed()
-        ):
-            return down(joint.multiply(x, [gate, up]))  # type: ignore[misc]
-        return theirs(x)
-
-
-def _has_hooks(module: Any) -> bool:
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(hooks) or "forward" in module.__dict__
+        members: list[Any] = [self._modules.get(name) for name in _GATE_AND_UP]
+        joint = _joint_of(members)
+        if joint is None or self.training or is_transformed() or _is_watched(self.act_fn):
+            return super().forward(x)
+        theirs, code, activation = self._probed
+        if theirs.forward is not code or type(self.act_fn) is not activation:
+            return super().forward(x)
+        return self.down_proj(joint.multiply(x, members))  # type: ignore[operator]
 
 
 @functools.cache
-def _mixed(mixin: type, theirs: type, activation: type | None) -> type:
-    return type(theirs.__name__, (mixin, theirs), {"__module__": __name__, "_activation": activation})
+def _mixed(mixin: type, theirs: type, probed: tuple[Any, ...]) -> type:
+    return type(theirs.__name__, (mixin, theirs), {"__module__": __name__, "_probed": probed})
 
 
 def _comes_back_alike(parts: Sequence[QuantizedMatrix], joined: QuantizedMatrix) -> bool:
@@ -201,12 +230,12 @@ def _join(owner: Any, mixin: type, names: Sequence[str], gate: Gate | None = Non
         return
     if not _comes_back_alike(parts, matrix):
         return
-    joint = _Joint(owner, members, Linear(matrix, device=members[0].weight.device, gate=gate))
+    joint = _Joint(members, Linear(matrix, device=members[0].weight.device, gate=gate))
     for place, member in enumerate(members):
         del member.weight, member._descriptor
         member.__class__, member._joint, member._place = JoinedLinear, joint, place
-    owner.__class__ = _mixed(mixin, owner.__class__, gate and owner.act_fn.__class__)
-    owner._joint = joint
+    theirs = owner.__class__
+    owner.__class__ = _mixed(mixin, theirs, (theirs, theirs.forward, owner.act_fn.__class__) if gate else ())
 
 
 def join_layers(model: torch.nn.Module) -> None:
@@ -216,4 +245,4 @@ def join_layers(model: torch.nn.Module) -> None:
         if getattr(module, "is_causal", False):
             _join(module, _Attention, QKV)
         elif gate := gate_of(module):
-            _join(module, _Mlp, ("gate_proj", "up_proj"), gate)
+            _join(module, _Mlp, _GATE_AND_UP, gate)

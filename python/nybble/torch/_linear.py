@@ -43,7 +43,8 @@ class Linear(PackedModule, torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         # Module.__getattr__ and the dispatcher would together take longer than the launch.
-        return self._multiply(input, self._parameters["bias"], self.batch_invariant, self.activations)
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias
+        return self._multiply(input, bias, self.batch_invariant, self.activations)
 
     def _multiply(self, input: Tensor, bias: Tensor | None, batch_invariant: bool, activations: Activations) -> Tensor:
         blob = self.weight

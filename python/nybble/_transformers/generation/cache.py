@@ -19,7 +19,12 @@ _ALIGNMENT = 64  # positions
 def is_ordinary(cache: Any) -> bool:
     if type(cache) is not DynamicCache or cache.offloading:
         return False
-    return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
+    return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) or _is_dummy(layer) for layer in cache.layers)
+
+
+def _is_dummy(layer: Any) -> bool:
+    """It stands for a layer that takes another's keys."""
+    return type(layer).__name__ == "DummyLayer"
 
 
 def span_of(length: int) -> range:
@@ -67,8 +72,6 @@ class _FixedLayer(DynamicLayer):  # type: ignore[misc]
 
     def take_over(self, theirs: Any, length: int) -> None:
         """The rest becomes zeros, since a mask does not hide a NaN."""
-        if theirs.get_seq_length() != length:
-            raise NotImplementedError("the layers of the cache differ in length")
         end = length - self.first
         kept = min(theirs.keys.shape[2], end)
         for ours, given in ((self.keys, theirs.keys), (self.values, theirs.values)):
@@ -86,24 +89,32 @@ class FixedCache(Cache):  # type: ignore[misc]
     def __init__(self, cache: Any, span: range) -> None:
         self._length = torch.zeros((), dtype=torch.long, device=cache.layers[0].keys.device)
         super().__init__(layers=[])
+        self._own: dict[int, _FixedLayer] = {}
         length = cache.get_seq_length()
-        for theirs in cache.layers:  # one at a time, so that each frees its earlier memory
-            self.layers.append(_FixedLayer(theirs, span, self._length))
-            self.layers[-1].take_over(theirs, length)
+        for index, theirs in enumerate(cache.layers):  # one at a time, so that each frees its earlier memory
+            if not _is_dummy(theirs):
+                if theirs.get_seq_length() != length:
+                    raise NotImplementedError("the layers of its cache differ in length")
+                self._own[index] = _FixedLayer(theirs, span, self._length)
+                self._own[index].take_over(theirs, length)
+            self.layers.append(self._own.get(index, theirs))
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers)
+        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self._own.values())
+
+    def _pairs(self, cache: Any) -> list[tuple[_FixedLayer, Any]]:
+        return [(ours, cache.layers[index]) for index, ours in self._own.items()]
 
     def before_step(self, cache: Any, length: int) -> None:
         self._length.fill_(length)
-        for ours, theirs in zip(self.layers, cache.layers, strict=True):
+        for ours, theirs in self._pairs(cache):
             if not ours.is_viewed_by(theirs, length):
                 ours.take_over(theirs, length)
 
     def after_step(self, cache: Any, length: int) -> None:
         """Does to the caller's cache what its own `update` would have."""
-        for ours, theirs in zip(self.layers, cache.layers, strict=True):
+        for ours, theirs in self._pairs(cache):
             kept = theirs.keys.shape[2] + 1
             if theirs.is_sliding:
                 theirs.cumulative_length += 1
@@ -112,6 +123,6 @@ class FixedCache(Cache):  # type: ignore[misc]
 
     def release(self, cache: Any) -> None:
         """Gives the caller's cache memory of its own, so that ours can serve the next call."""
-        for ours, theirs in zip(self.layers, cache.layers, strict=False):
+        for ours, theirs in self._pairs(cache):
             if theirs.keys is not None and theirs.keys.untyped_storage().data_ptr() == ours.keys.data_ptr():
                 theirs.keys, theirs.values = theirs.keys.clone(), theirs.values.clone()

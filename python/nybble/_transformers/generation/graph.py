@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,15 +26,18 @@ def _stream_beside(stream: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    """Code that waits for the GPU then raises before it can spoil the capture."""
-    before = torch.cuda.get_sync_debug_mode()
+def _guarding_capture() -> Iterator[None]:
+    """Code that waits for the GPU raises before it can spoil the capture, as collecting another graph would too."""
+    before, collects = torch.cuda.get_sync_debug_mode(), gc.isenabled()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
         torch.cuda.set_sync_debug_mode("error")
+        gc.disable()
         try:
             yield
         finally:
+            if collects:
+                gc.enable()
             torch.cuda.set_sync_debug_mode(before)
 
 
@@ -73,7 +77,7 @@ class Recorder:
         try:
             with torch.cuda.stream(stream):
                 step()  # libraries load kernels and allocate at their first call
-                with _refusing_to_wait():
+                with _guarding_capture():
                     graph.capture_begin(pool=self._latest and self._latest.pool(), capture_error_mode="thread_local")
                     try:
                         with _FilledScalars():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import dataclasses
+import functools
 import logging
 import threading
 import weakref
@@ -19,7 +20,7 @@ from nybble._transformers.generation.watching import contents, fingerprint, froz
 _CACHE_NAMES = ("cache", "past_key_values")
 _LEAST_NEW_TOKENS = 5  # a capture takes as long as three plain steps
 
-_log = logging.getLogger("nybble")
+_warn_once = functools.cache(logging.getLogger("nybble").warning)
 
 
 @dataclasses.dataclass
@@ -70,7 +71,7 @@ class _Steps:
         self.model = model
         self.is_wanted = False
         self._kept = _kept.pop(model, _Kept(Recorder()))  # no other call can use it meanwhile
-        self._state: Any = None
+        self._device = model.device
         self._form: Any = None
         self._cache: Any = None
 
@@ -79,37 +80,41 @@ class _Steps:
         return self.model(**inputs) if graph is None else graph(inputs)
 
     def _graph_for(self, inputs: dict[str, Any]) -> StepGraph | None:
-        if (name := _cache_name(inputs)) is None:
+        if (name := _cache_name(inputs)) is None or (form := _form(inputs, name, self._device)) is None:
             return None
         kept, cache = self._kept, inputs[name]
-        if self._state is None:
-            self._device, self._alive = self.model.device, contents(self.model)
-            self._state = fingerprint(self.model), kept.recorder.circumstances(self._device)
-        if (form := _form(inputs, name, self._device)) is None:
-            return None
-        if self._form is None:
+        is_first = self._form is None
+        if is_first:
             self._form, self._cache = form, cache
-            if kept.key != (self._state, form):
-                kept.key, kept.graph, kept.has_failed = (self._state, form), None, False
+            self._look_at_model()
         if form != self._form or cache is not self._cache or kept.has_failed:
             return None
         if kept.graph is None or cache.get_seq_length() not in kept.graph.span:
-            self._capture(inputs, name)
+            kept.graph = None
+            with _lock:
+                if len(set(_generating)) == 1:
+                    self._capture(inputs, name, is_first)
         return kept.graph
 
-    def _capture(self, inputs: dict[str, Any], cache_name: str) -> None:
-        kept = self._kept
-        kept.graph = None
-        with _lock:
-            if len(set(_generating)) > 1:
-                return
-            try:
-                span = span_of(inputs[cache_name].get_seq_length())
-                kept.graph = StepGraph(self.model, inputs, cache_name, span, kept.recorder)
-            except Exception as error:  # the plain step raises it again if it is the model's own
-                kept.has_failed = not isinstance(error, torch.OutOfMemoryError)
+    def _look_at_model(self) -> None:
+        kept, self._alive = self._kept, contents(self.model)
+        key = fingerprint(self.model), kept.recorder.circumstances(self._device), self._form
+        if kept.key != key:
+            kept.key, kept.graph, kept.has_failed = key, None, False
+
+    def _capture(self, inputs: dict[str, Any], cache_name: str, is_first: bool) -> None:
+        kept, cache = self._kept, inputs[cache_name]
+        if not is_first:  # a callback may have changed it
+            self._look_at_model()
+            if not suits_graphs(self.model, cache):
                 self._form = ()
-                _log.warning("%s decodes without a CUDA graph: %s", type(self.model).__name__, error)
+                return
+        try:
+            kept.graph = StepGraph(self.model, inputs, cache_name, span_of(cache.get_seq_length()), kept.recorder)
+        except Exception as error:  # the plain step raises it again if it is the model's own
+            kept.has_failed = not isinstance(error, torch.OutOfMemoryError)
+            self._form = ()
+            _warn_once(f"{type(self.model).__name__} decodes without a CUDA graph: {error}")
 
     def end(self) -> None:
         kept = self._kept

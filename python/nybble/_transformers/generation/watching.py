@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import sys
 from typing import Any
 
@@ -9,25 +11,35 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as modules
 from transformers import PreTrainedConfig
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-_KNOWN_PACKAGES = ("torch", "transformers", "kernels", "peft", "nybble")
+_KNOWN_PACKAGES = {"torch", "transformers", "kernels", "huggingface_hub", "peft", "nybble", *sys.stdlib_module_names}
 _VALUES = frozenset((bool, int, float, str, type(None), torch.dtype, torch.device))
 
 
 def _is_known(code: Any) -> bool:
     """By where it was written, since a wrapper copies the `__module__` of what it wraps."""
-    name: str = code.__module__ if isinstance(code, type) else getattr(code, "__globals__", {}).get("__name__", "")
-    return name.partition(".")[0] in _KNOWN_PACKAGES
+    name = code.__globals__["__name__"] if inspect.isfunction(code) else getattr(code, "__module__", None) or "builtins"
+    return not isinstance(code, functools.partial) and name.partition(".")[0] in _KNOWN_PACKAGES
 
 
-def _runs_known_code(module: torch.nn.Module) -> bool:
+def _code_of(model: Any) -> list[Any]:
+    """The classes of its modules, their `forward`s, and the functions that those name. Any may have been patched."""
+    code = [ALL_ATTENTION_FUNCTIONS["sdpa"], torch.nn.functional.scaled_dot_product_attention]
+    for kind in dict.fromkeys(base for own in dict.fromkeys(map(type, model.modules())) for base in own.__mro__):
+        code.append(kind)
+        if (forward := vars(kind).get("forward")) is not None:
+            code.append(forward)
+            if inspect.isfunction(inner := inspect.unwrap(forward)):
+                code += filter(callable, map(inner.__globals__.get, inner.__code__.co_names))
+    return code
+
+
+def _is_unwatched(module: torch.nn.Module) -> bool:
     if "forward" in vars(module) or module._compiled_call_impl is not None or module._forward_pre_hooks:
         return False
     # transformers leaves hooks of its own behind, which act only in a call that asks for hidden states or gradients.
-    own_hooks = all(
-        getattr(hook, "__module__", "").startswith("transformers.") for hook in module._forward_hooks.values()
-    )
-    return own_hooks and _is_known(type(module)) and _is_known(type(module).forward)
+    return all(getattr(hook, "__module__", "").startswith("transformers.") for hook in module._forward_hooks.values())
 
 
 def _masks_its_windows(model: Any) -> bool:
@@ -50,7 +62,7 @@ def suits_graphs(model: Any, cache: Any) -> bool:
     if any(cache.is_sliding) and not _masks_its_windows(model):
         return False
     devices = {parameter.device for parameter in model.parameters()}
-    return len(devices) == 1 and all(map(_runs_known_code, model.modules()))
+    return len(devices) == 1 and all(map(_is_unwatched, model.modules())) and all(map(_is_known, _code_of(model)))
 
 
 def frozen(value: Any) -> Any:
@@ -72,7 +84,8 @@ def fingerprint(model: Any) -> Any:
         id(one): one for module in model.modules() if isinstance(one := vars(module).get("config"), PreTrainedConfig)
     }
     return (
-        [(type(module).forward, frozen(vars(module))) for module in model.modules()],
+        _code_of(model),
+        [(type(module), frozen(vars(module))) for module in model.modules()],
         [frozen(vars(config)) for config in configs.values()],
         torch.is_inference_mode_enabled(),
     )
