@@ -158,6 +158,30 @@ TEST_P(CudaLarge, DependentCalls) {
   for (const int64_t m : {2, 8, 40}) chain.expect_overlap_changes_no_bit(m, DType::f32, 4, 3);
 }
 
+// With no scratch, act-order's gathers hold up loads from shared memory, which the next copy could then overtake.
+TEST_P(CudaLarge, NoStageIsRefilledWhileItIsRead) {
+  constexpr int64_t width = 4096;
+  constexpr int64_t calls = 100;
+  const PackedMatrix w = target().pack(random_matrix({.n = width, .k = width, .act_order = true}, 1));
+  const Stream stream = side_stream(device());
+  for (const DType type : {DType::f32, DType::bf16}) {
+    for (const int64_t m : {8, 16, 40}) {
+      const DeviceArray x(device(), gaussian(type, m, width, 2));
+      const DeviceArray y(device(), DType::bf16, calls * m, width);
+      const Graph graph = capture(stream, [&] {
+        for (int64_t call = 0; call < calls; ++call)
+          matmul(x.view(), w, rows_of(y.view(), call * m, m), {.stream = stream.get()});
+      });
+      check(cudaGraphLaunch(graph.get(), stream.get()));
+      const HostArray all = y.read(stream.get());
+      int64_t differing = 0;
+      for (int64_t row = m; row < calls * m; ++row)
+        differing += std::ranges::equal(all.row(row), all.row(row % m)) ? 0 : 1;
+      EXPECT_EQ(differing, 0) << describe(CallKind{m, type, DType::bf16});
+    }
+  }
+}
+
 // Each block reads what the one before it wrote, and rewrites the scratch that that one read.
 void expect_experts_replay(const Target& target, int64_t hidden, std::initializer_list<int64_t> batches) {
   const Stack gate_up(target, {{2 * hidden, hidden}, 6, Gate{}, DType::bf16}, 1);

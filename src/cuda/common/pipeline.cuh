@@ -34,6 +34,12 @@ class Pipeline {
   // A new barrier counts the phase before its first as ended, so the first lap does not wait.
   __device__ void wait_until_empty() const { empty().wait(parity_ ^ 1); }
 
+  // A consumer arrives at the empty barrier once its last loads are issued. They may then queue behind a gather for
+  // longer than a copy takes, so a stage that TMA refills needs this too.
+  __device__ void fence_before_tma() const {
+    if (has_lapped_) ptx::fence_async_proxy();
+  }
+
   __device__ void wait_until_full() const {
     // Asking both at once hides the latency of one.
     if (weights_full().ends_soon(parity_) & x_full().ends_soon(parity_)) return;
@@ -48,6 +54,7 @@ class Pipeline {
     barriers_ = wraps ? first_barriers_ : barriers_ + stage_barriers_size;
     stage_ += moved;
     parity_ ^= wraps;
+    has_lapped_ |= wraps;
     return moved;
   }
 
@@ -78,6 +85,7 @@ class Pipeline {
   ptx::SharedAddress barriers_;
   ptx::SharedAddress stage_;
   int parity_ = 0;
+  bool has_lapped_ = false;
 };
 
 // Starts to copy a multiple of 16 bytes without TMA.

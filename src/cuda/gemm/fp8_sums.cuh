@@ -47,6 +47,7 @@ class Fp8Sums {
       sums[0][i / 2][i % 2] *= scale;
       sums[0][i / 2][2 + i % 2] *= scale;
     }
+    ptx::fence_async_proxy();  // or TMA could overtake those loads
     last.empty().arrive();
   }
 

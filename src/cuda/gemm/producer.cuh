@@ -75,6 +75,9 @@ class GemmProducer {
   static constexpr int x_warps = warpgroup_warps - 1;
   static constexpr int rows_per_token = Form::block_m / Form::block_tokens;  // of a prepared x
 
+  // Otherwise all that consumers load from a stage goes into a wgmma, whose end they wait for.
+  static constexpr bool fences = !Form::wgmma || Form::f32_x;
+
   __device__ bool tma() const { return Form::wgmma || (ptx::has_tma && call_.uses_tma); }
 
   __device__ bool gathers_x() const { return !Form::fp8 && call_.plan.gather_x; }
@@ -109,6 +112,7 @@ class GemmProducer {
 #pragma unroll 1
       for (int left = Form::chunks(call_); left > 0; --left, pipeline.advance()) {
         pipeline.wait_until_empty();
+        if constexpr (fences) pipeline.fence_before_tma();
         strips.copy_next<true>(chunk_bytes, pipeline, call_.geometry.weights_offset, chunk_bytes);
       }
     };
@@ -191,6 +195,7 @@ class GemmProducer {
   __device__ void copy_x_by_tma(const CtaTile<Form>& cta_tile, int chunk, const Pipeline& pipeline) const {
     constexpr int halves = Form::x_column_bytes;
     const int scale_bytes = x_scale_bytes(cta_tile);
+    if constexpr (fences) pipeline.fence_before_tma();
     pipeline.x_full().arrive_expecting(call_.geometry.block_tokens * rows_per_token * halves * GemmGeometry::x_pitch +
                                        scale_bytes);
     if constexpr (Form::fp8)
@@ -264,7 +269,7 @@ class GemmProducer {
         });
       }
     }
-    if constexpr (Form::wgmma) ptx::publish_stores();
+    if constexpr (Form::wgmma) ptx::fence_async_proxy();
     pipeline.x_full().arrive();
   }
 

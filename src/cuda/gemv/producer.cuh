@@ -98,6 +98,7 @@ __device__ inline void copy_weights(const GemvCall& call, const CtaWork& work, p
       // The pipeline has filled up before x has come, which would leave DRAM idle.
       if (tma && left == after_first_lap && !pipeline.empty().has_ended(0)) strips.prefetch_next(bytes);
       pipeline.wait_until_empty();
+      if constexpr (tma) pipeline.fence_before_tma();
       strips.copy_next<tma>(bytes, pipeline, 0, call.geometry.strip_pitch, thread, call.plan.weight_warps * warp_lanes);
       if constexpr (!tma) strips.skip((call.geometry.cta_stride - 1) * bytes);
     }
@@ -115,6 +116,7 @@ __device__ inline void copy_activations_by_tma(const GemvCall& call, const CtaWo
 #pragma unroll 1
   for (int left = work.chunks; left > 0; left -= call.plan.stage_chunks, pipeline.advance()) {
     pipeline.wait_until_empty();
+    pipeline.fence_before_tma();
     pipeline.x_full().arrive_expecting(call.geometry.x_rows * call.geometry.x_pitch);
     ptx::tma_load_2d(pipeline.stage() + call.geometry.x_offset, &call.x_tensor_map, column, row, pipeline.x_full());
     column += call.plan.stage_chunks * chunk_elements;

@@ -36,6 +36,7 @@ __device__ inline void copy_queued_weights(const GemvCall& call, ptx::SharedAddr
           oldest_in_flight.advance();
         }
         pipeline.wait_until_empty();
+        if constexpr (tma) pipeline.fence_before_tma();
         strips.copy_next<tma>(min(left, call.plan.stage_chunks) * call.w.layout.chunk_bytes, pipeline, 0,
                               call.geometry.strip_pitch, lane, warp_lanes);
       }

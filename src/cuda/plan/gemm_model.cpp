@@ -63,8 +63,9 @@ float clocks_per_chunk(const GemmPlan& plan, const Load& load, const Problem& pr
   const float steps = real(chunk_steps * shape.warp_tiles) * rates.step_slowdown;
   const float loading_x =
       rates.ldmatrix_per_x_row * real(shape.block_m * shape.x_column_bytes()) / real(2 * shape.warp_tiles);
-  const float multiplying =
-      load.warpgroup_tiles * steps * (clocks_per_step(rates.hidden, shape, load.width, problem, rates) + loading_x);
+  const float throttled = shape.x == XKind::half && is_one_group(layout) ? rates.least_per_x_row * load.width : 0;
+  const float step = std::max(clocks_per_step(rates.hidden, shape, load.width, problem, rates), throttled);
+  const float multiplying = load.warpgroup_tiles * steps * (step + loading_x);
   const float waiting = load.waves * steps * clocks_per_step(rates.alone, shape, load.width, problem, rates);
 
   const float x_bytes = load.cta_tiles * load.tokens * chunk_columns * real(shape.f32_x() ? 4 : shape.x_column_bytes());

@@ -71,6 +71,7 @@ constexpr std::array table{
     RATE(gemm.alone.small_groups[1],                      45,       45,       45),
     RATE(gemm.alone.small_groups[2],                      43,       43,       43),
     RATE(gemm.alone.small_groups[3],                    16.5,     16.5,     16.5),
+    RATE(gemm.least_per_x_row,                          0.66,        0,        0),
     RATE(gemm.ldmatrix_per_x_row,                          0,     0.13,     0.13),
     RATE(gemm.odd_groups,                                  6,        6,        6),
     RATE(gemm.fused_scale_saving,                          4,        4,        4),

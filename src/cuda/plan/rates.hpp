@@ -70,6 +70,7 @@ struct GemmRates {
   };
   Loop hidden;  // where other warps of the scheduler hide a warp's latencies
   Loop alone;
+  float least_per_x_row;     // of a step: the GPU throttles its power, so wider M blocks than 128 gain nothing
   float ldmatrix_per_x_row;  // which a warp's tiles share
   float odd_groups;
   float fused_scale_saving;  // for bf16 without zero points

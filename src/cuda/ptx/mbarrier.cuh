@@ -58,6 +58,10 @@ struct Barrier {
   }
 };
 
+// sm_90: TMA and wgmma reach shared memory by a path of their own. This puts what they do next after the ordinary loads
+// and stores that this thread has made, or has waited for at a barrier.
+__device__ inline void fence_async_proxy() { NYBBLE_SM90_ASM("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // sm_90: makes initialized barriers visible to TMA and the cluster.
 __device__ inline void publish_barriers() { NYBBLE_SM90_ASM("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 

@@ -18,9 +18,6 @@ __device__ void hold_in_registers(Element (&values)[Count]) {
   for (Element& value : values) hold_in_registers(value);
 }
 
-// sm_90: makes this thread's stores to shared memory visible to wgmma.
-__device__ inline void publish_stores() { NYBBLE_SM90_ASM("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 // A commit group of wgmma stands between these two.
 __device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
