@@ -1,11 +1,13 @@
 """vLLM's own classes make the parameters, choose the kernel, and cut and load the shards."""
 
 import dataclasses
+import hashlib
 
 import pytest
 import torch
 from checkpoints import AWQ, COMPRESSED, GPTQ, LAYOUTS
 from support import error
+from vllm import envs
 from vllm.distributed import get_tp_group
 from vllm.lora.layers.utils import _get_lora_device
 from vllm.model_executor.kernels.linear import MPLinearLayerConfig, choose_mp_linear_kernel
@@ -14,6 +16,8 @@ from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.platforms import current_platform
 from vllm.scalar_type import scalar_types
 
+from nybble._vllm import kernel as nybble_kernel
+from nybble._vllm import register
 from nybble._vllm.kernel import NybbleLinearKernel
 from nybble.torch._blobs import marked_descriptor
 
@@ -126,6 +130,28 @@ def test_declares_the_blob_unchanged_until_it_is_offloaded():
     assert marked_descriptor(layer.qweight) is not None
     layer.qweight.data = layer.qweight.data.clone()
     assert marked_descriptor(layer.qweight) is None
+
+
+def test_a_parameter_that_was_offloaded_is_left_for_vllm_to_offload_again(monkeypatch):
+    pack = NybbleLinearKernel.process_weights_after_loading
+
+    def from_offloaded(kernel, layer):
+        layer.qweight._vllm_is_uva_offloaded = True
+        pack(kernel, layer)
+
+    monkeypatch.setattr(NybbleLinearKernel, "process_weights_after_loading", from_offloaded)
+    layer = loaded(linear.ColumnParallelLinear, [256], GPTQ, {None: GPTQ(256, INPUTS)[0]})
+    assert not hasattr(layer.qweight, "_vllm_is_uva_offloaded")
+
+
+def test_the_packing_keys_the_cache_of_compiled_models(monkeypatch):
+    def key_with(layout):
+        monkeypatch.setattr(nybble_kernel, "packings", hashlib.sha256())
+        register()
+        loaded(linear.ColumnParallelLinear, [256], layout, {None: layout(256, INPUTS)[0]})
+        return envs.compile_factors()["NYBBLE_VLLM"]
+
+    assert key_with(AWQ) == key_with(AWQ) != key_with(COMPRESSED)
 
 
 def test_compiles_into_one_graph():

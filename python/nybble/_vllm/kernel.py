@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import inspect
 import re
 from typing import Any
@@ -22,6 +23,9 @@ from nybble.torch._blobs import mark_unchanged
 from nybble.torch._saving import from_tensors
 
 _logger = init_logger("vllm.nybble")
+
+# Of every layer that this process has packed. A descriptor depends on the weights, and on nybble's build.
+packings = hashlib.sha256()
 
 _FIELDS = {"full_weight_shape", "partition_weight_shape", "weight_type", "act_type", "group_size", "zero_points"}
 _OPTIONAL_FIELDS = {"out_type", "has_g_idx"}
@@ -71,6 +75,8 @@ def _by_output(parameter: Any) -> Tensor:
 
 
 class NybbleLinearKernel(MPLinearKernel):  # type: ignore[misc]
+    _descriptor = ""
+
     @classmethod
     def get_min_capability(cls) -> int:
         return 75 if current_platform.is_cuda() else -1
@@ -88,17 +94,29 @@ class NybbleLinearKernel(MPLinearKernel):  # type: ignore[misc]
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         matrix = self._read(layer)
         packed = Linear(matrix, device=getattr(layer, self.w_q_name).device)
-        self._descriptor = packed._descriptor
+        self._adopt(packed._descriptor)
         self._batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
 
         # Every parameter keeps its name, by which vLLM's LoRA code finds the layer's device.
         self._transform_param(layer, self.w_q_name, lambda _: packed.weight)
-        mark_unchanged(getattr(layer, self.w_q_name), self._descriptor)
+        blob = getattr(layer, self.w_q_name)
+        vars(blob).pop("_vllm_is_uva_offloaded", None)  # it is on the GPU now, and vLLM offloads it only without this
+        mark_unchanged(blob, self._descriptor)
         for name in (self.w_s_name, self.w_zp_name, getattr(self, "w_gidx_name", None)):
             self._transform_param(layer, name, lambda old: old.data.new_empty(0))
 
         kind = re.sub(r"\.\d+\.", ".*.", getattr(layer, "prefix", "") or type(layer).__name__)
         _logger.info_once("nybble takes %s, of %d outputs and %d inputs", kind, matrix.n, matrix.k)
+
+    def _adopt(self, descriptor: str) -> None:
+        """Compiled models and CUDA graphs have the descriptor built in."""
+        if self._descriptor not in ("", descriptor):
+            raise ValueError(
+                "the reloaded weights pack otherwise than the first, for which the model was compiled; start vLLM with them"
+            )
+        if not self._descriptor:
+            packings.update(descriptor.encode())
+        self._descriptor = descriptor
 
     def apply_weights(self, layer: torch.nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         blob, outputs = getattr(layer, self.w_q_name), self.config.partition_weight_shape[1]
