@@ -42,7 +42,7 @@ def test_same_names_logits_and_state(writer, layers, device, tmp_path):
     ours, theirs = joined.state_dict(), apart.state_dict()
     assert list(ours) == list(theirs)
     assert all(ours[name].dtype == one.dtype and torch.equal(ours[name], one) for name, one in theirs.items())
-    for model in (joined, copy.deepcopy(joined)):
+    for model in (joined, copy.deepcopy(joined), pickle.loads(pickle.dumps(joined))):
         assert count_joined(model) == layers
         assert torch.equal(logits(model), before)
     joined.load_state_dict(theirs)

@@ -56,7 +56,7 @@ class _Joint:
 
 
 class _Mixed(torch.nn.Module):
-    """A pickle or a copy holds such a module as it was before it was joined."""
+    """A pickle or a copy holds such a module as it was before it was joined, and joins it anew."""
 
     @classmethod
     def _class_apart(cls) -> type:
@@ -160,13 +160,22 @@ def _joint_of(members: Sequence[Any]) -> _Joint | None:
 class _Owner(_Mixed):
     """It is mixed into the class of the module that has the layers."""
 
+    def _restorer(self) -> Callable[[Any, dict[str, Any]], None]:
+        is_joined = any(getattr(child, "_joint", None) for child in self.children())
+        return _restore_joined if is_joined else torch.nn.Module.__setstate__
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return *super().__reduce_ex__(protocol), None, None, self._restorer()
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin: Any = object.__new__(self._class_apart())
-        memo[id(self)] = twin
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        if any(getattr(child, "_joint", None) for child in self.children()):
-            join_layers(twin)
+        twin = memo[id(self)] = object.__new__(self._class_apart())
+        self._restorer()(twin, copy.deepcopy(self.__getstate__(), memo))
         return twin
+
+
+def _restore_joined(module: Any, state: dict[str, Any]) -> None:
+    module.__setstate__(state)
+    join_layers(module)
 
 
 class _Attention(_Owner):

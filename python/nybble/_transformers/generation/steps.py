@@ -76,8 +76,11 @@ class _Steps:
         self._cache: Any = None
 
     def __call__(self, **inputs: Any) -> Any:
-        graph = self._graph_for(inputs)
-        return self.model(**inputs) if graph is None else graph(inputs)
+        own = dict(inputs)
+        if (types := own.get("mm_token_type_ids")) is not None:  # transformers 5.17 gives those of all tokens so far
+            own["mm_token_type_ids"] = types[..., -1:]
+        graph = self._graph_for(own)
+        return self.model(**inputs) if graph is None else graph(own)
 
     def _graph_for(self, inputs: dict[str, Any]) -> StepGraph | None:
         if (name := _cache_name(inputs)) is None or (form := _form(inputs, name, self._device)) is None:
