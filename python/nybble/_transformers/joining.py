@@ -168,7 +168,8 @@ class _Owner(_Mixed):
         return *super().__reduce_ex__(protocol), None, None, self._restorer()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin = memo[id(self)] = object.__new__(self._class_apart())
+        twin: Any = object.__new__(self._class_apart())
+        memo[id(self)] = twin
         self._restorer()(twin, copy.deepcopy(self.__getstate__(), memo))
         return twin
 

@@ -112,7 +112,7 @@ class NybbleLinearKernel(MPLinearKernel):  # type: ignore[misc]
         """Compiled models and CUDA graphs have the descriptor built in."""
         if self._descriptor not in ("", descriptor):
             raise ValueError(
-                "the reloaded weights pack otherwise than the first, for which the model was compiled; start vLLM with them"
+                "the reloaded weights pack otherwise than those that vLLM started with; restart it with them"
             )
         if not self._descriptor:
             packings.update(descriptor.encode())

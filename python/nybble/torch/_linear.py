@@ -43,7 +43,8 @@ class Linear(PackedModule, torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         # Module.__getattr__ and the dispatcher would together take longer than the launch.
-        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias
+        is_parametrized = "bias" not in self._parameters
+        bias = self.bias if is_parametrized else self._parameters["bias"]
         return self._multiply(input, bias, self.batch_invariant, self.activations)
 
     def _multiply(self, input: Tensor, bias: Tensor | None, batch_invariant: bool, activations: Activations) -> Tensor:

@@ -37,17 +37,21 @@ def _attend(
         raise NotImplementedError("its attention has no mask, and would see the cache's spare room")
     batch, heads, tokens, width = query.shape
     is_plain = attention_mask.shape[1:] == (1, 1, keys.shape[2]) and tokens == 1
-    if not is_plain or options.get("position_bias") is not None or options.get("dropout"):
+    if (
+        not is_plain
+        or options.get("dropout")
+        or any(options.get(name) is not None for name in ("position_bias", "s_aux"))
+    ):
         theirs: tuple[Tensor, None] = AttentionInterface()["sdpa"](
             module, query, keys, values, attention_mask, scaling=scaling, **options
         )
         return theirs
     queries = query.reshape(batch * keys.shape[1], -1, width)  # heads that share keys go as the rows of one product
     keys = keys.flatten(0, 1).mT
-    is_narrow = queries.is_cuda and queries.dtype != torch.float32
-    scores = (
-        torch.bmm(queries, keys, out_dtype=torch.float32) if is_narrow else torch.bmm(queries.float(), keys.float())
-    )
+    if queries.is_cuda and queries.dtype != torch.float32:
+        scores = torch.bmm(queries, keys, out_dtype=torch.float32)
+    else:
+        scores = torch.bmm(queries.float(), keys.float())
     scores = scores.view(batch, -1, *scores.shape[1:])
     scores = torch.add(_spread(attention_mask, scores), scores, alpha=width**-0.5 if scaling is None else scaling)
     return (scores.softmax(-1).to(values.dtype) @ values).view(batch, 1, heads, -1), None

@@ -29,9 +29,8 @@ class _Rope:
         batch, _, _, width = queries.shape
         matrix = next((one for c, s, one in self._matrices if c is cos and s is sin), None)
         if matrix is None:
-            identity = torch.eye(width, dtype=queries.dtype, device=queries.device)[None, :, None].repeat(
-                batch, 1, 1, 1
-            )
+            identity = torch.eye(width, dtype=queries.dtype, device=queries.device)
+            identity = identity[None, :, None].repeat(batch, 1, 1, 1)  # a head for each row
             matrix = self._theirs(identity, identity, cos, sin)[0][:, :, 0]
             self._matrices.append((cos, sin, matrix))
         return tuple(torch.bmm(heads[:, :, 0].to(matrix.dtype), matrix)[:, :, None] for heads in (queries, keys))

@@ -154,11 +154,9 @@ def _valid_auto_compile_criteria(theirs: Any, model: Any, inputs: dict[str, Any]
 
 def get_compiled_call(theirs: Any, model: Any, *arguments: Any, **options: Any) -> Any:
     steps = _current.get(None)
-    return (
-        steps
-        if steps is not None and steps.model is model and steps.is_wanted
-        else theirs(model, *arguments, **options)
-    )
+    if steps is not None and steps.model is model and steps.is_wanted:
+        return steps
+    return theirs(model, *arguments, **options)
 
 
 def _apply(theirs: Any, model: Any, *arguments: Any, **options: Any) -> Any:

@@ -54,10 +54,8 @@ def suits_graphs(model: Any, cache: Any) -> bool:
         return False
     if modules._global_forward_hooks or modules._global_forward_pre_hooks or torch._C._len_torch_dispatch_stack():
         return False
-    if torch.is_autocast_enabled("cuda") or model.config.get_text_config()._attn_implementation not in (
-        "sdpa",
-        "eager",
-    ):
+    attention = model.config.get_text_config()._attn_implementation
+    if torch.is_autocast_enabled("cuda") or attention not in ("sdpa", "eager"):
         return False
     if any(cache.is_sliding) and not _masks_its_windows(model):
         return False
@@ -93,12 +91,5 @@ def fingerprint(model: Any) -> Any:
 
 def contents(model: Any) -> Any:
     """Keeps what a graph reads alive, even if a callback or another thread takes it from the model meanwhile."""
-    kinds = ("_parameters", "_buffers")
-    tensors = [
-        one.data
-        for module in model.modules()
-        for kind in kinds
-        for one in vars(module)[kind].values()
-        if one is not None
-    ]
+    tensors = [one.data for one in (*model.parameters(), *model.buffers())]
     return tensors, [dict(vars(module)) for module in model.modules()]
