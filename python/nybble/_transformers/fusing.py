@@ -81,6 +81,12 @@ class Part(Fused):
         return self.product.take(self.index, x)
 
 
+def joined_bias(layers: Sequence[Linear]) -> Tensor | None:
+    if not (given := [one.bias for one in layers if one.bias is not None]):
+        return None
+    return torch.cat([given[0].new_zeros(one.out_features) if one.bias is None else one.bias for one in layers])
+
+
 def _join_layers(layers: Sequence[torch.nn.Module | None], gate: Gate | None = None) -> Linear | None:
     """None unless all are 4-bit, lie on one device, and group their inputs alike."""
     linears = [layer for layer in layers if isinstance(layer, Linear)]
@@ -90,10 +96,7 @@ def _join_layers(layers: Sequence[torch.nn.Module | None], gate: Gate | None = N
         matrix = join(linear.packed().unpack() for linear in linears)
     except ValueError:
         return None
-    bias = None
-    if given := [linear.bias for linear in linears if linear.bias is not None]:
-        bias = torch.cat([given[0].new_zeros(one.out_features) if one.bias is None else one.bias for one in linears])
-    return Linear(matrix, bias, device=linears[0].weight.device, gate=gate)
+    return Linear(matrix, joined_bias(linears), device=linears[0].weight.device, gate=gate)
 
 
 def _fuse_attention(module: torch.nn.Module) -> None:

@@ -19,7 +19,7 @@ from torch.nn.modules import module as modules
 
 from nybble._matrix import QuantizedMatrix, join
 from nybble._packed import Gate
-from nybble._transformers.fusing import QKV, gate_of
+from nybble._transformers.fusing import QKV, gate_of, joined_bias
 from nybble.torch import Linear, _saving
 from nybble.torch._derivatives import is_transformed
 
@@ -41,12 +41,7 @@ class _Joint:
 
     def multiply(self, x: Tensor, members: Sequence[Any]) -> Tensor:
         """Biases and options stay the members' own."""
-        bias = None
-        if given := [one.bias for one in members if one.bias is not None]:
-            bias = torch.cat(
-                [given[0].new_zeros(one.out_features) if one.bias is None else one.bias for one in members]
-            )
-        return self.layer._multiply(x, bias, members[0].batch_invariant, members[0].activations)
+        return self.layer._multiply(x, joined_bias(members), members[0].batch_invariant, members[0].activations)
 
     def part(self, sums: Tensor, place: int) -> Tensor:
         return sums.narrow(-1, sum(self.widths[:place]), self.widths[place]).contiguous()
