@@ -262,15 +262,18 @@ void multiply_routed(const PyView& x, const std::vector<PackedMatrix>& products,
 }
 
 void normalize(const Device& device, const PyView& x, const PyView& weight, const PyView& y, float epsilon,
-               float weight_offset, const OptionalView& residual, uintptr_t stream) {
-  rms_norm(
-      device, view_of(x), view_of(weight), view_of(y),
-      {.epsilon = epsilon, .weight_offset = weight_offset, .residual = view_of(residual), .stream = pointer(stream)});
+               float weight_offset, const OptionalView& residual, const OptionalView& sum, uintptr_t stream) {
+  rms_norm(device, view_of(x), view_of(weight), view_of(y),
+           {.epsilon = epsilon,
+            .weight_offset = weight_offset,
+            .residual = view_of(residual),
+            .sum = view_of(sum),
+            .stream = pointer(stream)});
 }
 
 void bind_products(nb::module_& module) {
   module.def("rms_norm", normalize, "device"_a, "x"_a, "weight"_a, "y"_a, "epsilon"_a, "weight_offset"_a,
-             "residual"_a.none(), "stream"_a, WithoutGil());
+             "residual"_a.none(), "sum"_a.none(), "stream"_a, WithoutGil());
   module.def("matmul", multiply, "x"_a, "x_scales"_a.none(), "w"_a, "y"_a, "alpha"_a, "beta"_a, "c"_a.none(),
              "bias"_a.none(), "stream"_a, "allocator"_a, "batch_invariant"_a, "threads"_a, "activations"_a,
              "blob_unchanged"_a);

@@ -142,5 +142,6 @@ def rms_norm(
     epsilon: float,
     weight_offset: float,
     residual: View | None,
+    sum: View | None,
     stream: int,
 ) -> None: ...

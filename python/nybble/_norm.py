@@ -17,12 +17,13 @@ def rms_norm(
     *,
     weight_offset: float = 0.0,
     residual: Tensor | None = None,
+    sum_out: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """x / sqrt(mean(x ** 2) + epsilon) * (weight_offset + weight), along the last axis. It records no gradient.
 
-    It is for CUDA, where it lets the product after it start early. x is first added to any `residual`, in place, and
-    that sum takes its place.
+    It is for CUDA, where it lets the product after it start early. Any `residual` is first added to x, and that sum
+    takes x's place. The sum is stored in `sum_out`, or else in the residual.
     """
     framework = framework_of("x", x)
     if not getattr(x, "is_cuda", False):
@@ -38,7 +39,8 @@ def rms_norm(
         framework.view("the result", y, device, None),
         epsilon,
         weight_offset,
-        None if residual is None else framework.view("the residual", residual, device, None),
+        None if residual is None else framework.view("the residual", residual, device, None if sum_out is None else alive),
+        None if sum_out is None else framework.view("the sum", sum_out, device, None),
         framework.stream(device),
     )
     return y

@@ -8,7 +8,7 @@ namespace {
 
 Norm read_norm(const nybble_view* x, const nybble_view* weight, const nybble_view* y,
                const nybble_norm_options& options) {
-  Norm norm{read_view("x", x),    read_view("the weight", weight), read_view("y", y), {}, options.epsilon,
+  Norm norm{read_view("x", x),    read_view("the weight", weight), read_view("y", y), {}, {}, options.epsilon,
             options.weight_offset};
   require(std::isfinite(norm.epsilon) && norm.epsilon >= 0, "epsilon is {}; it must be 0 or more", norm.epsilon);
   require(std::max(norm.x.rows, norm.x.columns) <= 1 << 30, "x is {} x {}; neither may pass 2^30", norm.x.rows,
@@ -18,12 +18,19 @@ Norm read_norm(const nybble_view* x, const nybble_view* weight, const nybble_vie
   require_writable("y", norm.y);
   require(norm.y == norm.x || !overlap(norm.y, norm.x), "y overlaps x; it must be x itself, or share no memory");
   require(!overlap(norm.y, norm.weight), "y overlaps the weight; they must share no memory");
+  require(options.sum == nullptr || options.residual != nullptr, "there is a view for the sum, but no residual to add");
   if (options.residual == nullptr) return norm;
   norm.residual = read_view("the residual", options.residual);
   require_shape("the residual", norm.residual, norm.x.rows, norm.x.columns);
-  require_writable("the residual", norm.residual);
+  require(!overlap(norm.y, norm.residual), "y overlaps the residual; they must share no memory");
+  const char* name = options.sum == nullptr ? "the residual" : "the sum";
+  norm.sum = options.sum == nullptr ? norm.residual : read_view(name, options.sum);
+  require_shape(name, norm.sum, norm.x.rows, norm.x.columns);
+  require_writable(name, norm.sum);
+  require(norm.sum == norm.residual || !overlap(norm.sum, norm.residual),
+          "the sum overlaps the residual; it must be the residual itself, or share no memory");
   for (const View& other : {norm.x, norm.weight, norm.y})
-    require(!overlap(norm.residual, other), "the residual overlaps x, y or the weight; it must share no memory");
+    require(!overlap(norm.sum, other), "{} overlaps x, y or the weight; it must share no memory", name);
   return norm;
 }
 

@@ -35,7 +35,7 @@ constexpr History<nybble_packed_info> history(const nybble_packed_info*) { retur
 constexpr History<nybble_matmul_options> history(const nybble_matmul_options*) {
   return {NYBBLE_MATMUL_OPTIONS_INIT, 88};
 }
-constexpr History<nybble_norm_options> history(const nybble_norm_options*) { return {NYBBLE_NORM_OPTIONS_INIT, 40}; }
+constexpr History<nybble_norm_options> history(const nybble_norm_options*) { return {NYBBLE_NORM_OPTIONS_INIT, 48}; }
 constexpr History<nybble_routing> history(const nybble_routing*) { return {NYBBLE_ROUTING_INIT, 56}; }
 constexpr History<nybble_expert_layer> history(const nybble_expert_layer*) { return {NYBBLE_EXPERT_LAYER_INIT, 40}; }
 

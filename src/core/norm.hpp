@@ -9,7 +9,8 @@ struct Norm {
   View x;
   View weight;
   View y;
-  View residual;  // empty if there is none
+  View residual;  // these two are empty if there is none
+  View sum;
   float epsilon;
   float weight_offset;
 };

@@ -65,7 +65,13 @@ TEST_P(CudaNorm, AddsToTheResidualAndNormalizesWhatItStored) {
     for (int64_t i = 0; i < 4 * k; ++i) sum.set(i / k, i % k, sum.get(i / k, i % k) + x.get(i / k, i % k));
     const DeviceArray y(device(), x);
     const DeviceArray weight_there(device(), weight);
+    const DeviceArray y_apart(device(), DType::bf16, 4, k);
+    const DeviceArray sum_apart(device(), DType::bf16, 4, k);
+    rms_norm(device(), y.view(), weight_there.view(), y_apart.view(),
+             {.residual = residual.view(), .sum = sum_apart.view()});
     rms_norm(device(), y.view(), weight_there.view(), y.view(), {.residual = residual.view()});
+    EXPECT_EQ(y_apart.read(), y.read());
+    EXPECT_EQ(sum_apart.read(), sum);
     EXPECT_EQ(residual.read(), sum);
     EXPECT_EQ(residual.damaged_bytes_around(), 0);
     expect_rounded_once(y.read(), exact_norm(sum, weight, {}));
@@ -82,6 +88,7 @@ TEST_P(CudaNorm, RefusesViewsThatDoNotFit) {
   EXPECT_THROW(rms_norm(device(), on_host.view(), weight.view(), y.view()), Error);
   EXPECT_THROW(rms_norm(device(), x.view(), weight.view(), y.view(), {.epsilon = -1}), Error);
   EXPECT_THROW(rms_norm(device(), x.view(), weight.view(), y.view(), {.residual = x.view()}), Error);
+  EXPECT_THROW(rms_norm(device(), x.view(), weight.view(), y.view(), {.residual = x.view(), .sum = y.view()}), Error);
   EXPECT_THROW(rms_norm(Device("cpu"), on_host.view(), on_host.view(), on_host.view()), Error);
 }
 

@@ -2,13 +2,14 @@
 
 import dataclasses
 import hashlib
+from types import SimpleNamespace
 
 import pytest
 import torch
-from checkpoints import AWQ, COMPRESSED, GPTQ, LAYOUTS
+from checkpoints import AWQ, COMPRESSED, GPTQ, LAYOUTS, W4A8, Integers
 from support import error
 from vllm import envs
-from vllm.distributed import get_tp_group
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.lora.layers.utils import _get_lora_device
 from vllm.model_executor.kernels.linear import MPLinearLayerConfig, choose_mp_linear_kernel
 from vllm.model_executor.layers import linear
@@ -16,9 +17,8 @@ from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.platforms import current_platform
 from vllm.scalar_type import scalar_types
 
-from nybble._vllm import kernel as nybble_kernel
-from nybble._vllm import register
-from nybble._vllm.kernel import NybbleLinearKernel
+from nybble._vllm import blobs, register
+from nybble._vllm.dense import NybbleLinearKernel
 from nybble.torch._blobs import marked_descriptor
 
 pytestmark = pytest.mark.usefixtures("worker")
@@ -26,30 +26,29 @@ pytestmark = pytest.mark.usefixtures("worker")
 DEVICE = current_platform.device_type
 INPUTS = 1024
 TOLERANCES = {torch.float16: 5e-4, torch.bfloat16: 3e-3}  # the rounding of y, and in the GEMM that of the weights
-HAS_ACT_ORDER = "has_g_idx" in {field.name for field in dataclasses.fields(MPLinearLayerConfig)}
-NO_ACT_ORDER = pytest.mark.skipif(not HAS_ACT_ORDER, reason="this vLLM has no act-order")
-each_layout = pytest.mark.parametrize(
-    "layout", [pytest.param(one, id=str(one), marks=[NO_ACT_ORDER] * one.act_order) for one in LAYOUTS]
-)
+each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 
 
 def kernel_of(layer):
-    return getattr(layer, "scheme", layer.quant_method).kernel
+    holder = getattr(layer, "scheme", layer.quant_method)
+    return getattr(holder, "kernel", None) or holder.linear_kernel
 
 
-def loaded(kind, sizes, layout, parts, dtype=torch.bfloat16, **options):
+def loaded(kind, sizes, layout, parts, dtype=torch.bfloat16, inputs=INPUTS, **options):
     """`parts` gives the tensors for each shard id of a fused layer, or for None."""
-    config = get_quantization_config(layout.method).from_config(layout.config())
+    config = get_quantization_config("modelopt_fp4" if layout.method == "modelopt" else layout.method).from_config(layout.config())
     config.modules_in_block_to_quantize = ["mlp.proj"]  # which an engine reads from a GPTQ checkpoint's tensors
     options = {"bias": False, "prefix": "model.layers.0.mlp.proj"} | options
-    with torch.device(DEVICE):
-        layer = kind(INPUTS, *sizes, quant_config=config, params_dtype=dtype, return_bias=False, **options)
+    engine = VllmConfig()
+    engine.model_config = SimpleNamespace(dtype=dtype, quantization_config=None)
+    with torch.device(DEVICE), set_current_vllm_config(engine):
+        layer = kind(inputs, *sizes, quant_config=config, params_dtype=dtype, return_bias=False, **options)
     for shard_id, tensors in parts.items():
         for suffix, tensor in tensors.items():
             if (parameter := getattr(layer, suffix[1:], None)) is not None:
                 parameter.weight_loader(parameter, tensor, *[shard_id] * (shard_id is not None))
     layer.quant_method.process_weights_after_loading(layer)
-    assert type(kernel_of(layer)) is NybbleLinearKernel
+    assert type(kernel_of(layer)).__name__.startswith("Nybble")
     return layer
 
 
@@ -59,19 +58,6 @@ def activations(rows, dtype=torch.bfloat16):
 
 def product(x, weights):
     return x.cpu().double() @ weights.double().T
-
-
-@pytest.fixture
-def ranks(monkeypatch):
-    """Makes this process each rank in turn, so that one device is enough."""
-
-    def take_turns(count):
-        monkeypatch.setattr(get_tp_group(), "world_size", count)
-        for rank in range(count):
-            monkeypatch.setattr(get_tp_group(), "rank_in_group", rank)
-            yield rank
-
-    return take_turns
 
 
 @each_layout
@@ -96,13 +82,24 @@ def test_shards_of_the_inputs_add_up(layout, count, ranks):
     assert error(total, product(x, weights)) < TOLERANCES[x.dtype]
 
 
+@pytest.mark.parametrize("layout", [GPTQ, AWQ, COMPRESSED, Integers("compressed-tensors", zero_points=True)], ids=str)
+@pytest.mark.parametrize("count", [2, 4, 8])
+def test_shards_that_cut_groups_add_up(layout, count, ranks):
+    (tensors, weights), x = layout(192, 384), activations(5)[:, :384]
+    total = 0
+    for rank in ranks(count):
+        layer = loaded(linear.RowParallelLinear, [192], layout, {None: tensors}, inputs=384)
+        total += layer(x.chunk(count, dim=1)[rank]).double()
+    assert error(total, product(x, weights)) < TOLERANCES[x.dtype]
+
+
 @each_layout
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize(
     ("kind", "sizes", "outputs"),
     [
         (linear.MergedColumnParallelLinear, [[256, 256]], {0: 256, 1: 256}),
-        (linear.QKVParallelLinear, [64, 8, 2], {"q": 512, "k": 128, "v": 128}),
+        (linear.QKVParallelLinear, [128, 4, 2], {"q": 512, "k": 256, "v": 256}),
     ],
     ids=["gate_up", "qkv"],
 )
@@ -119,7 +116,7 @@ def test_keeps_the_names_for_lora_and_one_copy_of_the_weights(layout):
     tensors, _ = layout(512, INPUTS)
     layer = loaded(linear.ColumnParallelLinear, [512], layout, {None: tensors})
     parameters = dict(layer.named_parameters())
-    dropped_by_vllm = {"g_idx", "qzeros"} if layout is GPTQ else set()
+    dropped_by_vllm = {"g_idx"} if layout is GPTQ else set()
     assert {suffix[1:] for suffix in tensors} - dropped_by_vllm <= set(parameters)
     assert _get_lora_device(layer).type == DEVICE
     assert sum(one.nbytes for one in parameters.values()) < 1.15 * 512 * INPUTS / 2
@@ -146,12 +143,34 @@ def test_a_parameter_that_was_offloaded_is_left_for_vllm_to_offload_again(monkey
 
 def test_the_packing_keys_the_cache_of_compiled_models(monkeypatch):
     def key_with(layout):
-        monkeypatch.setattr(nybble_kernel, "packings", hashlib.sha256())
+        monkeypatch.setattr(blobs, "packings", hashlib.sha256())
         register()
         loaded(linear.ColumnParallelLinear, [256], layout, {None: layout(256, INPUTS)[0]})
         return envs.compile_factors()["NYBBLE_VLLM"]
 
     assert key_with(AWQ) == key_with(AWQ) != key_with(COMPRESSED)
+
+
+def test_refuses_reloaded_weights_that_pack_otherwise():
+    def reloaded(layer, tensors):
+        for name in ("qweight", "scales"):
+            getattr(layer, name).data = tensors[f".{name}"].to(DEVICE)
+        layer.quant_method.process_weights_after_loading(layer)
+
+    layer = loaded(linear.ColumnParallelLinear, [256], GPTQ, {None: GPTQ(256, INPUTS)[0]}, torch.float16)
+    reloaded(layer, GPTQ(256, INPUTS)[0])
+    with pytest.raises(ValueError, match="pack otherwise"):
+        reloaded(layer, Integers("gptq", 32)(256, INPUTS)[0])
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="FP8 activations are for CUDA")
+@pytest.mark.parametrize(("layout", "setting"), [(W4A8, "0"), (COMPRESSED, "1"), (COMPRESSED, "0")], ids=str)
+def test_fp8_activations_follow_the_checkpoint_or_the_setting(layout, setting, monkeypatch):
+    monkeypatch.setenv("NYBBLE_VLLM_FP8", setting)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")  # so that even this small a product takes FP8 where it may
+    (tensors, weights), x = layout(256, INPUTS), activations(200)
+    own = error(loaded(linear.ColumnParallelLinear, [256], layout, {None: tensors})(x), product(x, weights))
+    assert 1e-2 < own < 5e-2 if layout is W4A8 or setting == "1" else own < TOLERANCES[x.dtype]
 
 
 def test_compiles_into_one_graph():
@@ -177,15 +196,15 @@ def test_logs_each_kind_of_layer_once(log):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"weight_type": scalar_types.uint8b128}, "the weights are uint8b128"),
+        ({"weight_type": scalar_types.uint2b2}, "the weights are uint2b2"),
         ({"weight_type": scalar_types.float4_e2m1f}, "the weights are float4_e2m1f"),
         ({"act_type": torch.int8}, "the activations are torch.int8"),
         ({"partition_weight_shape": (192, 256)}, "divide the 192 inputs"),
     ],
 )
 def test_says_what_it_leaves_to_others(change, reason, log):
-    shape, no_act_order = (384, 256), [False] * HAS_ACT_ORDER
-    config = MPLinearLayerConfig(shape, shape, scalar_types.uint4b8, torch.bfloat16, 128, False, *no_act_order)
+    shape = 384, 256
+    config = MPLinearLayerConfig(shape, shape, scalar_types.uint4b8, torch.bfloat16, 128, False)
     assert choose_mp_linear_kernel(config) is NybbleLinearKernel
     assert not NybbleLinearKernel.can_implement(dataclasses.replace(config, **change))[0]
     [line] = log()

@@ -1,5 +1,4 @@
 import dataclasses
-import sys
 
 import pytest
 from vllm import envs
@@ -17,9 +16,10 @@ def kernels(monkeypatch):
     for platform, listed in linear._POSSIBLE_KERNELS.items():
         stock = [kernel for kernel in listed if not kernel.__module__.startswith("nybble")]
         monkeypatch.setitem(linear._POSSIBLE_KERNELS, platform, stock)
-    monkeypatch.delitem(sys.modules, "nybble._vllm.kernel")
     monkeypatch.setitem(envs.environment_variables, "NYBBLE_VLLM", envs.environment_variables["NYBBLE_VLLM"])
-    return lambda: [kernel.__name__ for kernel in linear._POSSIBLE_KERNELS[current_platform._enum]]
+    yield lambda: [kernel.__name__ for kernel in linear._POSSIBLE_KERNELS[current_platform._enum]]
+    monkeypatch.undo()
+    register()
 
 
 def test_comes_last_unless_it_is_asked_for(kernels, monkeypatch):
@@ -32,9 +32,10 @@ def test_comes_last_unless_it_is_asked_for(kernels, monkeypatch):
 
 
 @pytest.mark.usefixtures("kernels")
-def test_the_setting_keys_the_cache_of_compiled_models(monkeypatch):
+@pytest.mark.parametrize(("name", "value"), [("NYBBLE_VLLM", "0"), ("NYBBLE_VLLM_FP8", "1")])
+def test_the_settings_key_the_cache_of_compiled_models(name, value, monkeypatch):
     first = envs.compile_factors()
-    monkeypatch.setenv("NYBBLE_VLLM", "0")
+    monkeypatch.setenv(name, value)
     register()
     assert envs.compile_factors() != first
 

@@ -34,7 +34,7 @@ def _as_tensor(array: NDArray[Any]) -> Tensor:
     return tensor.view(torch.bfloat16) if array.dtype == np.uint16 else tensor
 
 
-def _as_array(tensor: Tensor) -> NDArray[Any]:
+def as_array(tensor: Tensor) -> NDArray[Any]:
     tensor = tensor.detach().cpu().contiguous()
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
@@ -89,7 +89,7 @@ def _implied_group_size(k: int, groups: int) -> int:
 
 
 def from_tensors(tensors: Mapping[str, Tensor], group_size: int | None = None) -> QuantizedMatrix:
-    saved = {name: _as_array(tensor) for name, tensor in tensors.items()}
+    saved = {name: as_array(tensor) for name, tensor in tensors.items()}
     n, k = saved["weight_shape"].tolist()
     fields: dict[str, Any] = {field: saved[name] for name, field in _ARRAYS.items() if name in saved}
     fields["group_size"] = _implied_group_size(k, saved["weight_scale"].shape[-1]) if group_size is None else group_size

@@ -91,10 +91,10 @@ __global__ void __launch_bounds__(max_threads) norm_kernel(const __grid_constant
   const auto measure = [&](int turn, Run<Vectors>& input, const Run<Vectors>& residual) {
 #pragma unroll
     for (int i = 0; i < run_columns; ++i) {
-      if (adds) input.values[i] = rounded(norm.residual.dtype, input.values[i] + residual.values[i]);
+      if (adds) input.values[i] = rounded(norm.sum.dtype, input.values[i] + residual.values[i]);
       squares = __fmaf_rn(input.values[i], input.values[i], squares);
     }
-    input.store(norm.residual, row, column_of(turn));
+    input.store(norm.sum, row, column_of(turn));
   };
 #pragma unroll
   for (int turn = 0; turn < kept_runs; ++turn) measure(turn, inputs[turn], residuals[turn]);
@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(max_threads) norm_kernel(const __grid_constant
   for (int turn = 0; turn < kept_runs; ++turn) finish(turn, inputs[turn], weights[turn]);
 #pragma unroll 1
   for (int turn = kept_runs; column_of(turn) < norm.x.columns; ++turn)
-    finish(turn, {adds ? norm.residual : norm.x, row, column_of(turn)}, {norm.weight, 0, column_of(turn)});
+    finish(turn, {adds ? norm.sum : norm.x, row, column_of(turn)}, {norm.weight, 0, column_of(turn)});
 }
 
 bool has_vectors(const View& view) {
@@ -132,7 +132,8 @@ void load_norm_kernels() {
 
 void launch_norm(const Norm& norm, bool pdl, cudaStream_t stream) {
   const int warps = ceil_div(static_cast<int>(norm.x.columns), warp_lanes * kept_runs * run_columns);
-  const bool vectors = std::ranges::all_of(std::array{norm.x, norm.weight, norm.y, norm.residual}, has_vectors);
+  const bool vectors =
+      std::ranges::all_of(std::array{norm.x, norm.weight, norm.y, norm.residual, norm.sum}, has_vectors);
   launch(
       vectors ? norm_kernel<true> : norm_kernel<false>,
       {.grid = dim3(norm.x.rows), .threads = std::min(warps * warp_lanes, max_threads), .pdl = pdl, .stream = stream},

@@ -117,6 +117,7 @@ class CudaDevice final : public Device {
     require_on_device("the weight", norm.weight.data, stream);
     require_on_device("y", norm.y.data, stream);
     require_on_device("the residual", norm.residual.data, stream);
+    require_on_device("the sum", norm.sum.data, stream);
     launch_norm(norm, overlap_launches && has_pdl(products_.gpu().arch), static_cast<cudaStream_t>(stream));
   }
 
