@@ -61,12 +61,17 @@ def generate(llm: Any, requests: int, prompt_tokens: int, new_tokens: int, **opt
     return llm.generate([{"prompt_token_ids": prompt} for prompt in ids.tolist()], greedy, use_tqdm=False)
 
 
+def warm_up(llm: Any) -> None:
+    for batch in BATCHES:
+        generate(llm, batch, PROMPT_TOKENS, 8)
+    generate(llm, LONG_PROMPTS, LONG_PROMPT_TOKENS, 1)
+
+
 def speeds(llm: Any) -> list[float]:
     """Of generating at each batch, and then of reading long prompts."""
 
     def seconds(*sizes: int) -> float:
-        _warm_up, *runs = timeit.repeat(partial(generate, llm, *sizes), number=1, repeat=4)
-        return statistics.median(runs)
+        return statistics.median(timeit.repeat(partial(generate, llm, *sizes), number=1, repeat=3))
 
     generating = [batch * NEW_TOKENS / seconds(batch, PROMPT_TOKENS, NEW_TOKENS) for batch in BATCHES]
     return [*generating, LONG_PROMPTS * LONG_PROMPT_TOKENS / seconds(LONG_PROMPTS, LONG_PROMPT_TOKENS, 1)]
@@ -85,6 +90,7 @@ def difference(own: Tensor, reference: Tensor) -> float:
 
 def measure(folder: str, kernel: str) -> tuple[list[float], list[list[float]]]:
     llm = start(folder, kernel)
+    warm_up(llm)
     results = speeds(llm), logits(llm).tolist()
     llm.llm_engine.engine_core.shutdown()
     return results

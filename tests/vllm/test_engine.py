@@ -122,14 +122,14 @@ def test_weights_that_pack_otherwise_do_not_get_the_compiled_model_of_the_last(e
 
 def completion(port, server, prompt):
     body = {"prompt": prompt, "max_tokens": 16, "temperature": 0, "ignore_eos": True}
-    body |= {"logprobs": 0, "return_token_ids": True}
+    body |= {"logprobs": 20, "return_token_ids": True, "return_tokens_as_token_ids": True}
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(f"http://127.0.0.1:{port}/v1/completions", json.dumps(body).encode(), headers)
     while server.poll() is None:
         try:
             with urllib.request.urlopen(request) as reply:
                 [choice] = json.load(reply)["choices"]
-            return choice["token_ids"], choice["logprobs"]["token_logprobs"]
+            return choice["token_ids"], choice["logprobs"]["top_logprobs"]
         except urllib.error.HTTPError:
             raise
         except OSError:  # it is still starting
@@ -162,11 +162,16 @@ def test_serves(kind, layout, tmp_path):
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder, "--dtype=bfloat16", *options]
     with (tmp_path / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
         try:
-            tokens, logarithms = completion(port, server, prompt)
+            tokens, steps = completion(port, server, prompt)
         finally:
             server.terminate()
             print(said := (tmp_path / "log").read_text())
     wanted = reference(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
-    assert error(logarithms, wanted[range(len(tokens)), tokens]) < TOLERANCES["bfloat16"]
+    pairs = [
+        (logarithm, row[int(name.removeprefix("token_id:"))].item())
+        for step, row in zip(steps, wanted, strict=True)
+        for name, logarithm in step.items()
+    ]
+    assert error(*map(list, zip(*pairs, strict=True))) < TOLERANCES["bfloat16"]
     assert "nybble takes" in said
     assert "nybble leaves" not in said

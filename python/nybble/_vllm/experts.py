@@ -116,7 +116,7 @@ def _has_fp4_tensor_cores() -> bool:
     return torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 10
 
 
-class _Method(FusedMoEMethodBase):  # type: ignore[misc]
+class NybbleExperts(FusedMoEMethodBase):  # type: ignore[misc]
     """It comes before vLLM's class among the bases."""
 
     is_monolithic = False  # vLLM routes
@@ -128,6 +128,7 @@ class _Method(FusedMoEMethodBase):  # type: ignore[misc]
 
     def start(self, gate: Gate | None) -> None:
         name = type(self).__name__
+        self.experts_cls = NybbleExperts  # which vLLM's log names
         self._stack, self._gate, self._blobs = _STACKS[name], gate, {"w13": Blob(), "w2": Blob()}
         self._activations = settings.activations(name == _W4A8)
         self._batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
@@ -178,7 +179,7 @@ class _Method(FusedMoEMethodBase):  # type: ignore[misc]
 
 @functools.cache
 def _subclass(of_vllm: type) -> type:
-    return type(of_vllm.__name__, (_Method, of_vllm), {})  # vLLM's loader goes by the name
+    return type(of_vllm.__name__, (NybbleExperts, of_vllm), {})  # vLLM's loader goes by the name
 
 
 def take(method: Any, layer: Any) -> Any:
