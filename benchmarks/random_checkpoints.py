@@ -71,12 +71,19 @@ def _bytes(*shape: int) -> Tensor:
 
 def _int4(n: int, k: int) -> dict[str, Tensor]:
     w = Weights(n, k)
-    return {"weight_packed": w.pairs().view(torch.int32), "weight_scale": w.scales, "weight_shape": torch.tensor([n, k])}
+    return {
+        "weight_packed": w.pairs().view(torch.int32),
+        "weight_scale": w.scales,
+        "weight_shape": torch.tensor([n, k]),
+    }
 
 
 def _int8(n: int, k: int) -> dict[str, Tensor]:
     parts = _int4(n, k)
-    return parts | {"weight_packed": _bytes(n, k).clamp(min=1).view(torch.int32), "weight_scale": parts["weight_scale"] / 16}
+    return parts | {
+        "weight_packed": _bytes(n, k).clamp(min=1).view(torch.int32),
+        "weight_scale": parts["weight_scale"] / 16,
+    }
 
 
 def _nvfp4(n: int, k: int) -> dict[str, Tensor]:

@@ -39,7 +39,9 @@ def rms_norm(
         framework.view("the result", y, device, None),
         epsilon,
         weight_offset,
-        None if residual is None else framework.view("the residual", residual, device, None if sum_out is None else alive),
+        None
+        if residual is None
+        else framework.view("the residual", residual, device, None if sum_out is None else alive),
         None if sum_out is None else framework.view("the sum", sum_out, device, None),
         framework.stream(device),
     )

@@ -132,7 +132,9 @@ class Fp8:
 
     def config(self):
         kind = {"type": "float", "num_bits": 8, "symmetric": True, "strategy": self.strategy}
-        return compressed("float-quantized", kind | ({"block_structure": [128, 128]} if self.strategy == "block" else {}))
+        return compressed(
+            "float-quantized", kind | ({"block_structure": [128, 128]} if self.strategy == "block" else {})
+        )
 
     def __call__(self, n, k):
         rows, columns = {"tensor": (n, k), "channel": (1, k), "block": (128, 128)}[self.strategy]

@@ -34,7 +34,9 @@ def engine(monkeypatch):
         while started:
             started.pop().llm_engine.engine_core.shutdown()
         if folder is not None:
-            started.append(vllm.LLM(str(folder), dtype="float16", skip_tokenizer_init=True, max_logprobs=-1, **LIMITS, **options))
+            started.append(
+                vllm.LLM(str(folder), dtype="float16", skip_tokenizer_init=True, max_logprobs=-1, **LIMITS, **options)
+            )
             return started[0]
         return None
 
@@ -152,7 +154,8 @@ def completion(port, server, prompt):
     ids=lambda part: getattr(part, "__name__", str(part)),
 )
 def test_serves(kind, layout, tmp_path):
-    folder, reference = write_model(kind, layout, tmp_path)
+    # Every token takes every expert, since in bf16 a near tie could choose others than the reference does.
+    folder, reference = write_model(kind, layout, tmp_path, num_experts_per_tok=4)
     words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(96)}, "w0"))
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     with socket.create_server(("127.0.0.1", 0)) as free:

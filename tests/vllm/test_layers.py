@@ -36,7 +36,9 @@ def kernel_of(layer):
 
 def loaded(kind, sizes, layout, parts, dtype=torch.bfloat16, inputs=INPUTS, **options):
     """`parts` gives the tensors for each shard id of a fused layer, or for None."""
-    config = get_quantization_config("modelopt_fp4" if layout.method == "modelopt" else layout.method).from_config(layout.config())
+    config = get_quantization_config("modelopt_fp4" if layout.method == "modelopt" else layout.method).from_config(
+        layout.config()
+    )
     config.modules_in_block_to_quantize = ["mlp.proj"]  # which an engine reads from a GPTQ checkpoint's tensors
     options = {"bias": False, "prefix": "model.layers.0.mlp.proj"} | options
     engine = VllmConfig()

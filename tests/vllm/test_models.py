@@ -47,7 +47,9 @@ class Loaded:
 @pytest.fixture(autouse=True)
 def without_an_engine(monkeypatch):
     # It would change transformers' classes, which also make the references.
-    monkeypatch.setattr("vllm.model_executor.models.transformers.base.support_torch_compile", lambda **_: lambda cls: cls)
+    monkeypatch.setattr(
+        "vllm.model_executor.models.transformers.base.support_torch_compile", lambda **_: lambda cls: cls
+    )
     monkeypatch.setattr(parallel_state, "_EP", parallel_state.get_tp_group())
     with torch.no_grad():
         yield

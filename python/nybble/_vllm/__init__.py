@@ -8,6 +8,8 @@ blobs.py      packed matrices in the place of those parameters
 shards.py     shards that cut a group
 gate.py       an MLP's activation as part of its first product
 norms.py      norms that keep the products overlapped
+settings.py   the environment variables
+log.py        what is taken, and what is left
 """
 
 import logging

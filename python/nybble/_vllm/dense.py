@@ -91,6 +91,8 @@ class _Kernel:
 class NybbleLinearKernel(_Kernel, kernels.MPLinearKernel):  # type: ignore[misc]
     """Integers of 4 and 8 bits."""
 
+    w_zp_name: Any
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._codes, self._spent = self.w_q_name, (self.w_s_name, self.w_zp_name)

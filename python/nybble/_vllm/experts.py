@@ -190,6 +190,6 @@ def take(method: Any, layer: Any) -> Any:
         return method
     if _STACKS[type(method).__name__] is _COMPRESSED:
         shards.refine_experts(method, layer)
-    method.__class__ = _subclass(type(method))
+    method.__class__ = _subclass(method.__class__)
     method.start(_gate_of(method, layer))
     return method

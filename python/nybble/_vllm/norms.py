@@ -39,7 +39,9 @@ library.define(f"add_rms_norm(Tensor x, Tensor residual, {_SCALING}) -> (Tensor,
 library.impl("rms_norm", _norm, "CUDA")
 library.impl("add_rms_norm", _add_norm, "CUDA")
 torch.library.register_fake("nybble::rms_norm", lambda x, *_: x.new_empty(x.shape), lib=library)
-torch.library.register_fake("nybble::add_rms_norm", lambda x, *_: (x.new_empty(x.shape), x.new_empty(x.shape)), lib=library)
+torch.library.register_fake(
+    "nybble::add_rms_norm", lambda x, *_: (x.new_empty(x.shape), x.new_empty(x.shape)), lib=library
+)
 
 
 def _is(node: Any, *targets: str) -> bool:
@@ -54,7 +56,7 @@ def _comes_from_a_kernel(node: Any) -> bool:
 
 
 def _are_alike(*nodes: Any) -> bool:
-    values = [getattr(node, "meta", {}).get("val") for node in nodes]
+    values: list[Any] = [getattr(node, "meta", {}).get("val") for node in nodes]
     return all(isinstance(one, Tensor) for one in values) and len({(str(one.shape), one.dtype) for one in values}) == 1
 
 
@@ -114,5 +116,9 @@ class NormPass(InductorPass):  # type: ignore[misc]
 def add_pass(config: Any) -> None:
     """Where launches overlap. vLLM has a place for one such pass, and a user's own keeps it."""
     passes = config.compilation_config.inductor_compile_config
-    if current_platform.pass_key not in passes and current_platform.is_cuda() and current_platform.has_device_capability(90):
+    if (
+        current_platform.pass_key not in passes
+        and current_platform.is_cuda()
+        and current_platform.has_device_capability(90)
+    ):
         passes[current_platform.pass_key] = NormPass()
