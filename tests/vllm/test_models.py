@@ -10,6 +10,7 @@ from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsLinearMethod
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.model_executor.models.qwen3 import Qwen3MLP
@@ -97,9 +98,13 @@ def test_the_ranks_parts_add_up(kind, layout, expert_parallel, tmp_path, ranks, 
     assert typical_error(total, reference, x) < TOLERANCE
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2"])
-def test_the_first_product_takes_the_activation(kind, tmp_path):
-    (folder, reference), x = write_model(kind, COMPRESSED, tmp_path, pad_token_id=0), tokens(5)
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [("llama", COMPRESSED), ("gemma2", MXFP4), *(("qwen3", one) for one in (GPTQ, AWQ, NVFP4, MODELOPT, Fp8("block")))],
+    ids=str,
+)
+def test_the_first_product_takes_the_activation(kind, layout, tmp_path):
+    (folder, reference), x = write_model(kind, layout, tmp_path, pad_token_id=0), tokens(5)
     model = Loaded(folder)
     assert torch.nn.Identity in map(type, model.mlp.modules())
     assert error(model(x), wanted(reference, x)) < TOLERANCE
@@ -109,6 +114,28 @@ def test_the_activation_stays_where_the_mlp_does_more_with_the_sums(tmp_path, mo
     monkeypatch.setattr(Qwen3MLP, "forward", lambda mlp, x: mlp.down_proj(mlp.act_fn(2 * mlp.gate_up_proj(x)[0]))[0])
     (folder, reference), x = write_model("qwen3", COMPRESSED, tmp_path), tokens(5)
     assert error(Loaded(folder)(x), wanted(reference, 2 * x)) < TOLERANCE
+
+
+def test_the_activation_stays_where_the_layers_method_may_change_the_sums(tmp_path, monkeypatch):
+    class Doubling(CompressedTensorsLinearMethod):
+        def apply(self, layer, x, bias=None):
+            return super().apply(layer, x, bias) * (2 if "gate_up" in layer.prefix else 1)
+
+    def process(method, layer):
+        method.__class__ = Doubling
+        layer.scheme.process_weights_after_loading(layer)
+
+    monkeypatch.setattr(CompressedTensorsLinearMethod, "process_weights_after_loading", process)
+    (folder, reference), x = write_model("qwen3", COMPRESSED, tmp_path), tokens(5)
+    assert error(Loaded(folder)(x), wanted(reference, 2 * x)) < TOLERANCE
+
+
+def test_padding_reaches_no_ranks_experts(tmp_path, ranks):
+    folder, _ = write_model("qwen3_moe", COMPRESSED, tmp_path)
+    ids, weights = torch.full((3, 2), -1, dtype=torch.int32, device=DEVICE), torch.ones(3, 2, device=DEVICE)
+    for _ in ranks(2):
+        experts = Loaded(folder, expert_parallel=True).mlp.experts.routed_experts
+        assert not experts.forward_modular(tokens(3).to(DEVICE), weights, ids).any()
 
 
 def test_the_activation_stays_for_lora(tmp_path):

@@ -138,6 +138,8 @@ class NybbleFp8Kernel(_Kernel, kernels.Fp8LinearKernel):  # type: ignore[misc]
 
     @classmethod
     def _refusal(cls, config: Any) -> str | None:
+        if envs.VLLM_BATCH_INVARIANT:
+            return "under VLLM_BATCH_INVARIANT, vLLM may read FP8 weights by itself"
         known = quant_utils.kFp8StaticTensorSym, quant_utils.kFp8StaticChannelSym, quant_utils.kFp8Static128BlockSym
         return None if config.weight_quant_key in known else f"the weights are {config.weight_quant_key}"
 

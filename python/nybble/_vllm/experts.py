@@ -102,6 +102,7 @@ def _refusal(method: Any, layer: Any) -> str | None:
     if name != _GPT_OSS and config.intermediate_size_per_partition % _STACKS[name].alignment != 0:
         return "the shards cut a group"
     reasons = {
+        "this rank has none": config.num_local_experts == 0,
         "they have LoRA adapters": config.is_lora_enabled,
         "EPLB moves them between ranks": parallel.enable_eplb,
         f"--moe-backend is {config.moe_backend}": config.moe_backend != "auto",
@@ -166,8 +167,8 @@ class NybbleExperts(FusedMoEMethodBase):  # type: ignore[misc]
         shared_experts: Any,
         shared_experts_input: Any,
     ) -> Tensor:
-        """vLLM runs the shared experts itself. Another rank's experts map to -1, which adds nothing."""
-        ids = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
+        """vLLM runs the shared experts itself. The id -1, of padding and of another rank's experts, adds nothing."""
+        ids = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids].masked_fill_(topk_ids < 0, -1)
         stacks = []
         for projection, blob in self._blobs.items():
             bias = getattr(layer, f"{projection}_bias", None) if self._has_biases else None

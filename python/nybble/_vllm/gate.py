@@ -16,6 +16,21 @@ from vllm.model_executor.layers.linear import LinearBase, MergedColumnParallelLi
 
 from nybble._packed import Gate
 
+# The methods and schemes that hand a kernel's result on as it is. Others may rotate or round it.
+_PLAIN = {
+    "AutoAWQMarlinLinearMethod",
+    "AutoGPTQLinearMethod",
+    "CompressedTensorsLinearMethod",
+    "CompressedTensorsW4A4Fp4",
+    "CompressedTensorsW4A4Mxfp4",
+    "CompressedTensorsW4A8Fp8",
+    "CompressedTensorsW4A8Mxfp4",
+    "CompressedTensorsW8A16Fp8",
+    "CompressedTensorsW8A8Mxfp8",
+    "CompressedTensorsWNA16",
+    "ModelOptLinearMethod",
+}
+
 # A kernel is given only its layer.
 _mlps: weakref.WeakKeyDictionary[Module, weakref.ref[Module]] = weakref.WeakKeyDictionary()
 
@@ -64,7 +79,8 @@ def take_activation(layer: Any) -> Gate | None:
     mlp = _mlps[layer]() if layer in _mlps else None
     if mlp is None or layer.gather_output or layer.skip_bias_add:
         return None
-    if layer.output_sizes != [layer.output_size // 2] * 2:
+    makers = {type(one).__name__ for one in (layer.quant_method, getattr(layer, "scheme", None)) if one is not None}
+    if not makers <= _PLAIN or layer.output_sizes != [layer.output_size // 2] * 2:
         return None
     for name, child in mlp.named_modules():
         if (gate := _gate_of(child)) and _only_feeds(mlp, layer, child):

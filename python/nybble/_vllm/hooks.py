@@ -10,7 +10,7 @@ import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.kernels import linear as kernels
-from vllm.model_executor.layers import linear
+from vllm.model_executor.layers import linear, vocab_parallel_embedding
 from vllm.model_executor.layers.fused_moe import routed_experts
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.quantization import resolve_quant_method
@@ -86,7 +86,7 @@ def install() -> None:
             by_platform[platform] = others
 
     # Experts have no such list, and NVFP4 passes its own by. Shards must be refined before their parameters are made.
-    for module in (linear, routed_experts):
+    for module in (linear, routed_experts, vocab_parallel_embedding):
         module.resolve_quant_method = _resolve if is_preferred else resolve_quant_method
     while _watches:
         _watches.pop().remove()
