@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <filesystem>
+#include <fstream>
 #include <optional>
 
 #include "commands.hpp"
@@ -65,21 +66,18 @@ HostArray apply_layer(const Checkpoint& checkpoint, const std::string& name, int
 }
 
 // A slip of the finger must not cost the user a model.
-void require_no_model_file(const std::filesystem::path& output, const std::filesystem::path& checkpoint) {
-  namespace fs = std::filesystem;
-  if (!fs::is_regular_file(output)) return;
-  const fs::path suffix = output.extension();
-  std::error_code absent;
-  if (suffix == ".gguf" || suffix == ".safetensors" || suffix == ".json" ||
-      fs::equivalent(output, checkpoint, absent)) {
-    fail<UsageError>("the output {} would replace a model's file; name an .npy file", output.string());
-  }
+void require_no_model_file(const std::filesystem::path& output) {
+  if (!std::filesystem::is_regular_file(output) || output.extension() == ".npy") return;
+  std::string start(npy_magic.size(), '\0');
+  std::ifstream(output, std::ios::binary).read(start.data(), std::ssize(start));
+  if (start != npy_magic && std::filesystem::file_size(output) > 0)
+    fail<UsageError>("the output {} would replace a file that is no array; name an .npy file", output.string());
 }
 
 }  // namespace
 
 void run_matmul(const MatmulArguments& arguments, const Device& device) {
-  require_no_model_file(arguments.output, arguments.checkpoint);
+  require_no_model_file(arguments.output);
   const Checkpoint checkpoint(arguments.checkpoint);
   print_checkpoint_warnings(checkpoint);
   const Entry layer = checkpoint.find(arguments.layer);

@@ -24,7 +24,6 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr std::string_view magic = "\x93NUMPY";
 constexpr uint32_t max_header_bytes = 65535;
 constexpr size_t max_rank = 64;
 constexpr int64_t max_values = int64_t{1} << 40;
@@ -102,11 +101,11 @@ void read_exactly(std::istream& file, void* to, size_t bytes) {
 }
 
 Header read_header(std::istream& file) {
-  std::string start(magic.size() + 2, '\0');
+  std::string start(npy_magic.size() + 2, '\0');
   file.read(start.data(), std::ssize(start));
   if (start.starts_with("PK")) fail("it is a zip archive, such as an .npz; save one array with numpy.save");
-  if (!start.starts_with(magic)) fail("it is not an .npy file; save an array with numpy.save");
-  const int version = static_cast<unsigned char>(start[magic.size()]);
+  if (!start.starts_with(npy_magic)) fail("it is not an .npy file; save an array with numpy.save");
+  const int version = static_cast<unsigned char>(start[npy_magic.size()]);
   if (version < 1 || version > 3) fail("its format has version {}; versions 1 to 3 are supported", version);
 
   uint32_t length = 0;
@@ -179,7 +178,7 @@ NpyArray read_npy(const std::filesystem::path& path) {
 
 void write_npy(const std::filesystem::path& path, std::span<const int64_t> shape, const View& values) {
   constexpr size_t alignment = 64;
-  const std::string start = std::string(magic) + '\1' + '\0';
+  const std::string start = std::string(npy_magic) + '\1' + '\0';
   std::string header = fmt::format("{{'descr': '<f{}', 'fortran_order': False, 'shape': ({}{}), }}",
                                    size_of(values.dtype), fmt::join(shape, ", "), shape.size() == 1 ? "," : "");
   header.append(alignment - 1 - (start.size() + sizeof(uint16_t) + header.size()) % alignment, ' ');

@@ -6,9 +6,12 @@
 #include <cstddef>
 #include <filesystem>
 #include <span>
+#include <string_view>
 #include <vector>
 
 namespace nybble::cli {
+
+inline constexpr std::string_view npy_magic = "\x93NUMPY";
 
 // In row-major order and this machine's byte order, whatever the file had.
 struct NpyArray {

@@ -58,6 +58,9 @@ class Framework(Protocol):
     def require_no_tangents(self) -> None:
         """Refuses a product whose derivative would be lost without a word."""
 
+    def without_gradient(self, y: Any, *inputs: Any) -> Any:
+        """y, such that a backward pass through it fails, and does not leave the inputs' gradients short."""
+
 
 class NumPy:
     def view(self, name: str, array: Any, device: int, copies: list[Any] | None) -> View:
@@ -94,6 +97,9 @@ class NumPy:
 
     def require_no_tangents(self) -> None:
         pass
+
+    def without_gradient(self, y: Any, *inputs: Any) -> Any:
+        return y
 
     @staticmethod
     def _require_on(name: str, array: Any, device: int) -> None:
@@ -160,6 +166,12 @@ class Torch:
                 "a bare or exported product gives no tangent in forward-mode differentiation; call the modules of "
                 "nybble.torch"
             )
+
+    def without_gradient(self, y: Any, *inputs: Any) -> Any:
+        if not self._torch.is_grad_enabled() or not any(one is not None and one.requires_grad for one in inputs):
+            return y
+        message = b"a bare product of nybble's has no gradient; call the modules of nybble.torch, or detach its inputs"
+        return self._torch._C._functions.DelayedError(message, 1)(y.detach().requires_grad_())
 
     def _require_on(self, name: str, array: Any, device: int) -> None:
         if not isinstance(array, self._tensor):

@@ -20,7 +20,7 @@ def rms_norm(
     sum_out: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """x / sqrt(mean(x ** 2) + epsilon) * (weight_offset + weight), along the last axis. It records no gradient.
+    """x / sqrt(mean(x ** 2) + epsilon) * (weight_offset + weight), along the last axis. It has no gradient.
 
     It is for CUDA, where it lets the product after it start early. Any `residual` is first added to x, and that sum
     takes x's place. The sum is stored in `sum_out`, or else in the residual.
@@ -45,4 +45,4 @@ def rms_norm(
         None if sum_out is None else framework.view("the sum", sum_out, device, None),
         framework.stream(device),
     )
-    return y
+    return framework.without_gradient(y, x, weight, residual)  # type: ignore[no-any-return]

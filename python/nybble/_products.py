@@ -1,4 +1,4 @@
-"""Products, on NumPy arrays or torch tensors. They record no gradient: the modules of `nybble.torch` do."""
+"""Products, on NumPy arrays or torch tensors. They have no gradient: the modules of `nybble.torch` do."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ def matmul(
         activations=kind,
         blob_unchanged=w._unchanged,
     )
-    return y  # type: ignore[no-any-return]
+    return framework.without_gradient(y, x, bias, c, x_scales)  # type: ignore[no-any-return]
 
 
 def _multiply_routed(
@@ -156,7 +156,7 @@ def _multiply_routed(
         activations=choose("activations", activations, _ACTIVATIONS),
         blob_unchanged=all(w._unchanged for w in products),
     )
-    return y
+    return framework.without_gradient(y, x, weights, c, *biases)
 
 
 def routed_matmul(

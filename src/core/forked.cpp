@@ -1,5 +1,6 @@
 #include "core/forked.hpp"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <condition_variable>
@@ -65,7 +66,7 @@ class StandIn {
 bool is_forked_thread() {
   static const bool loaded_in_a_child = was_forked_before_loading();
   const pid_t process = getpid();
-  return (loaded_in_a_child || process != loading_process) && gettid() == process;
+  return (loaded_in_a_child || process != loading_process) && syscall(SYS_gettid) == process;
 }
 
 void run_on_stand_in(const std::function<void()>& job) {

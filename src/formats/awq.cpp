@@ -23,16 +23,16 @@ struct Signedness {
   const char* warning = nullptr;
 };
 
-// A group's zero point lies mid-range. Signed ones therefore gather on both sides of the wrap from 15 to 0.
+// A group's zero point lies mid-range. Unsigned ones therefore gather around 8, and signed ones around the wrap to 0.
 bool gather_at_the_wrap(const Tensor& zeros) {
-  const auto count = static_cast<int64_t>(2 * zeros.bytes);
-  int64_t below = 0;
-  int64_t above = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    below += get_nibble(zeros.data, i) >= 13 ? 1 : 0;
-    above += get_nibble(zeros.data, i) <= 2 ? 1 : 0;
+  int64_t near_middle = 0;
+  int64_t near_wrap = 0;
+  for (int64_t i = 0; i < static_cast<int64_t>(2 * zeros.bytes); ++i) {
+    const int distance = std::abs(get_nibble(zeros.data, i) - 8);
+    near_middle += distance < 4 ? 1 : 0;
+    near_wrap += distance > 4 ? 1 : 0;
   }
-  return 10 * (below + above) >= 9 * count && 20 * std::min(below, above) >= count;
+  return near_wrap > 2 * near_middle;
 }
 
 // AWQ's config has no word for the sign. A symmetric layer shows it: its zero points are 0 if signed, and otherwise 8.

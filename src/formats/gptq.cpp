@@ -39,7 +39,7 @@ void undo_v1(Zeros& zeros, const GptqLabel& label, int bits) {
                       ? "zero points of 0 have wrapped around in its GPTQ v1 qzeros; they are read as "
                         "GPTQModel wrote them, which other readers may not do"
                       : "zero points of 0 have wrapped around in its GPTQ v1 qzeros; they are read as "
-                        "AutoGPTQ reads them, but its writer loses their neighbours, so some wmiddles may be wrong";
+                        "AutoGPTQ reads them, but its writer loses their neighbours, so some weights may be wrong";
 }
 
 Zeros read_zeros(const Tensor& qzeros, const GptqLabel& label, int bits) {

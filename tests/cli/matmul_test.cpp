@@ -188,9 +188,10 @@ TEST_F(Matmul, AFailedWriteLeavesTheEarlierOutputAndNothingElse) {
 
 TEST_F(Matmul, RefusesToReplaceTheModel) {
   folder().write("x.npy", npy_file(gaussian(DType::f32, 1, k, 1)));
-  for (const std::string file : {"model/model.safetensors", "model/config.json"}) {
+  folder().write("pytorch_model.bin", "weights");
+  for (const std::string file : {"model/model.safetensors", "model/config.json", "pytorch_model.bin"}) {
     const Result result = run("matmul model --layer proj --input x.npy --device cpu --output " + file);
-    EXPECT_TRUE(failed_with(result, 2, "would replace a model's file"));
+    EXPECT_TRUE(failed_with(result, 2, "would replace a file that is no array"));
   }
   const HostArray x = gaussian(DType::f32, 1, k, 1);
   EXPECT_LE(harness::relative_error(product(npy_file(x), DType::f32, 1), exact(x)), 1e-4);

@@ -54,10 +54,12 @@ TEST_F(Quark, SignedCodesShowEvenIfTheConfigHasLostItsPackMethod) {
 
 TEST_F(Quark, SignedZeroPointsUnderAnAwqConfigAreRefused) {
   TestLayer layer = random_layer();
-  for (size_t i = 0; i < layer.zeros.size(); ++i) layer.zeros[i] = 6 + static_cast<int>(i % 4);
-  EXPECT_TRUE(holds(as_awq(awq_tensors("a", layer), true, pack_method(false)), "a", layer));
-  EXPECT_TRUE(refuses_layer(as_awq(quark_tensors("a", layer, {.is_signed = true}), true, pack_method(false)), "a",
-                            NYBBLE_UNSUPPORTED, {"asymmetric int4"}));
+  for (const auto& [least, spread] : {std::pair{6, 4}, {4, 9}, {8, 4}}) {
+    for (size_t i = 0; i < layer.zeros.size(); ++i) layer.zeros[i] = least + static_cast<int>(i % spread);
+    EXPECT_TRUE(holds(as_awq(awq_tensors("a", layer), true, pack_method(false)), "a", layer));
+    EXPECT_TRUE(refuses_layer(as_awq(quark_tensors("a", layer, {.is_signed = true}), true, pack_method(false)), "a",
+                              NYBBLE_UNSUPPORTED, {"asymmetric int4"}));
+  }
 }
 
 TEST_F(Quark, OwnExportHasItsSignInTheConfig) {

@@ -164,3 +164,18 @@ def test_vmap_takes_the_inputs_of_experts_but_no_layers_own_tensors(device):
     layer = Linear(matrix_of(), torch.randn(44), device=device)
     with pytest.raises(NotImplementedError, match="not their weights or bias"):
         func.vmap(lambda bias: func.functional_call(layer, {"bias": bias}, x))(torch.randn(2, 44, device=device))
+
+
+def test_a_bare_product_fails_a_backward_pass_that_it_would_leave_short(device):
+    w = nybble.pack(matrix_of(n=256), device)
+    x = torch.randn(3, 256, device=device, requires_grad=True)
+    y = nybble.matmul(x, w)
+    assert torch.equal(y, nybble.matmul(x.detach(), w))
+    with pytest.raises(RuntimeError, match="has no gradient"):
+        (x + y).sum().backward()
+
+
+def test_functional_call_refuses_weights_that_it_would_ignore():
+    layer, other = (nybble.torch.Linear(matrix_of(seed=seed)) for seed in (0, 1))
+    with pytest.raises(AttributeError, match="use load_state_dict"):
+        func.functional_call(layer, other.state_dict(), torch.randn(2, 256))

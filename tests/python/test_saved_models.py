@@ -113,6 +113,19 @@ def test_nothing_of_an_earlier_model_shadows_the_new_one(tmp_path):
     assert sorted(contents(folder)) == ["config.json", "generation_config.json", "model.safetensors", "notes.txt"]
 
 
+def test_a_save_costs_neither_the_unquantized_source_nor_another_models_settings(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path / "source")
+    other, _ = write_quantized(tiny_model("llama"), awq, tmp_path)
+    (other / "model.safetensors").rename(other / "awq_model.safetensors")
+    (other / "quant_config.json").write_text(json.dumps(CONFIGS[awq]))
+    model = nybble.from_pretrained(tmp_path / "source")
+    for folder, reason in ((tmp_path / "source", "was quantized from"), (other, "would lose its settings")):
+        before = contents(folder)
+        with pytest.raises(FileExistsError, match=reason):
+            model.save_pretrained(folder)
+        assert contents(folder) == before
+
+
 def test_the_checkpoints_type_is_saved_and_no_training_is_lost(tmp_path):
     tiny_model("llama").bfloat16().save_pretrained(tmp_path / "16bit")
     model = nybble.from_pretrained(tmp_path / "16bit", device="cpu")

@@ -58,6 +58,7 @@ def save_pretrained(
     else:
         if (folder / ADAPTER_CONFIG_NAME).exists():
             raise FileExistsError(f"{folder} holds an adapter, which would be applied to this model; save it elsewhere")
+        _require_nothing_is_lost(model, folder, variant)
         with _staged(folder, _earlier_weights(variant)) as staging:
             if packed_modules(model):
                 _write_model(theirs, model, staging, state_dict, for_transformers, **common, **options)
@@ -68,6 +69,19 @@ def save_pretrained(
         _remember_files(model, folder)
     if push_to_hub:
         model.push_to_hub(options.pop("repo_id", folder.name), max_shard_size=max_shard_size, **options)
+
+
+def _require_nothing_is_lost(model: Any, folder: Path, variant: str | None) -> None:
+    """A save replaces the earlier model, as transformers' does. But that may not cost what a user does not expect."""
+    names = sorted(os.listdir(folder)) if folder.is_dir() else []
+    has_settings = any(name in SETTINGS_FILES for name in names)
+    others = [name for name in names if name.endswith(".safetensors") and not name.startswith(("model", "dequantized"))]
+    if others and has_settings:
+        raise FileExistsError(f"{folder} holds {others[0]}, which would lose its settings; save this model elsewhere")
+    is_source = CONFIG_NAME in names and Path(model.name_or_path or folder.parent).resolve() == folder.resolve()
+    replaces = any(map(_earlier_weights(variant).fullmatch, names))
+    if is_source and replaces and packed_modules(model) and not has_settings and not _quantization_in(folder)[0]:
+        raise FileExistsError(f"{folder} holds the weights that this model was quantized from; save it elsewhere")
 
 
 def _write_model(

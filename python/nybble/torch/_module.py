@@ -57,6 +57,11 @@ class PackedModule(torch.nn.Module):
             values = torch.asarray(bias, device=self.weight.device, copy=True, requires_grad=False)
             self.bias = torch.nn.Parameter(values, requires_grad=False)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _saving.NAMES and isinstance(value, Tensor):  # as from torch.func.functional_call
+            raise AttributeError(f"{name} is no attribute of a packed layer, and would be ignored; use load_state_dict")
+        super().__setattr__(name, value)
+
     def packed(self) -> PackedMatrix:
         attached = attach(self.weight, self._descriptor)
         return PackedMatrix(attached._handle, attached._device, self.weight, unchanged=False)
