@@ -1,8 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
-project(nybble VERSION 0.1.0 DESCRIPTION "Fast multiplication of activations by 4-bit weights" LANGUAGES C CXX)
+project(nybble VERSION 0.2.0 DESCRIPTION "Fast multiplication of activations by 4-bit weights" LANGUAGES C CXX)
 
-include(CheckLanguage)
-check_language(CUDA)
+include(cmake/Machine.cmake)
 if(CMAKE_CUDA_COMPILER)
   set(have_cuda ON)
 else()
@@ -35,19 +34,16 @@ if(NOT DEFINED CMAKE_UNITY_BUILD AND NOT NYBBLE_TESTS)
 endif()
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
+if(NYBBLE_FOR_THIS_MACHINE AND NOT gpus)  # as for `make demo`
+  set(NYBBLE_CUDA OFF)
+endif()
+
 include(cmake/Compilers.cmake)
 if(NYBBLE_CUDA)
   include(cmake/Cuda.cmake)
 endif()
 
-find_package(fmt 9 REQUIRED)
-if(SKBUILD)  # a wheel cannot count on the system's
-  set(fmt_library fmt::fmt-header-only)
-else()
-  set(fmt_library fmt::fmt)
-endif()
-find_package(nlohmann_json REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
+include(cmake/Libraries.cmake)
 
 add_subdirectory(src)
 if(NYBBLE_CLI OR NYBBLE_TESTS OR NYBBLE_BENCHMARKS)

@@ -1,7 +1,8 @@
 # Shortcuts over CMake, which also works by itself.
 #
 #   make         build build/nybble, and whatever CMAKE_OPTIONS add
-#   make demo    install what is missing, build, and multiply a layer of a real model's size on the best device
+#   make demo    install what is missing, build for this machine, and multiply a layer of a real model's size
+#   make wheel   build dist/, with one wheel for every Python and GPU; needs micromamba
 #   make test    install what is missing, build, and run the tests: test-cpp and test-python
 #   make test-architectures    quantize, load and save a tiny model of every architecture in transformers
 #   make test-install      install the Python package in each way, and use it
@@ -21,7 +22,7 @@ PYTESTS = tests/python
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all demo test test-cpp test-python test-architectures test-install test-producers test-llama test-vllm test-arm test-races test-oclgrind clean
+.PHONY: all demo wheel test test-cpp test-python test-architectures test-install test-producers test-llama test-vllm test-arm test-races test-oclgrind clean
 
 all:
 	@scripts/configure $(BUILD) $(CMAKE_OPTIONS)
@@ -29,8 +30,11 @@ all:
 
 demo:
 	@scripts/install-packages build
-	@$(MAKE) all
+	@$(MAKE) all CMAKE_OPTIONS="-DNYBBLE_FOR_THIS_MACHINE=ON $(CMAKE_OPTIONS)"
 	$(BUILD)/nybble bench --shape 14336x4096 --batch 1,8,16
+
+wheel:
+	packaging/build-wheel $(BUILD)-wheel
 
 test: test-cpp test-python
 
@@ -105,4 +109,4 @@ test-oclgrind:
 	diff /dev/null $(BUILD)/oclgrind.log
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-llama $(BUILD)-arm $(BUILD)-races
+	rm -rf $(BUILD) $(BUILD)-llama $(BUILD)-arm $(BUILD)-races $(BUILD)-wheel dist

@@ -1,5 +1,3 @@
-find_package(CLI11 2.1 REQUIRED)
-
 add_executable(nybble_cli
   bench.cpp
   bench/measure.cpp

@@ -1,16 +1,16 @@
 # Without a choice from the user, build for the GPUs in this machine, or else for one of each generation.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-                  OUTPUT_VARIABLE capabilities ERROR_QUIET)
-  string(REGEX MATCHALL "(^|\n)[0-9]+\\.[0-9]" capabilities "${capabilities}")
-  list(TRANSFORM capabilities REPLACE "[.\n]" "")
-  list(REMOVE_DUPLICATES capabilities)
-  list(FILTER capabilities INCLUDE REGEX "^(75|[89].|1..)$")
-  list(TRANSFORM capabilities REPLACE "^90$" "90a-real")  # for wgmma
-  if(NOT capabilities)
-    set(capabilities 75-real 80-real 90a-real 90-virtual)  # later GPUs translate the last
+  list(TRANSFORM gpus REPLACE "^90$" "90a-real" OUTPUT_VARIABLE architectures)  # for wgmma
+  if(NOT gpus)
+    execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
+    set(architectures 75-real 80-real 90a-real)
+    if(known MATCHES sm_120 AND NOT NYBBLE_TESTS)
+      list(APPEND architectures 100 120-real)
+    else()
+      list(APPEND architectures 90-virtual)  # which later GPUs translate
+    endif()
   endif()
-  set(CMAKE_CUDA_ARCHITECTURES ${capabilities} CACHE STRING "CUDA architectures")
+  set(CMAKE_CUDA_ARCHITECTURES ${architectures} CACHE STRING "CUDA architectures")
 endif()
 
 enable_language(CUDA)
