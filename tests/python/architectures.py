@@ -3,9 +3,11 @@
 import functools
 import re
 
+import pytest
 import torch
 import transformers
 from model_inputs import FRAMES, GRID, IMAGE, IMAGE_TOKEN, PATCH, TOKENS, inputs_for, name_placeholder
+from packaging.version import Version
 from transformers.models.auto import modeling_auto
 
 _CLASSES = {
@@ -232,3 +234,9 @@ def logits(model):
     torch.manual_seed(0)  # Reformer hashes at random
     output = model(**inputs_for(model), use_cache=False)
     return output.logits if "logits" in output else torch.cat([output.image_embeds, output.text_embeds])
+
+
+def skip_if_transformers_cannot_judge(kind):
+    """Python 3.10 gets no release after 5.20."""
+    if kind in ("falcon", "phimoe", "siglip", "t5") and Version(transformers.__version__) < Version("5.21"):
+        pytest.skip(f"transformers {transformers.__version__} by itself cannot open {kind} in compressed-tensors")

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 import transformers
-from architectures import CAUSAL, logits, tiny_architecture
+from architectures import CAUSAL, logits, skip_if_transformers_cannot_judge, tiny_architecture
 from safetensors.torch import load_file, save_file
 from support import error
 
@@ -95,6 +95,7 @@ def test_transformers_opens_the_output(kind, tmp_path):
         assert REFUSED[kind] in run.stderr
         return
     assert run.returncode == 0, run.stderr
+    skip_if_transformers_cannot_judge(kind)
     if "transformers by itself" in run.stderr:
         with pytest.raises(OSError, match="need-nybble"):
             check_in_transformers(tmp_path)

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from architectures import ARCHITECTURES, logits, tiny_architecture
+from architectures import ARCHITECTURES, logits, skip_if_transformers_cannot_judge, tiny_architecture
 from model_files import GROUP, ROUNDED, rounded, write_model
 from safetensors.torch import load_file
 from support import error
@@ -87,6 +87,7 @@ def test_quantizes_loads_and_saves(auto_class, kind, tmp_path, record_property):
     assert type(quantized) is type(dense)
     assert count(quantized) > 0
     assert error(logits(quantized), logits(dequantized(quantized, dense))) < TOLERANCE
+    skip_if_transformers_cannot_judge(kind)
     check_saved(quantized, tmp_path / "saved")
     record_property("needs a dequantized copy", any((tmp_path / "saved").glob("dequantized*")))
 
