@@ -215,6 +215,31 @@ def test_hooks_see_every_step(name, device, counts, tmp_path):
     assert counts["replays"] == 22
 
 
+@pytest.mark.parametrize("callback", ["logits_processor", "prefix_allowed_tokens_fn"])
+def test_a_change_during_a_call_counts_from_the_next_step(callback, device, counts, tmp_path):
+    config = peft.LoraConfig(target_modules=["v_proj", "down_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(load(tmp_path, device), config).eval()
+
+    def switch(length):
+        (model.enable_adapter_layers if length < 12 else model.disable_adapter_layers)()
+
+    def process(tokens, scores):
+        switch(tokens.shape[1])
+        return scores
+
+    def allow(row, tokens):
+        switch(len(tokens))
+        return list(range(model.config.vocab_size))
+
+    def logits(**options):
+        switch(0)
+        given = [process] if callback == "logits_processor" else allow
+        return torch.stack(generate(model, PROMPT[1:], **{callback: given}, **options).logits)
+
+    assert error(logits(), logits(disable_compile=True)) < 1e-3
+    assert counts["replays"] == 5
+
+
 def test_a_change_during_a_call_is_not_kept(device, counts, tmp_path):
     model = load(tmp_path, device)
 

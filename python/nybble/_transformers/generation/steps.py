@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nybble._transformers.generation.cache import is_ordinary, span_of
 from nybble._transformers.generation.graph import MASK, Recorder, StepGraph
-from nybble._transformers.generation.watching import contents, fingerprint, frozen, suits_graphs
+from nybble._transformers.generation.watching import contents, fingerprint, frozen, has_own_code, suits_graphs
 
 _CACHE_NAMES = ("cache", "past_key_values")
 _LEAST_NEW_TOKENS = 5  # a capture takes as long as three plain steps
@@ -67,9 +67,10 @@ def _form(inputs: dict[str, Any], cache_name: str, device: torch.device) -> Any:
 class _Steps:
     """The steps of one call of `generate`."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, may_change: bool) -> None:
         self.model = model
         self.is_wanted = False
+        self._may_change = may_change  # between two steps
         self._kept = _kept.pop(model, _Kept(Recorder()))  # no other call can use it meanwhile
         self._device = model.device
         self._form: Any = None
@@ -92,6 +93,9 @@ class _Steps:
             self._look_at_model()
         if form != self._form or cache is not self._cache or kept.has_failed:
             return None
+        if self._may_change and not is_first and fingerprint(self.model) != kept.key[0]:
+            self._form = ()  # it may do so at every step, and a capture for each would be slower than none
+            return None
         if kept.graph is None or cache.get_seq_length() not in kept.graph.span:
             kept.graph = None
             with _lock:
@@ -107,7 +111,7 @@ class _Steps:
 
     def _capture(self, inputs: dict[str, Any], cache_name: str, is_first: bool) -> None:
         kept, cache = self._kept, inputs[cache_name]
-        if not is_first:  # a callback may have changed it
+        if not is_first:  # another thread may have changed it
             self._look_at_model()
             if not suits_graphs(self.model, cache):
                 self._form = ()
@@ -130,7 +134,7 @@ class _Steps:
 
 
 def generate(theirs: Any, model: Any, *arguments: Any, **options: Any) -> Any:
-    steps = _Steps(model)
+    steps = _Steps(model, may_change=has_own_code((*arguments, *options.values())))
     token = _current.set(steps)
     with _lock:
         _generating.append(threading.get_ident())

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 _KNOWN_PACKAGES = {"torch", "transformers", "kernels", "huggingface_hub", "peft", "nybble", *sys.stdlib_module_names}
 _VALUES = frozenset((bool, int, float, str, type(None), torch.dtype, torch.device))
+_TABLES = frozenset((dict, OrderedDict, set))
 
 
 def _is_known(code: Any) -> bool:
@@ -23,10 +26,20 @@ def _is_known(code: Any) -> bool:
     return not isinstance(code, functools.partial) and name.partition(".")[0] in _KNOWN_PACKAGES
 
 
-def _code_of(model: Any) -> list[Any]:
-    """The classes of its modules, their `forward`s, and the functions that those name. Any may have been patched."""
+def has_own_code(arguments: Iterable[Any]) -> bool:
+    """Whether `generate` is given a callback of the user's, such as a logits processor or a streamer."""
+    for one in arguments:
+        if isinstance(one, (list, tuple)) and has_own_code(one):
+            return True
+        if (callable(one) or hasattr(one, "put")) and not _is_known(getattr(one, "__func__", one)):
+            return True
+    return False
+
+
+def _code_of(parts: Iterable[torch.nn.Module]) -> list[Any]:
+    """The classes of these modules, their `forward`s, and the functions that those name. Any may have been patched."""
     code = [ALL_ATTENTION_FUNCTIONS["sdpa"], torch.nn.functional.scaled_dot_product_attention]
-    for kind in dict.fromkeys(base for own in dict.fromkeys(map(type, model.modules())) for base in own.__mro__):
+    for kind in dict.fromkeys(base for own in dict.fromkeys(map(type, parts)) for base in own.__mro__):
         code.append(kind)
         if (forward := vars(kind).get("forward")) is not None:
             code.append(forward)
@@ -60,15 +73,16 @@ def suits_graphs(model: Any, cache: Any) -> bool:
     if any(cache.is_sliding) and not _masks_its_windows(model):
         return False
     devices = {parameter.device for parameter in model.parameters()}
-    return len(devices) == 1 and all(map(_is_unwatched, model.modules())) and all(map(_is_known, _code_of(model)))
+    parts = list(model.modules())
+    return len(devices) == 1 and all(map(_is_unwatched, parts)) and all(map(_is_known, _code_of(parts)))
 
 
 def frozen(value: Any) -> Any:
     """What a graph may have built in: of a tensor its place, and not its numbers. It keeps no memory alive."""
     if type(value) in _VALUES:
         return value
-    if isinstance(value, dict):
-        return tuple((key, frozen(one)) for key, one in value.items()) if value else ()
+    if isinstance(value, dict):  # most of a module is empty tables of hooks, and a call for each would double the time
+        return [(key, frozen(one)) for key, one in value.items() if type(one) not in _TABLES or one]
     if isinstance(value, (list, tuple, set)):
         return tuple(map(frozen, value))
     if isinstance(value, Tensor):
@@ -78,12 +92,11 @@ def frozen(value: Any) -> Any:
 
 def fingerprint(model: Any) -> Any:
     """It changes with any module, setting or address, and so when an adapter is added, switched or merged."""
-    configs = {
-        id(one): one for module in model.modules() if isinstance(one := vars(module).get("config"), PreTrainedConfig)
-    }
+    parts = list(model.modules())
+    configs = {id(one): one for part in parts if isinstance(one := vars(part).get("config"), PreTrainedConfig)}
     return (
-        _code_of(model),
-        [(type(module), frozen(vars(module))) for module in model.modules()],
+        _code_of(parts),
+        [(type(part), frozen(vars(part))) for part in parts],
         [frozen(vars(config)) for config in configs.values()],
         torch.is_inference_mode_enabled(),
     )
