@@ -20,7 +20,7 @@
 
 /* The version of these headers. */
 #define NYBBLE_VERSION_MAJOR 0
-#define NYBBLE_VERSION_MINOR 1
+#define NYBBLE_VERSION_MINOR 2
 #define NYBBLE_VERSION_PATCH 0
 
 /* The library's version, as "major.minor.patch". */
