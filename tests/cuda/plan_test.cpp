@@ -229,6 +229,20 @@ TEST(CudaPlan, CutsNToFillWholeWaves) {
   EXPECT_EQ(ceil_div(512, plan.block_m) * plan.n_blocks * plan.split_k % h100.sms, 0);
 }
 
+// A table or wide codes leave the widest M blocks room for only two stages.
+TEST(CudaPlan, TakesNarrowerMBlocksForAThirdStage) {
+  Format with_table{4544, 18176, 32, 568, DType::f16};
+  Format wide = with_table;
+  with_table.family = Family::table;
+  with_table.table = {0.1F};
+  wide.code_bits = 8;
+  for (const Format& format : {with_table, wide}) {
+    for (const int64_t m : {650, 1500, 2048}) {
+      EXPECT_GE(make_plan({Layout(format), m, DType::bf16, XAccess::copied, false, 0}, h100).gemm.stages, 3) << m;
+    }
+  }
+}
+
 TEST(CudaPlan, SplitsANarrowMatrixToFillTheGpu) {
   const Problem narrow = problem_of(1024, 8192, 1);
   const GemvPlan plan = make_plan(narrow, h100).gemv;

@@ -71,7 +71,10 @@ float clocks_per_chunk(const GemmPlan& plan, const Load& load, const Problem& pr
   const float x_bytes = load.cta_tiles * load.tokens * chunk_columns * real(shape.f32_x() ? 4 : shape.x_column_bytes());
   const float copying = (x_bytes + load.warpgroup_tiles * real(shape.warpgroup_strips() * layout.chunk_bytes)) /
                         rates.copy_bytes_per_clock;
-  const float refilling = load.waves * gpu.clocks(rates.refill_ns) / real(plan.stages - 1);
+  // wgmma holds on to a stage until it has begun the next. Of two, only one is then ever in flight, and no copy hides
+  // the latency of another.
+  const float lone_copy = shape.wgmma && plan.stages == 2 ? copying / load.cta_tiles : 0;
+  const float refilling = load.waves * (gpu.clocks(rates.refill_ns) / real(plan.stages - 1) + lone_copy);
   const float gathering = plan.gather_x ? load.waves * load.tokens * gpu.clocks(rates.gather_ns_per_token) : 0;
   return overlapped(multiplying, waiting, copying, refilling, gathering) + rates.copy_share * copying;
 }
