@@ -12,6 +12,7 @@ from support import error
 from twins import TOKENS, count, logits
 
 import nybble
+import nybble.torch
 
 
 def adapt(model, **settings):
@@ -75,6 +76,20 @@ def test_merging_keeps_the_adapter_and_says_what_it_rounds(use_dora, device, tmp
     assert error(logits(merged), wanted) < 0.05 * error(before, wanted)
     merged.save_pretrained(tmp_path / "merged")
     assert torch.equal(logits(nybble.from_pretrained(tmp_path / "merged", device=device)), logits(merged))
+
+
+@pytest.mark.filterwarnings("ignore:.*rounded to 8 bits")
+@pytest.mark.parametrize("size", [1e-3, 3e-3, 1e-2])
+def test_merging_keeps_a_change_that_is_far_less_than_a_step(size, device):
+    torch.manual_seed(2)
+    layer = nybble.torch.Linear.from_linear(torch.nn.Linear(1056, 1024, device=device))
+    before = layer.dequantize()
+    model = adapt(torch.nn.Sequential(layer), target_modules=["0"])
+    adapted = model.base_model.model[0]
+    adapted.scaling["default"] *= float(size * before.norm() / adapted.get_delta_weight("default").norm().detach())
+    change = adapted.get_delta_weight("default").detach()
+    kept = ((model.merge_and_unload()[0].dequantize() - before) * change).sum() / change.square().sum()
+    assert float(kept) == pytest.approx(1, abs=0.05)
 
 
 def test_an_adapter_after_a_fused_gate_is_not_merged(tmp_path):

@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble._matrix import quantize
+from nybble._matrix import QuantizedMatrix, quantize
 from nybble._transformers import checks
 from nybble.torch import Linear
+
+_GROUP_SIZE = 32
 
 
 @contextlib.contextmanager
@@ -31,6 +33,18 @@ def _dense_base(layer: Any) -> Iterator[Any]:
         yield dense
     finally:
         layer._modules["base_layer"] = packed
+
+
+def _round(merged: Tensor, before: Tensor) -> QuantizedMatrix:
+    """Rounding erases a change that is far less than a step. With a step of noise, it keeps any change on average."""
+    largest = torch.nn.functional.max_pool1d(merged.abs(), _GROUP_SIZE, ceil_mode=True)
+    steps = largest.repeat_interleave(_GROUP_SIZE, 1)[:, : merged.shape[1]] / 128
+    is_small = bool((merged - before).norm() < steps.norm())
+    if is_small:
+        generator = torch.Generator(merged.device).manual_seed(0)
+        merged = merged + steps * torch.empty_like(merged).uniform_(-0.5, 0.5, generator=generator)
+    # A search would find the scales that fit the weights as they were.
+    return quantize(merged, code_bits=8, group_size=_GROUP_SIZE, search_scales=not is_small)
 
 
 def _report(merged: Tensor, rounded: Tensor, before: Tensor) -> None:
@@ -50,7 +64,7 @@ def _merge(theirs: Any, layer: Any, *arguments: Any, **options: Any) -> None:
     before = packed.dequantize()
     if torch.equal(dense.weight, before):
         return
-    matrix = quantize(dense.weight, code_bits=8, group_size=32)
+    matrix = _round(dense.weight, before)
     vars(layer).setdefault("_before_merging", packed._unpack())
     packed._pack([matrix], packed.weight.device)
     _report(dense.weight, packed.dequantize(), before)
