@@ -118,8 +118,8 @@ def test_a_save_costs_neither_the_unquantized_source_nor_another_models_settings
     other, _ = write_quantized(tiny_model("llama"), awq, tmp_path)
     (other / "model.safetensors").rename(other / "awq_model.safetensors")
     (other / "quant_config.json").write_text(json.dumps(CONFIGS[awq]))
-    model = nybble.from_pretrained(tmp_path / "source")
-    for folder, reason in ((tmp_path / "source", "was quantized from"), (other, "would lose its settings")):
+    model = nybble.from_pretrained(tmp_path, subfolder="source")
+    for folder, reason in ((tmp_path / "source", "is not quantized"), (other, "would lose its settings")):
         before = contents(folder)
         with pytest.raises(FileExistsError, match=reason):
             model.save_pretrained(folder)

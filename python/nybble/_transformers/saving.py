@@ -78,10 +78,9 @@ def _require_nothing_is_lost(model: Any, folder: Path, variant: str | None) -> N
     others = [name for name in names if name.endswith(".safetensors") and not name.startswith(("model", "dequantized"))]
     if others and has_settings:
         raise FileExistsError(f"{folder} holds {others[0]}, which would lose its settings; save this model elsewhere")
-    is_source = CONFIG_NAME in names and Path(model.name_or_path or folder.parent).resolve() == folder.resolve()
-    replaces = any(map(_earlier_weights(variant).fullmatch, names))
-    if is_source and replaces and packed_modules(model) and not has_settings and not _quantization_in(folder)[0]:
-        raise FileExistsError(f"{folder} holds the weights that this model was quantized from; save it elsewhere")
+    replaces = CONFIG_NAME in names and any(map(_earlier_weights(variant).fullmatch, names))
+    if replaces and packed_modules(model) and not has_settings and not _quantization_in(folder)[0]:
+        raise FileExistsError(f"{folder} holds a model that is not quantized, which would be lost; save this elsewhere")
 
 
 def _write_model(
