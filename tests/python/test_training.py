@@ -53,6 +53,26 @@ def test_adapters_get_the_gradients_of_the_dense_model(fuse, settings, device, t
     assert error(gradients(adapt(model, **settings).train()), gradients(adapt(dense, **settings))) < 1e-3
 
 
+@pytest.mark.filterwarnings("ignore:.*dequantized")
+@pytest.mark.parametrize(
+    ("settings", "ignored"),
+    [
+        ({"modules_to_save": ["o_proj"]}, "o_proj"),
+        ({"modules_to_save": ["mlp"]}, "experts"),
+        ({"target_parameters": ["self_attn.o_proj.weight"]}, "o_proj"),
+        ({"target_parameters": ["mlp.experts.down_proj"]}, "experts"),
+        ({"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}, "experts"),
+    ],
+)
+def test_a_new_adapter_trains_all_that_it_names_or_is_refused(settings, ignored, tmp_path):
+    folder, dense = write_quantized(tiny_model("qwen3_moe", **QWEN_MOE), awq, tmp_path)
+    settings = {"target_modules": ["q_proj"]} | settings
+    with pytest.raises(NotImplementedError, match=rf'ignore=\["{ignored}"\]'):
+        adapt(nybble.from_pretrained(folder), **settings)
+    ours, theirs = (adapt(one, **settings) for one in (nybble.from_pretrained(folder, ignore=[ignored]), dense))
+    assert ours.get_nb_trainable_parameters()[0] == theirs.get_nb_trainable_parameters()[0]
+
+
 def test_preparing_keeps_the_models_type(tmp_path):
     model = nybble.from_pretrained(write_quantized(tiny_model("llama"), awq, tmp_path)[0], dtype=torch.bfloat16)
     assert peft.prepare_model_for_kbit_training(model).dtype == torch.bfloat16
@@ -70,7 +90,7 @@ def test_merging_keeps_the_adapter_and_says_what_it_rounds(use_dora, device, tmp
         model.merge_adapter()
     model.unmerge_adapter()
     assert torch.equal(logits(model), wanted)
-    with pytest.warns(UserWarning, match=r"errs by up to \d+% of the adapter's change"):
+    with pytest.warns(UserWarning, match="noise of up to 1% of the weights"):
         merged = model.merge_and_unload()
     assert count(merged) == layers
     assert error(logits(merged), wanted) < 0.05 * error(before, wanted)

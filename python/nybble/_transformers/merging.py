@@ -47,13 +47,12 @@ def _round(merged: Tensor, before: Tensor) -> QuantizedMatrix:
     return quantize(merged, code_bits=8, group_size=_GROUP_SIZE, search_scales=not is_small)
 
 
-def _report(merged: Tensor, rounded: Tensor, before: Tensor) -> None:
-    """In steps, so that layers share a few warnings."""
-    share = float(100 * (rounded - merged).norm() / (merged - before).norm())
-    limit = 2 ** math.ceil(math.log2(max(share, 1)))
+def _report(merged: Tensor, rounded: Tensor) -> None:
+    """In whole percent, so that layers share a warning."""
+    percent = math.ceil(100 * float((rounded - merged).norm() / merged.norm()))
     checks.warn(
-        f"merged layers are rounded to 8 bits, which errs by up to {limit}% of the adapter's change; for no rounding, "
-        "leave the adapter unmerged, or name its layers in ignore"
+        f"merged layers are rounded to 8 bits, which keeps the adapter's change and adds noise of up to {percent}% of "
+        "the weights; for no rounding, leave the adapter unmerged, or name its layers in ignore"
     )
 
 
@@ -67,7 +66,7 @@ def _merge(theirs: Any, layer: Any, *arguments: Any, **options: Any) -> None:
     matrix = _round(dense.weight, before)
     vars(layer).setdefault("_before_merging", packed._unpack())
     packed._pack([matrix], packed.weight.device)
-    _report(dense.weight, packed.dequantize(), before)
+    _report(dense.weight, packed.dequantize())
 
 
 def _unmerge(theirs: Any, layer: Any) -> None:
@@ -78,7 +77,7 @@ def _unmerge(theirs: Any, layer: Any) -> None:
 
 
 @functools.cache
-def _extend(kind: type) -> None:
+def extend_layer(kind: type) -> None:
     def wrap(theirs: Any, ours: Any) -> Any:
         @functools.wraps(theirs)
         def method(layer: Any, *arguments: Any, **options: Any) -> Any:
@@ -90,14 +89,3 @@ def _extend(kind: type) -> None:
 
     for name, ours in (("merge", _merge), ("unmerge", _unmerge)):
         setattr(kind, name, wrap(getattr(kind, name), ours))
-
-
-def watch_for_adapters() -> None:
-    """PEFT has no hook for a new kind of layer, and takes seconds to import. But torch tells when it wraps one."""
-
-    def notice(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
-        if name == "base_layer" and isinstance(child, Linear) and hasattr(parent, "unmerge"):
-            kind: type = type(parent)
-            _extend(kind)
-
-    torch.nn.modules.module.register_module_module_registration_hook(notice)

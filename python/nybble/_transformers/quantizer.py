@@ -15,7 +15,7 @@ from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, auto, register_quantizer
 
 from nybble._packed import device_index, open_device
-from nybble._transformers import merging, methods, saving
+from nybble._transformers import adapters, methods, saving
 from nybble._transformers.config import METHOD, NybbleConfig
 from nybble._transformers.dequantized import DEQUANTIZED_INDEX
 from nybble._transformers.files import Files, safetensors_in, with_text_config
@@ -112,7 +112,7 @@ class NybbleQuantizer(HfQuantizer):  # type: ignore[misc]
 
 
 methods.extend_models()
-merging.watch_for_adapters()
+adapters.watch_for_adapters()
 
 
 class _Choice:
