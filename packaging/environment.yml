@@ -8,6 +8,7 @@ dependencies:
   - cmake
   - ninja
   - patchelf
+  - 7zip
   - fmt=12.2
   - nlohmann_json=3.12
   - cli11=2.7
