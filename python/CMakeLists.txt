@@ -15,6 +15,7 @@ if(SKBUILD)
   set_property(TARGET nybble PROPERTY VERSION)  # a wheel holds no symbolic links
   set_property(TARGET nybble PROPERTY SOVERSION)
   install(TARGETS _core nybble nybble_cli DESTINATION nybble)
+  install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION nybble)
 
   # For Pythons from before nanobind's stable ABI, each given as its folder of headers.
   foreach(headers IN LISTS NYBBLE_OLDER_PYTHON_HEADERS)
