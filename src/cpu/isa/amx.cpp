@@ -52,10 +52,9 @@ TeamBlock<Parts>* blocks_of_team(const Job& job, int64_t token) {
 template <int Parts>
 void prepare_for_team(const Job& job, int64_t token, Range blocks) {
   const int64_t member = token % team_tokens;
-  for (int64_t index = blocks.first; index < blocks.end; ++index) {
-    IntegerBlock<Parts> block;
-    Preparer<Avx512, max_block_columns>::make(job, token, index, block);
-    TeamBlock<Parts>& team = blocks_of_team<Parts>(job, token)[index];
+  TeamBlock<Parts>* const team_blocks = blocks_of_team<Parts>(job, token);
+  const auto store = [=](int64_t index, const IntegerBlock<Parts>& block) {
+    TeamBlock<Parts>& team = team_blocks[index];
     for (int part = 0; part < Parts; ++part) {
       for (int column = 0; column < max_block_columns; column += word_columns) {
         std::memcpy(team.parts[part][member] + column, block.words[column / word_columns][part], word_columns);
@@ -63,7 +62,8 @@ void prepare_for_team(const Job& job, int64_t token, Range blocks) {
     }
     team.scales[member] = block.scale;
     team.sums[member] = block.sum;
-  }
+  };
+  Preparer<Avx512, max_block_columns>::round<Parts>(job, token, blocks, store);
 }
 
 template <int Parts, bool HasCentres>

@@ -9,30 +9,58 @@ template <class Isa, int Columns>
 class Preparer {
  public:
   static void prepare(const Job& job, int64_t token, Range blocks) {
-    if (job.activations == Activations::f32) return prepare_as<FloatBlock>(job, token, blocks);
+    if (job.activations == Activations::f32) return prepare_floats(job, token, blocks);
     if constexpr (Isa::has_integers) {
-      if (job.activations == Activations::int16) return prepare_as<IntegerBlock<2>>(job, token, blocks);
-      prepare_as<IntegerBlock<1>>(job, token, blocks);
+      if (job.activations == Activations::int16) return prepare_integers<2>(job, token, blocks);
+      prepare_integers<1>(job, token, blocks);
     }
   }
 
-  template <class Block>
-  [[gnu::always_inline]] static void make(const Job& job, int64_t token, int64_t index, Block& block) {
-    alignas(64) Values values;
-    read(job, job.x.row(token), index * width, values);
-    fill(job, values, block);
+  // Calls store(index, block) for each. A block's steps all wait for each other, so each step is taken for a run of
+  // blocks, which the processor can overlap.
+  template <int Parts, class Store>
+  [[gnu::always_inline]] static void round(const Job& job, int64_t token, Range blocks, const Store& store) {
+    constexpr int64_t run_blocks = 16;
+    alignas(64) Values values[run_blocks];
+    int32_t largest[run_blocks];
+    float factors[run_blocks];
+    const std::byte* row = job.x.row(token);
+    for (int64_t first = blocks.first; first < blocks.end; first += run_blocks) {
+      const int64_t count = std::min(run_blocks, blocks.end - first);
+      for (int64_t i = 0; i < count; ++i) read(job, row, (first + i) * width, values[i]);
+      for (int64_t i = 0; i < count; ++i) largest[i] = largest_magnitude(values[i]);
+      for (int64_t i = 0; i < count; ++i) factors[i] = choose_factor<Parts>(values[i], largest[i]);
+      for (int64_t i = 0; i < count; ++i) {
+        IntegerBlock<Parts> block;
+        fill(job, values[i], factors[i], block);
+        store(first + i, block);
+      }
+    }
   }
 
  private:
   static constexpr int width = Columns;
   using Values = float[width];
+  using Floats = typename Isa::Floats;
+  using Ints = typename Isa::Ints;
+  using Words = typename Isa::Words;
 
-  template <class Block>
-  static void prepare_as(const Job& job, int64_t token, Range blocks) {
+  static void prepare_floats(const Job& job, int64_t token, Range blocks) {
     std::byte* out = job.blocks + token * job.token_bytes();
-    for (int64_t block = blocks.first; block < blocks.end; ++block) {
-      make(job, token, block, *reinterpret_cast<Block*>(out + block * job.x_block_bytes()));
+    for (int64_t index = blocks.first; index < blocks.end; ++index) {
+      alignas(64) Values values;
+      read(job, job.x.row(token), index * width, values);
+      fill(values, *reinterpret_cast<FloatBlock*>(out + index * job.x_block_bytes()));
     }
+  }
+
+  template <int Parts>
+  static void prepare_integers(const Job& job, int64_t token, Range blocks) {
+    constexpr int64_t bytes = block_bytes(Parts == 2 ? Activations::int16 : Activations::int8, width);
+    std::byte* out = job.blocks + token * job.token_bytes();
+    round<Parts>(job, token, blocks, [out](int64_t index, const IntegerBlock<Parts>& block) {
+      std::memcpy(out + index * bytes, &block, bytes);
+    });
   }
 
   // Columns that the block does not have read as 0.
@@ -48,7 +76,7 @@ class Preparer {
     }
   }
 
-  static void fill(const Job& /*job*/, const Values& values, FloatBlock& block) {
+  static void fill(const Values& values, FloatBlock& block) {
     float sum = 0;
 #pragma omp simd reduction(+ : sum)
     for (int i = 0; i < width; ++i) sum += block.values[i] = values[i] / sum_unit;
@@ -56,24 +84,33 @@ class Preparer {
   }
 
   template <int Parts>
-  [[gnu::always_inline]] static void fill(const Job& job, const Values& values, IntegerBlock<Parts>& block) {
+  [[gnu::always_inline]] static void fill(const Job& job, const Values& values, float factor,
+                                          IntegerBlock<Parts>& block) {
     constexpr int radix = IntegerBlock<Parts>::radix;
     constexpr int largest = IntegerBlock<Parts>::largest;
-    const float factor = choose_factor(values, largest);
     const bool finite = factor != 0;
-    int8_t parts[2][width];
-    int32_t high_sum = 0;
-    int32_t sum = 0;
-#pragma omp simd reduction(+ : high_sum, sum)
-    for (int i = 0; i < width; ++i) {
+    alignas(64) int32_t highs[width];
+    alignas(64) int32_t lows[width];
+    Ints high_sums = {};
+    Ints sums = {};
+    NYBBLE_UNROLLED for (int i = 0; i < width; i += Isa::lanes) {
       // Whatever the caller's rounding mode, no part may leave its range.
-      const int32_t nearest = to_whole(values[i] * factor) & -static_cast<int32_t>(finite);
-      const int32_t whole = nearest > largest ? largest : nearest < -largest ? -largest : nearest;
-      const int32_t high = Parts == 1 ? whole : over_radix(whole + largest) - 127;
-      parts[0][i] = static_cast<int8_t>(high);
-      parts[1][i] = static_cast<int8_t>(whole - radix * high);
-      high_sum += high;
-      sum += whole;
+      const Ints nearest = to_whole(load_vector<Floats>(values + i) * factor) & -static_cast<int32_t>(finite);
+      const Ints capped = nearest < largest ? nearest : largest;
+      const Ints whole = capped > -largest ? capped : -largest;
+      const Ints high = Parts == 1 ? whole : over_radix(whole + largest) - 127;
+      store_vector(highs + i, high);
+      store_vector(lows + i, whole - radix * high);
+      high_sums += high;
+      sums += whole;
+    }
+    const int32_t high_sum = reduce(high_sums, Add());
+    const int32_t sum = reduce(sums, Add());
+    int8_t parts[2][width];
+#pragma omp simd
+    for (int i = 0; i < width; ++i) {
+      parts[0][i] = static_cast<int8_t>(highs[i]);
+      parts[1][i] = static_cast<int8_t>(lows[i]);
     }
 
     const int32_t bias = job.levels.codes == Codes::nibbles ? 8 : Isa::byte_bias;
@@ -94,36 +131,36 @@ class Preparer {
     block.sum = static_cast<float>(sum) * scale;
   }
 
-  // What brings the largest value to `limit`; or the power of two below that, if it leaves nothing to round. It is 0 if
-  // a value is not finite.
-  [[gnu::always_inline]] static float choose_factor(const Values& values, float limit) {
-    // Magnitudes are in the order of their bits. The floor keeps the factor and its inverse normal numbers.
-    auto largest = std::bit_cast<int32_t>(0x1p-96F);
-#pragma omp simd reduction(max : largest)
-    for (const float value : values) {
-      const int32_t magnitude = std::bit_cast<int32_t>(value) & 0x7fffffff;
-      largest = magnitude > largest ? magnitude : largest;
+  // As bits, which are in the order of magnitudes. The floor keeps the factor and its inverse normal numbers.
+  [[gnu::always_inline]] static int32_t largest_magnitude(const Values& values) {
+    auto largest = broadcast<Ints>(std::bit_cast<int32_t>(0x1p-96F));
+    NYBBLE_UNROLLED for (int i = 0; i < width; i += Isa::lanes) {
+      largest = Max()(largest, load_vector<Ints>(values + i) & 0x7fffffff);
     }
-    if (largest >= 0x7f800000) return 0;
+    return reduce(largest, Max());
+  }
 
-    const float tight = limit / std::bit_cast<float>(largest);
+  // What brings the largest value to the largest whole number; or the power of two below that, if it leaves nothing to
+  // round. It is 0 if a value is not finite.
+  template <int Parts>
+  [[gnu::always_inline]] static float choose_factor(const Values& values, int32_t largest) {
+    if (largest >= 0x7f800000) return 0;
+    const float tight = IntegerBlock<Parts>::largest / std::bit_cast<float>(largest);
     const auto power_of_two = std::bit_cast<float>(std::bit_cast<int32_t>(tight) & 0x7f800000);
-    int32_t rounded = 0;
-#pragma omp simd reduction(| : rounded)
-    for (const float value : values) {
-      rounded |= static_cast<int32_t>(static_cast<float>(to_whole(value * power_of_two)) != value * power_of_two);
+    Ints rounded = {};
+    NYBBLE_UNROLLED for (int i = 0; i < width; i += Isa::lanes) {
+      const Floats scaled = load_vector<Floats>(values + i) * power_of_two;
+      rounded += __builtin_convertvector(to_whole(scaled), Floats) != scaled;
     }
-    return rounded != 0 ? tight : power_of_two;
+    return reduce(rounded, Add()) != 0 ? tight : power_of_two;
   }
 
   // Rounds down, for numbers from 0 to 65535.
-  [[gnu::always_inline]] static int32_t over_radix(int32_t number) {
-    return static_cast<int32_t>(static_cast<uint32_t>(number) * 0x8081 >> 23);
-  }
+  [[gnu::always_inline]] static Ints over_radix(Ints numbers) { return Ints(Words(numbers) * 0x8081 >> 23); }
 
   // Adding the base rounds.
-  [[gnu::always_inline]] static int32_t to_whole(float value) {
-    return static_cast<int32_t>(std::bit_cast<uint32_t>(value + float_base) - std::bit_cast<uint32_t>(float_base));
+  [[gnu::always_inline]] static Ints to_whole(Floats values) {
+    return Ints(Words(values + float_base) - std::bit_cast<uint32_t>(float_base));
   }
 
   [[gnu::always_inline]] static auto evens_first(const int8_t* sixteen) {

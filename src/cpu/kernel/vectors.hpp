@@ -62,6 +62,30 @@ template <class Vector, class Value>
   return value - Vector{};
 }
 
+// Those of the standard library are compiled for no instruction set, and so cannot take its vectors.
+struct Add {
+  [[gnu::always_inline]] auto operator()(auto a, auto b) const { return a + b; }
+};
+struct Max {
+  [[gnu::always_inline]] auto operator()(auto a, auto b) const { return a > b ? a : b; }
+};
+
+// Combines the lanes, a half with a half. Given a loop, some compilers pass them through memory.
+template <class Ints, class Combine>
+[[gnu::always_inline]] inline int32_t reduce(Ints v, Combine combine) {
+  if constexpr (sizeof v == 64) {
+    return reduce(combine(__builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7),
+                          __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15)),
+                  combine);
+  } else if constexpr (sizeof v == 32) {
+    return reduce(combine(__builtin_shufflevector(v, v, 0, 1, 2, 3), __builtin_shufflevector(v, v, 4, 5, 6, 7)),
+                  combine);
+  } else {
+    v = combine(v, __builtin_shufflevector(v, v, 2, 3, 0, 1));
+    return combine(v, __builtin_shufflevector(v, v, 1, 0, 3, 2))[0];
+  }
+}
+
 template <class Isa, int Count>
 [[gnu::always_inline]] inline void to_floats(DType dtype, const void* from, float* __restrict to) {
   if (dtype == DType::f32) {
