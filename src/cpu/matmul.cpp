@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 namespace nybble::impl::cpu {
@@ -99,9 +100,12 @@ void multiply(const Kernel& kernel, const Job& job, const Threads& threads) {
     return std::clamp<int64_t>(tiles / least_tiles, 1, ceil_div(tasks, batches));
   };
   const int64_t workers = threads.workers();
-  const int64_t n_blocks = workers == 1 ? 1
-                                        : std::max(n_blocks_for(workers, min_task_products),
-                                                   n_blocks_for(workers * tasks_per_worker, min_extra_task_products));
+  const int64_t wanted = workers == 1 ? 1
+                                      : std::max(n_blocks_for(workers, min_task_products),
+                                                 n_blocks_for(workers * tasks_per_worker, min_extra_task_products));
+  // As many tasks for each worker, or most would idle through the last round.
+  const int64_t step = workers / std::gcd(workers, batches);
+  const int64_t n_blocks = wanted < step ? wanted : wanted / step * step;
   threads.for_each(batches * n_blocks, [&](int64_t task) {
     const int64_t first = task / n_blocks * batch;
     const int64_t n_block = task % n_blocks;
