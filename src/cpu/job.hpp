@@ -69,6 +69,10 @@ struct Levels {
   std::array<int8_t, 16> bytes = {};
 };
 
+// Intel's processors follow each page by itself, and read two faster than one. AMD's take half as long again for that.
+enum class PrefetchOrder { two_halves, sequential };
+PrefetchOrder fastest_prefetch_order();
+
 struct Job {
   int64_t x_block_bytes() const { return block_bytes(activations, layout.block_columns); }
   int64_t token_bytes() const { return layout.blocks * x_block_bytes(); }
@@ -80,6 +84,7 @@ struct Job {
   Layout layout;
   Activations activations;
   Levels levels;
+  PrefetchOrder prefetch_order = fastest_prefetch_order();
   View x = {};
   Epilogue epilogue = {};
   std::byte* blocks = nullptr;  // [token][block], unless the kernel has an order of its own; they count in sum_unit

@@ -39,6 +39,13 @@ std::vector<Kernel> find_kernels() {
 
 }  // namespace
 
+PrefetchOrder fastest_prefetch_order() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_is("intel")) return PrefetchOrder::two_halves;
+#endif
+  return PrefetchOrder::sequential;
+}
+
 std::span<const Kernel> usable_kernels() {
   static const auto& kernels = *new std::vector(find_kernels());  // never freed, so that it serves at exit too
   return kernels;

@@ -16,20 +16,32 @@
 
 namespace nybble::impl::cpu {
 
-// Asks for the next slice a few lines at a time, so that the memory works all through this one. Lines go in pairs,
-// one from each half: the processor follows each page by itself, and reads two faster than one.
-struct Prefetcher {
-  [[gnu::always_inline]] bool is_done() const { return next >= end; }
+// Asks for the next slice a few pairs of lines at a time, so that the memory works all through this one.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+  Prefetcher(PrefetchOrder order, uintptr_t first, uintptr_t bytes)
+      : next_(first), half_(order == PrefetchOrder::two_halves ? bytes / 2 : 0), end_(first + bytes - half_) {}
+
+  [[gnu::always_inline]] bool is_done() const { return next_ >= end_; }
   [[gnu::always_inline]] void ask_for(int pairs) {
-    for (; pairs > 0; --pairs, next += cache_line) {
-      prefetch(next);
-      prefetch(next + half);
+    if (half_ != 0) {
+      for (; pairs > 0; --pairs, next_ += cache_line) {
+        prefetch(next_);
+        prefetch(next_ + half_);
+      }
+    } else {
+      for (; pairs > 0; --pairs, next_ += 2 * cache_line) {
+        prefetch<Cache::l2>(next_);
+        prefetch<Cache::l2>(next_ + cache_line);
+      }
     }
   }
 
-  uintptr_t next;
-  uintptr_t end;  // of the first half
-  uintptr_t half;
+ private:
+  uintptr_t next_;
+  uintptr_t half_;  // 0 if the lines go in order
+  uintptr_t end_;
 };
 
 // Each is summed apart, which keeps the rounding error of a long row small.
@@ -94,8 +106,7 @@ void multiply_tiles(const Job& job, Range tokens, Range tiles) {
       const std::byte* codes = job.blob + layout.codes_offset(tile) + first * layout.block_bytes();
       slice.codes = expands ? expanded : codes;
       const uintptr_t ahead = reinterpret_cast<uintptr_t>(codes) + KSlice::max_blocks * layout.block_bytes();
-      const uintptr_t half = blocks * layout.block_bytes() / 2;
-      Prefetcher prefetcher{ahead, ahead + half, half};
+      Prefetcher prefetcher(job.prefetch_order, ahead, blocks * layout.block_bytes());
       for (int block = 0; block < blocks; ++block) {
         prefetcher.ask_for(std::max(scale_pairs, block % 2));
         reader.read_next(slice.scales[block], slice.scales[(block + KSlice::max_blocks - 1) % KSlice::max_blocks]);
