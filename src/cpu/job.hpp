@@ -69,7 +69,7 @@ struct Levels {
   std::array<int8_t, 16> bytes = {};
 };
 
-// Intel's processors follow each page by itself, and read two faster than one. AMD's take half as long again for that.
+// Intel's processors follow each page by itself, and read two faster than one. On a Zen 4, that takes 70% longer.
 enum class PrefetchOrder { two_halves, sequential };
 PrefetchOrder fastest_prefetch_order();
 
